@@ -1,0 +1,259 @@
+"""Captions to scores: BLEU-1 to 4, ROUGE-L and CIDEr-D, as pycocoevalcap defines them.
+
+python evaluate.py REFERENCES.json RESULTS.json [--meteor]
+"""
+
+import argparse
+import hashlib
+import json
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from files import UserError, exit_status, read_json, say
+from text import SPECIALS, UNKNOWN, check_length, tokenize
+
+Sentence = Sequence[str]
+METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+PUNCTUATION = frozenset(
+    ["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"]
+)
+# Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
+NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
+
+
+@lru_cache(maxsize=1 << 16)
+def words(caption: str) -> Sentence:
+    """The words that are scored: the tokens without punctuation."""
+    found: list[str] = []
+    for piece in caption.replace("|", " ").split(SPECIALS[UNKNOWN]):
+        stripped = (token.rstrip(".") for token in tokenize(piece))
+        found += [SPECIALS[UNKNOWN], *(word for word in stripped if word not in PUNCTUATION)]
+    return tuple(map(sys.intern, found[1:]))
+
+
+@cache
+def word_code(word: str) -> int:
+    return int.from_bytes(hashlib.blake2b(word.encode(errors="replace"), digest_size=8).digest())
+
+
+class Grams(NamedTuple):
+    """The distinct n-grams of each sentence, for one n. 64-bit codes let numpy do the counting."""
+
+    sentence: np.ndarray
+    code: np.ndarray
+    count: np.ndarray
+
+
+def owned(code: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    return code + owner.astype(np.uint64) * OWNER
+
+
+def count_grams(sentences: Sequence[Sentence]) -> Iterator[Grams]:
+    """For n = 1 to 4."""
+    word = np.fromiter(map(word_code, chain.from_iterable(sentences)), np.uint64)
+    sentence = np.repeat(np.arange(len(sentences)), [len(s) for s in sentences])
+    code = word
+    for extra in range(4):
+        start = sentence[: len(code)]
+        whole = start == sentence[extra:]
+        start, inside = start[whole], code[whole]
+        _, first, count = np.unique(owned(inside, start), return_index=True, return_counts=True)
+        yield Grams(start[first], inside[first], count)
+        code = code[:-1] * NEXT_WORD + word[extra + 1 :]
+
+
+class Lookup:
+    """Maps 64-bit keys to the largest value given for each, and all other keys to 0."""
+
+    def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
+        self.keys, place = np.unique(np.append(keys, np.iinfo(np.uint64).max), return_inverse=True)
+        self.values = np.zeros(len(self.keys), values.dtype)
+        np.maximum.at(self.values, place[:-1], values)
+
+    def __getitem__(self, keys: np.ndarray) -> np.ndarray:
+        order = np.argsort(keys)  # searching in order keeps to the processor's cache
+        place = np.empty_like(order)
+        place[order] = np.searchsorted(self.keys, keys[order])
+        return np.where(self.keys[place] == keys, self.values[place], 0)
+
+
+class References:
+    """The references of some images, counted once and then used for any number of results."""
+
+    def __init__(self, references: Sequence[Sequence[Sentence]]) -> None:
+        self.references = references
+        self.size = len(references)
+        self.counts = np.array([len(group) for group in references])
+        self.image = np.repeat(np.arange(self.size), self.counts)  # (references,)
+        flat = list(chain.from_iterable(references))
+        self.lengths = np.array([len(sentence) for sentence in flat])
+        self.grams = list(count_grams(flat))
+        self.most = [Lookup(owned(g.code, self.image[g.sentence]), g.count) for g in self.grams]
+
+    @classmethod
+    def of(cls, captions: Sequence[Sequence[str]]) -> "References":
+        """From each image's raw captions."""
+        return cls([[words(caption) for caption in group] for group in captions])
+
+    def bleu_counts(self, results: Sequence[Sentence]) -> np.ndarray:
+        """(images, 10): clipped matches and n-grams for n = 1 to 4, length, closest reference length."""
+        length = np.array([len(sentence) for sentence in results])
+        matches = [
+            np.bincount(g.sentence, np.minimum(g.count, most[owned(g.code, g.sentence)]), self.size)
+            for g, most in zip(count_grams(results), self.most, strict=True)
+        ]
+        by_gap = np.lexsort((self.lengths, abs(self.lengths - length[self.image]), self.image))
+        closest = self.lengths[by_gap[np.cumsum(self.counts) - self.counts]]
+        return np.stack([*matches, *(np.maximum(length - n, 0) for n in range(4)), length, closest], 1)
+
+    @cached_property
+    def frequencies(self) -> list[Lookup]:
+        """For each n, the number of images whose references hold an n-gram."""
+        tables = []
+        for g in self.grams:
+            _, first = np.unique(owned(g.code, self.image[g.sentence]), return_index=True)
+            tables.append(Lookup(*np.unique(g.code[first], return_counts=True)))
+        return tables
+
+    def cider(self, results: Sequence[Sentence]) -> np.ndarray:
+        """(images,) CIDEr-D: clipped cosine of tf-idf vectors, with a penalty on the length gap."""
+        similarity = np.zeros(len(self.image))
+        for ours, theirs, frequency in zip(count_grams(results), self.grams, self.frequencies, strict=True):
+            our, their = (
+                g.count * np.log(self.size / np.maximum(frequency[g.code], 1)) for g in (ours, theirs)
+            )
+            facing = Lookup(owned(ours.code, ours.sentence), our)
+            clipped = np.minimum(facing[owned(theirs.code, self.image[theirs.sentence])], their)
+            product = np.bincount(theirs.sentence, clipped * their, len(self.image))
+            squares = np.bincount(ours.sentence, our**2, self.size)[self.image]
+            squares = squares * np.bincount(theirs.sentence, their**2, len(self.image))
+            similarity += product / np.sqrt(np.where(squares > 0, squares, 1))
+        # The peer measures a sentence in bigrams, which matters only when it is empty.
+        length = np.array([max(len(sentence), 1) for sentence in results])
+        gap = length[self.image] - np.maximum(self.lengths, 1)
+        return 10 / 4 * np.bincount(self.image, similarity * np.exp(-(gap**2) / (2 * 6**2))) / self.counts
+
+    def scores(self, results: Sequence[Sentence]) -> dict[str, float]:
+        rouge = [rouge_l(*pair) for pair in zip(results, self.references, strict=True)]
+        values = [*bleu(self.bleu_counts(results)), np.mean(rouge), self.cider(results).mean()]
+        return dict(zip(METRICS, map(float, values), strict=True))
+
+
+def bleu(counts: np.ndarray) -> np.ndarray:
+    """Corpus BLEU-1 to 4 from `bleu_counts`. The two small terms are the peer's guards against 0."""
+    total = counts.sum(0)
+    precision = (total[:4] + 1e-15) / (total[4:8] + 1e-9)
+    brevity = np.exp(min(0, 1 - (total[9] + 1e-9) / (total[8] + 1e-15)))
+    return brevity * np.cumprod(precision) ** (1 / np.arange(1, 5))
+
+
+def rouge_l(result: Sentence, references: Sequence[Sentence], beta: float = 1.2) -> float:
+    """F-measure of the best precision and the best recall of the longest common subsequence."""
+    places: dict[str, int] = {}
+    for place, word in enumerate(result):
+        places[word] = places.get(word, 0) | 1 << place
+    everything = (1 << len(result)) - 1
+    precision = recall = 0.0
+    for reference in references:
+        row = everything  # a row of the usual table as bits: 0 where the subsequence grows
+        for word in reference:
+            matched = row & places.get(word, 0)
+            row = (row + matched) | (row - matched)
+        if common := len(result) - (row & everything).bit_count():
+            precision = max(precision, common / len(result))
+            recall = max(recall, common / len(reference))
+    return (1 + beta**2) * precision * recall / (recall + beta**2 * precision) if recall else 0.0
+
+
+def meteor_obstacle() -> str | None:
+    if not shutil.which("java"):
+        return "METEOR needs Java: install a Java runtime, or leave out --meteor"
+    if not find_spec("pycocoevalcap"):
+        return "METEOR needs pycocoevalcap: pip install pycocoevalcap, or leave out --meteor"
+    return None
+
+
+def meteor(references: Sequence[Sequence[Sentence]], results: Sequence[Sentence]) -> float:
+    """METEOR 1.5 by pycocoevalcap. Scored words hold neither of its separators, newline and |||."""
+    scorer = meteor_process()
+    theirs = {i: [" ".join(sentence) for sentence in group] for i, group in enumerate(references)}
+    try:
+        return scorer.compute_score(theirs, {i: [" ".join(s)] for i, s in enumerate(results)})[0]
+    except (OSError, ValueError) as error:
+        scorer.lock.release()  # left held, it would hang the scorer's destructor
+        raise UserError("METEOR's Java process stopped; check that `java -version` works") from error
+
+
+@cache
+def meteor_process() -> Any:
+    from pycocoevalcap.meteor.meteor import Meteor
+
+    return Meteor()
+
+
+def read_captions(path: Path) -> dict[str, list[str]]:
+    """Image id -> captions, from either of COCO's formats. The ids 7, 7.0 and "7" are one image."""
+    content = read_json(path)
+    entries = content.get("annotations") if isinstance(content, dict) else content
+    if not isinstance(entries, list) or not entries:
+        raise UserError(f'{path} holds no list of {{"image_id": ..., "caption": ...}} entries')
+    captions: dict[str, list[str]] = {}
+    for number, entry in enumerate(entries, 1):
+        image = entry.get("image_id") if isinstance(entry, dict) else None
+        if type(image) not in (int, float, str) or not isinstance(entry.get("caption"), str):
+            raise UserError(f"{path}, entry {number}: needs an image_id, and text as its caption")
+        check_length(entry["caption"], f"{path}, entry {number}")
+        name = str(int(image) if isinstance(image, float) and image.is_integer() else image)
+        captions.setdefault(name.strip(), []).append(entry["caption"])
+    return captions
+
+
+def score_files(references_path: Path, results_path: Path, with_meteor: bool = False) -> dict[str, float]:
+    if with_meteor and (obstacle := meteor_obstacle()):
+        raise UserError(obstacle)
+    truth, found = read_captions(references_path), read_captions(results_path)
+    if blank := sum(not caption.strip() for group in truth.values() for caption in group):
+        say(f"{references_path}: left out {blank} blank reference(s)")
+        truth = {image: kept for image, group in truth.items() if (kept := list(filter(str.strip, group)))}
+    for image, captions in found.items():
+        if len(captions) > 1:
+            raise UserError(
+                f"{results_path}: image {image} has {len(captions)} captions; results have one an "
+                "image, and the references' file comes first"
+            )
+    if unknown := [image for image in found if image not in truth]:
+        raise UserError(
+            f"{results_path}: {len(unknown)} image(s) have no reference in {references_path} "
+            f"(the first: {unknown[0]})"
+        )
+    if len(found) < len(truth):
+        say(f"scoring the {len(found)} of {len(truth)} images that have a result")
+    if len(found) == 1:
+        say("warning: CIDEr is 0 for a single image: it weighs n-grams by their rarity across images")
+    references = References.of([truth[image] for image in found])
+    results = [words(caption) for [caption] in found.values()]
+    scores = references.scores(results)
+    if with_meteor:
+        scores["METEOR"] = meteor(references.references, results)
+    return scores
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description="Score captions; prints one JSON object.")
+    parser.add_argument("references", type=Path, help="captions in COCO's annotation format")
+    parser.add_argument("results", type=Path, help="one caption an image, in COCO's results format")
+    parser.add_argument("--meteor", action="store_true", help="add METEOR (needs Java and pycocoevalcap)")
+    args = parser.parse_args(argv)
+    return exit_status(lambda: print(json.dumps(score_files(args.references, args.results, args.meteor))))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

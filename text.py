@@ -1,0 +1,87 @@
+"""Captions to tokens, vocabularies and tags."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from files import UserError
+
+SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
+PAD, START, END, UNKNOWN = range(4)
+MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
+
+# Nearly every caption is plain words, commas and a final stop. NLTK's two dozen rules then come down
+# to a split at spaces, which is many times faster.
+PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
+SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad")
+
+STOP_WORDS = frozenset(
+    """a about above across after against all along also am among an and another any are around as at
+    be been before behind being below beneath beside between both but by can could did do does down
+    during each for from had has have he her here hers him his how i if in inside into is it its just
+    me my near no not of off on one onto or other our out outside over own she so some such than that
+    the their them then there these they this those through to too toward towards under underneath up
+    upon us very was we were what when where which while who whose will with within without would you
+    your s t""".split()  # noqa: SIM905
+)
+
+
+def tokenize(caption: str) -> list[str]:
+    """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed."""
+    line = caption.lower().strip()
+    if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
+        return line.replace(",", " , ").replace(".", " .").split()
+    from nltk import word_tokenize  # half a second to import
+
+    line = " ".join(unicodedata.normalize("NFC", line).translate(TYPESET).split())
+    return word_tokenize(line, preserve_line=True)
+
+
+def check_length(caption: str, where: str) -> None:
+    if len(caption) > MAX_TOKENS and (length := len(tokenize(caption))) > MAX_TOKENS:
+        raise UserError(f"{where}: a caption has {length} words; the limit is {MAX_TOKENS}")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """All captions of some images, tokenised once."""
+
+    words: list[str]  # the distinct words
+    ids: np.ndarray  # (tokens,) places in `words`, caption after caption
+    lengths: np.ndarray  # (captions,)
+    images: np.ndarray  # (captions,) the image that each describes
+
+    @classmethod
+    def of(cls, captions: Sequence[Sequence[str]]) -> "Tokens":
+        """From each image's captions."""
+        index: dict[str, int] = defaultdict(count().__next__)
+        ids: list[int] = []
+        lengths = []
+        for group in captions:
+            for tokens in map(tokenize, group):
+                ids += map(index.__getitem__, tokens)
+                lengths.append(len(tokens))
+        images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])
+        return cls(list(index), np.array(ids, np.int32), np.array(lengths), images)
+
+    def frequent(self, min_count: int = 1) -> list[str]:
+        """The words seen at least `min_count` times, the most frequent first."""
+        ranked = sorted(zip((-np.bincount(self.ids)).tolist(), self.words, strict=True))
+        return [word for minus_count, word in ranked if -minus_count >= min_count]
+
+    def vocabulary(self, min_count: int) -> list[str]:
+        return [*SPECIALS, *self.frequent(min_count)]
+
+    def tags(self, most: int) -> list[str]:
+        return [word for word in self.frequent() if word.isalpha() and word not in STOP_WORDS][:most]
+
+    def encoded(self, vocabulary: Sequence[str], unknown: int = UNKNOWN) -> np.ndarray:
+        """(tokens,) places in `vocabulary`."""
+        index = {word: place for place, word in enumerate(vocabulary)}
+        return np.array([index.get(word, unknown) for word in self.words], np.int32)[self.ids]
