@@ -1,0 +1,95 @@
+"""Tokenised captions to batches, laid out time step by time step with no padding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hardware import Hardware
+from text import END, PAD, START, Tokens
+
+
+class Batch(NamedTuple):
+    """Captions are sorted longest first. A *slot* is one caption at one time step.
+
+    Step t has the first `sizes[t]` captions, and the slots of all steps follow one another.
+    """
+
+    source: int  # which of a lesson's sets of examples it comes from
+    sizes: tuple[int, ...]
+    progress: Tensor  # () from 0 at an epoch's first step to 1 at its last
+    features: Tensor  # (captions, feature width)
+    tags: Tensor  # (captions, tags)
+    rows: Tensor  # (slots,) each slot's caption
+    inputs: Tensor  # (slots,) the word read
+    targets: Tensor  # (slots,) the word to predict; PAD in a slot that only fills a fixed shape
+
+    def mean(self, losses: Tensor) -> Tensor:
+        """The mean per token of a loss per slot."""
+        real = self.targets != PAD
+        return (losses.float() * real).sum() / real.sum()
+
+
+class Shape(NamedTuple):
+    source: int
+    sizes: tuple[int, ...]
+
+
+class Examples:
+    """One task's captions, with its images' features and tags resident on the device."""
+
+    def __init__(
+        self, tokens: Tokens, vocabulary: Sequence[str], features: Tensor, tags: Tensor, hardware: Hardware
+    ) -> None:
+        self.features, self.tags, self.hardware = features, tags, hardware
+        self.images = tokens.images
+        self.steps = tokens.lengths + 1  # the words, then END
+        ends = np.cumsum(tokens.lengths + 2)
+        self.starts = ends - tokens.lengths - 2
+        self.stream = np.full(ends[-1], -1, np.int32)  # START words END START words END ...
+        self.stream[self.starts], self.stream[ends - 1] = START, END
+        self.stream[self.stream < 0] = tokens.encoded(vocabulary)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def shuffled(self, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """An epoch's batches. They mix lengths, so that every token weighs about the same."""
+        return np.split(rng.permutation(len(self)), range(size, len(self), size))
+
+    def sizes(self, steps: np.ndarray) -> np.ndarray:
+        """Slots per time step. Only where each new shape has a price are they rounded up."""
+        if self.hardware.device.type == "cuda":  # a graph per shape
+            return np.full(steps[0] + steps[0] % 2, len(steps))
+        exact = (steps > np.arange(steps[0])[:, None]).sum(1)
+        if self.hardware.dtype == torch.bfloat16:  # oneDNN builds and keeps a kernel per shape
+            return np.minimum(-(-exact // 16) * 16, len(steps))
+        return exact
+
+    def pack(
+        self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1
+    ) -> tuple[Shape, Tensor]:
+        """A batch's shape, and all its indices as one tensor: one copy to the device."""
+        captions = captions[np.argsort(-self.steps[captions], kind="stable")]
+        steps = self.steps[captions]
+        sizes = self.sizes(steps)
+        time, rows = np.nonzero(np.arange(len(captions)) < sizes[:, None])
+        real = time < steps[rows]
+        place = (self.starts[captions][rows] + time) * real
+        inputs, targets = (np.where(real, self.stream[place + ahead], PAD) for ahead in (0, 1))
+        data = np.concatenate([[step, max(last, 1)], self.images[captions], rows, inputs, targets])
+        return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
+
+    def unpack(self, shape: Shape, data: Tensor) -> Batch:
+        step, last, images, rows, inputs, targets = data.split(
+            [1, 1, shape.sizes[0], *[sum(shape.sizes)] * 3]
+        )
+        features, tags = (
+            x.index_select(0, images).to(self.hardware.dtype) for x in (self.features, self.tags)
+        )
+        return Batch(*shape, step[0] / last[0], features, tags, rows, inputs, targets)
+
+    def batch(self, captions: np.ndarray) -> Batch:
+        return self.unpack(*self.pack(captions))

@@ -1,0 +1,156 @@
+"""All that a run has learned, and captioning with it."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from beyond import RATTPlus, Replay, TaskGuesser
+from config import Config
+from files import UserError, nearest
+from hardware import Hardware
+from models import Weights, cast, make_decoder
+from search import Member, search
+from strategies import EWC, RATT, Head, Joint, LwF, Strategy
+from tagger import detect
+
+STRATEGIES: dict[str, type[Strategy]] = {
+    "ft": Strategy,
+    "ewc": EWC,
+    "lwf": LwF,
+    "ratt": RATT,
+    "joint": Joint,
+    "ratt+": RATTPlus,
+    "replay": Replay,
+}
+
+
+def strategy_class(name: str) -> type[Strategy]:
+    if name not in STRATEGIES:
+        raise UserError(f"--strategy {name}: choose from {', '.join(STRATEGIES)}")
+    return STRATEGIES[name]
+
+
+class Captioner:
+    """The shared weights, a head per task, the strategy's memory and the task guesser."""
+
+    def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
+        self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
+        self.decoder = make_decoder(config, width)
+        self.strategy = strategy_class(config.strategy)(config, self.decoder, hardware)
+        self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
+        self.weights: Weights = {}
+        self.heads: list[Head] = []
+        self.guesser = TaskGuesser.empty(width, hardware.device)
+
+    def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
+        """Make room in the shared weights for a task's new words and tags."""
+        picks, own_names = {}, {}
+        for kind, wanted in (("word", vocabulary), ("tag", tags)):
+            self.names[kind] = list(dict.fromkeys([*self.names[kind], *wanted]))
+            mine = set(wanted)
+            places = [place for place, known in enumerate(self.names[kind]) if known in mine]
+            picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
+            own_names[kind] = [self.names[kind][place] for place in places]
+        fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
+        fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
+        for key, old in self.weights.items():
+            fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
+        self.weights = fresh
+        own = self.strategy.new_own(self.heads, self.weights, picks)
+        self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, {}, own))
+        return self.heads[-1]
+
+    def head(self, name: str) -> Head:
+        for head in self.heads:
+            if head.name == name:
+                return head
+        raise UserError(
+            f"the run has no task {name!r}; the nearest are {nearest(name, [h.name for h in self.heads])}"
+        )
+
+    def head_or_latest(self, name: str) -> Head:
+        """A task not yet learned is decoded as if it were the latest."""
+        return next((head for head in self.heads if head.name == name), self.heads[-1])
+
+    @torch.no_grad()
+    def view(self, head: Head) -> Weights:
+        """The weights that caption one task."""
+        return cast(
+            self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head), self.hardware.dtype
+        )
+
+    def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
+        tags = detect(head.tagger, features) if tags is None else tags
+        return Member(
+            self.decoder, self.view(head), features.to(self.hardware.dtype), tags.to(self.hardware.dtype)
+        )
+
+    def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
+        return caption_together([self], head.name, features, beam, [tags])
+
+    def saved(self) -> dict[str, Any]:
+        return {
+            "config": self.config.saved(),
+            "width": self.width,
+            "encoder": self.encoder,
+            "names": self.names,
+            "weights": self.weights,
+            "heads": [vars(head) for head in self.heads],
+            "memory": self.strategy.memory,
+            "guesser": self.guesser.sums,
+        }
+
+    @classmethod
+    def from_saved(
+        cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None
+    ) -> "Captioner":
+        model = cls(config or Config.from_saved(saved["config"]), hardware, saved["width"], saved["encoder"])
+        model.names, model.weights, model.strategy.memory = saved["names"], saved["weights"], saved["memory"]
+        model.heads = [Head(**head) for head in saved["heads"]]
+        model.guesser = TaskGuesser(saved["guesser"])
+        return model
+
+
+def caption_together(
+    models: Sequence[Captioner], task: str, features: Tensor, beam: int, tags: Sequence[Tensor | None] = ()
+) -> list[str]:
+    """Caption with a model or an ensemble. `tags` stand in for those that each model would detect."""
+    vocabulary = models[0].head(task).vocabulary
+    if any(model.head(task).vocabulary != vocabulary for model in models):
+        raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
+    members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
+    captions = search(members, models[0].config.max_words, beam)
+    return [" ".join([vocabulary[place] for place in caption]) for caption in captions]
+
+
+def edit_tags(
+    head: Head, tags: Tensor, only: Sequence[str] = (), replacements: Sequence[tuple[str, str]] = ()
+) -> Tensor:
+    """The poster's edits: keep only some tags, at probability 1; or hand one tag's probability to another."""
+
+    def place(tag: str) -> int:
+        if tag not in head.tags:
+            raise UserError(
+                f"task {head.name!r} has no tag {tag!r}; the nearest are {nearest(tag, head.tags)}"
+            )
+        return head.tags.index(tag)
+
+    edited = tags.clone()
+    if only:
+        edited.zero_()[:, [place(tag) for tag in only]] = 1
+    before = edited.clone()
+    edited[:, [place(old) for old, _ in replacements]] = 0
+    for old, new in replacements:
+        edited[:, place(new)] = torch.maximum(edited[:, place(new)], before[:, place(old)])
+    return edited
+
+
+def top_tags(head: Head, tags: Tensor, most: int = 8) -> list[dict[str, float]]:
+    values, places = tags.topk(min(most, tags.shape[1]))
+    return [
+        {head.tags[place]: round(value, 3) for place, value in zip(*row, strict=True) if value > 0}
+        for row in zip(places.tolist(), values.tolist(), strict=True)
+    ]

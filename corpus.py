@@ -1,0 +1,134 @@
+"""A dataset made ready for training: features on the device, references counted once."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import features
+from config import DATA_SETTINGS, Config
+from data import PARTS, Dataset, Image, Task, read_dataset
+from evaluate import References, bleu, words
+from files import say
+from text import SPECIALS, UNKNOWN, Tokens, tokenize
+
+
+@dataclass
+class Part:
+    """The training, validation or test images of one task."""
+
+    images: list[Image]
+    features: Tensor
+
+    @property
+    def captions(self) -> list[Sequence[str]]:
+        return [image.captions for image in self.images]
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens.of(self.captions)
+
+    @cached_property
+    def references(self) -> References:
+        return References.of(self.captions)
+
+    def bleu_4(self, captions: Sequence[str]) -> float:
+        return float(bleu(self.references.bleu_counts([words(caption) for caption in captions]))[3])
+
+
+class TaskData:
+    def __init__(self, task: Task, found: features.Features, min_count: int, device: torch.device) -> None:
+        self.name, self.fingerprint = task.name, task.fingerprint
+        matrices = [found.of(task.parts[part]) for part in PARTS]
+        self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
+        self.train, self.val, self.test = (
+            Part(task.parts[part], torch.from_numpy(matrix).to(device))
+            for part, matrix in zip(PARTS, matrices, strict=True)
+        )
+        self.min_count = min_count
+        self.rewritten: dict[int, References] = {}
+
+    @cached_property
+    def vocabulary(self) -> list[str]:
+        vocabulary = self.train.tokens.vocabulary(self.min_count)
+        unknown = float(np.mean(self.train.tokens.encoded(vocabulary) == UNKNOWN))
+        if unknown > 0.1:
+            say(
+                f"warning: {unknown:.0%} of the tokens of task {self.name!r} are unknown, being seen under "
+                f"{self.min_count} times; lower --min-count to keep them"
+            )
+        return vocabulary
+
+    def scores(self, part: Part, captions: Sequence[str]) -> dict[str, float]:
+        """The usual scores, and BLEU-4 as the RATT authors computed it: punctuation kept, rare words unknown."""
+        if id(part) not in self.rewritten:
+            known = {word: word for word in self.vocabulary}
+            self.rewritten[id(part)] = References(
+                [
+                    [[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c)] for c in group]
+                    for group in part.captions
+                ]
+            )
+        paper = bleu(self.rewritten[id(part)].bleu_counts([caption.split() for caption in captions]))[3]
+        return part.references.scores([words(caption) for caption in captions]) | {
+            "Bleu_4_paper": float(paper)
+        }
+
+    def summary(self) -> dict[str, Any]:
+        """What a report needs, so that it can be made from the run folder alone."""
+        test = [
+            {"id": i.id, "photo": i.path if os.path.exists(i.path) else None, "captions": i.captions}
+            for i in self.test.images
+        ]
+        counts = {part: len(getattr(self, part).images) for part in PARTS}
+        return {
+            "fingerprint": self.fingerprint,
+            "images": counts,
+            "vocabulary": self.vocabulary,
+            "test": test,
+        }
+
+
+def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, features.Features]:
+    """Images without a feature must leave before the cap; otherwise only those within it need one."""
+    loaded: list[features.Features] = []
+
+    def usable(images: list[Image]) -> set[str]:
+        loaded.append(features.load(config, images, device))
+        return set(loaded[0].rows)
+
+    dataset = read_dataset(config, usable if config.skip_missing else None)
+    return dataset, loaded[0] if loaded else features.load(config, dataset.images(), device)
+
+
+class Corpus:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.key = self.key_of(config)
+        dataset, found = read_with_features(config, device)
+        self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
+        self.together, self.notes = dataset.together, dataset.notes
+        self.encoder, self.width = found.encoder, found.matrix.shape[1]
+        for task in self.tasks:
+            if min(len(task.val.images), len(task.test.images)) == 1:
+                say(f"warning: task {task.name!r} has a single val or test image, whose CIDEr is always 0")
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "tasks": [task.name for task in self.tasks],
+            "captions": [task.fingerprint for task in self.tasks],
+            "features": [task.feature_checksum for task in self.tasks],
+        }
+
+    @staticmethod
+    def key_of(config: Config) -> list[Any]:
+        """Runs that agree in this can share one corpus."""
+        return [
+            getattr(config, name)
+            for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")
+        ]

@@ -1,0 +1,108 @@
+"""The device and the precision, and the one thing that only a GPU needs: replaying captured steps."""
+
+import os
+import platform
+from collections.abc import Callable, Hashable
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from files import UserError
+
+
+class Hardware(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+
+    def put(self, array: np.ndarray) -> Tensor:
+        """Copy to the device without waiting for it."""
+        tensor = torch.from_numpy(array)
+        return (
+            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        )
+
+    def describe(self) -> dict[str, Any]:
+        if self.device.type == "cuda":
+            name = torch.cuda.get_device_name(self.device)
+        else:
+            name = f"{processor()}, {torch.get_num_threads()} thread(s)"
+        return {
+            "device": name,
+            "precision": "bf16" if self.dtype == torch.bfloat16 else "fp32",
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        }
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if "model name" in line), platform.machine())
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether there are instructions for it. Emulated, bf16 is far slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def choose(device: str = "auto", precision: str = "auto") -> Hardware:
+    # Closed masks make denormal numbers, which a CPU handles slowly. Worker threads take this setting
+    # from the thread that starts them, so it comes before any other work.
+    torch.set_flush_denormal(True)
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
+    place = torch.device("cpu")
+    if device != "cpu" and torch.cuda.is_available():
+        place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(place)
+    if precision == "bf16" and not has_bf16(place):
+        raise UserError(f"--precision bf16: this {place.type} has no instructions for it; use fp32 or auto")
+    return Hardware(place, torch.bfloat16 if precision != "fp32" and has_bf16(place) else torch.float32)
+
+
+@cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class Replayed:
+    """Calls `work(shape, data)`; on a GPU, through one CUDA graph per shape.
+
+    A step is hundreds of kernels of a few microseconds, so launching them one by one from Python takes
+    far longer than running them. `work` may depend only on `shape` and on tensors that stay in place.
+    """
+
+    def __init__(self, work: Callable[[Any, Tensor], Tensor]) -> None:
+        self.work = work
+        self.warm = False
+        self.pool: Any = None
+        self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+
+    def __call__(self, shape: Hashable, data: Tensor) -> Tensor:
+        if not data.is_cuda:
+            return self.work(shape, data)
+        if shape not in self.graphs:
+            main, side = torch.cuda.current_stream(), side_stream(data.device)
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                if not self.warm:  # the first call makes Adam's state and the libraries' workspaces
+                    self.warm, self.pool = True, torch.cuda.graph_pool_handle()
+                    result = self.work(shape, data)
+                    main.wait_stream(side)
+                    return result
+                graph, held = torch.cuda.CUDAGraph(), data.clone()
+                graph.capture_begin(self.pool)
+                self.graphs[shape] = graph, held, self.work(shape, held)
+                graph.capture_end()
+            main.wait_stream(side)
+        graph, held, result = self.graphs[shape]
+        held.copy_(data)
+        graph.replay()
+        return result.clone()

@@ -1,0 +1,252 @@
+"""The decoders.
+
+A decoder holds no weights. It names them, says which units each one joins, and computes with whichever
+it is handed: cut to one task's words and tags, with any masks already folded in.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from batches import Batch
+from config import Config
+from recurrence import Factored, Plain, Recurrence, cell, per_gate
+
+Weights = dict[str, Tensor]
+State = dict[str, Tensor]  # what decoding carries along, one row per caption
+
+
+class Role(NamedTuple):
+    """Every weight is a matrix from `inputs` to `outputs`, or a stack of them, one per gate.
+
+    The kinds of unit: x (the recurrent layer's input), h (its output), x_factor and h_factor (SCN's, per
+    gate), word, tag, feature, and one (the constant that a bias multiplies).
+    """
+
+    outputs: str
+    inputs: str
+    gated: bool = False
+
+
+class Decoder:
+    """What all decoders share: the embedding, the time loop and the classifier."""
+
+    link = Plain
+    roles: dict[str, Role]
+
+    def __init__(self, config: Config, feature_width: int) -> None:
+        self.config = config
+        self.gates = 1 if config.decoder == "scn-rnn" else 4
+        self.widths = {"x": config.embedding, "h": config.hidden, "feature": feature_width, "one": 1}
+        self.units: dict[str, tuple[int, ...]] = {"x": (config.embedding,), "h": (config.hidden,)}  # maskable
+        self.roles = {
+            "embed": Role("word", "x"),
+            "classifier": Role("word", "h"),
+            "classifier_bias": Role("word", "one"),
+            "recurrent_bias": Role("h", "one", gated=True),
+        }
+
+    @property
+    def reads_tags(self) -> bool:
+        return any(role.inputs == "tag" for role in self.roles.values())
+
+    def draw(self, words: int, tags: int) -> Weights:
+        """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
+        widths, weights = self.widths | {"word": words, "tag": tags}, {}
+        for name, (outputs, inputs, gated) in self.roles.items():
+            weight = torch.empty([self.gates] * gated + [widths[outputs], widths[inputs]])
+            if self.config.init_range:
+                weight.uniform_(-self.config.init_range, self.config.init_range)
+            elif name == "embed":
+                weight.normal_()
+            else:
+                weight.uniform_(*self.first_range(name, widths))
+            weights[name] = weight
+        return weights
+
+    def first_range(self, name: str, widths: Mapping[str, int]) -> tuple[float, float]:
+        inputs = self.roles[name].inputs
+        bound = widths[inputs if inputs == "feature" else "h"] ** -0.5
+        return -bound, bound
+
+    def cut(self, weights: Weights, picks: Mapping[str, Tensor]) -> Weights:
+        """Keep the picked words' rows and the picked tags' columns."""
+        return weights | {
+            name: weights[name].index_select(dim, index) for name, dim, index in self.picked(picks)
+        }
+
+    def paste(self, weights: Weights, part: Weights, picks: Mapping[str, Tensor]) -> Weights:
+        """The inverse of `cut`: a copy of `weights` with `part` written back."""
+        part = {name: weight.detach().clone() for name, weight in part.items()}
+        return part | {
+            name: weights[name].index_copy(dim, index, part[name]) for name, dim, index in self.picked(picks)
+        }
+
+    def picked(self, picks: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:
+        return [
+            (name, dim, picks[kind])
+            for name, role in self.roles.items()
+            for dim, kind in ((-2, role.outputs), (-1, role.inputs))
+            if kind in picks
+        ]
+
+    def fold(self, weights: Weights, masks: Mapping[str, Tensor]) -> Weights:
+        """Mask units by scaling the columns that read them: W (a ⊙ x) = (W ⊙ a) x."""
+        return weights | {
+            name: weights[name] * masks[role.inputs].unsqueeze(-2)
+            for name, role in self.roles.items()
+            if role.inputs in masks and name != "embed"  # the embedding writes x; it does not read it
+        }
+
+    def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        """All that depends on the image alone."""
+        raise NotImplementedError
+
+    def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
+        """The arguments of `link`."""
+        raise NotImplementedError
+
+    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
+        """The inputs' share of all gates; `x` and `context` have a row per slot."""
+        raise NotImplementedError
+
+    def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
+        """Teacher-forced h: (slots, hidden)."""
+        context = self.context(w, batch.features, batch.tags)
+        x = F.dropout(F.embedding(batch.inputs, w["embed"]), self.config.dropout, training)
+        rows, sizes, lead = batch.rows, batch.sizes, 0
+        if "first_input" in context:  # the image takes a time step of its own
+            lead = sizes[0]
+            x, sizes = torch.cat([context["first_input"], x.to(batch.features.dtype)]), (lead, *sizes)
+        per_slot = {
+            name: F.embedding(torch.cat([rows[:lead], rows]), context[name])
+            for name in context.keys() & {"every_step", "input_tags"}
+        }
+        from_input = self.drive(w, x.to(batch.features.dtype), per_slot)
+        if "first_step" in context:
+            from_input = from_input.index_add_(0, rows[: sizes[0]], context["first_step"])
+        h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
+        return F.dropout(h[lead:], self.config.dropout, training)
+
+    def classify(self, w: Weights, h: Tensor) -> Tensor:
+        return F.linear(h, w["classifier"], w["classifier_bias"].flatten())
+
+    def logits(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
+        """Teacher-forced: (slots, words)."""
+        return self.classify(w, self.outputs(w, batch, training))
+
+    def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        """The state that reads the start token next."""
+        state = self.context(w, features, tags)
+        state["h"] = state["c"] = features.new_zeros(len(features), self.widths["h"])
+        return self.advance(w, state, state.pop("first_input")) if "first_input" in state else state
+
+    def advance(self, w: Weights, state: State, x: Tensor) -> State:
+        state = dict(state)
+        from_input = self.drive(w, x, state)
+        if "first_step" in state:
+            from_input += state.pop("first_step")
+        from_state = self.link(*self.recurrent(w, state)).forward(state["h"])
+        state["h"], state["c"], _ = cell(from_input, from_state, state["c"])
+        return state
+
+    def step(self, w: Weights, state: State, words: Tensor) -> tuple[Tensor, State]:
+        """Read one word per caption; return the next word's logits."""
+        state = self.advance(w, state, F.embedding(words, w["embed"]).to(state["h"].dtype))
+        return self.classify(w, state["h"]), state
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """All gates in one product."""
+    return F.linear(x, weight.flatten(0, -2))
+
+
+class LSTM(Decoder):
+    """RATT's decoder, and the SCN poster's baselines: lstm (LSTM-R), lstm-t, lstm-rt and lstm-rt2."""
+
+    def __init__(self, config: Config, feature_width: int) -> None:
+        super().__init__(config, feature_width)
+        self.roles |= {
+            "image_bias": Role("x", "one"),
+            "input": Role("h", "x", gated=True),
+            "input_bias": Role("h", "one", gated=True),
+            "recurrent": Role("h", "h", gated=True),
+        }
+        if config.decoder != "lstm-t":
+            self.roles["image"] = Role("x", "feature")
+        if config.decoder in ("lstm-t", "lstm-rt"):
+            self.roles["first_tags"] = Role("x", "tag")
+        if config.decoder == "lstm-rt2":
+            self.roles["step_tags"] = Role("h", "tag", gated=True)
+
+    def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        first = w["image_bias"].flatten()
+        for name, seen in (("image", features), ("first_tags", tags)):
+            if name in w:
+                first = torch.addmm(first, seen, w[name].T)
+        return {"first_input": first} | (
+            {"every_step": project(tags, w["step_tags"])} if "step_tags" in w else {}
+        )
+
+    def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
+        return (w["recurrent"].flatten(0, 1),)
+
+    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
+        gates = F.linear(x, w["input"].flatten(0, 1), (w["input_bias"] + w["recurrent_bias"]).flatten())
+        return gates + context["every_step"] if "every_step" in context else gates
+
+
+class SCN(Decoder):
+    """Each gate is W_a (W_b s ⊙ W_c x) + U_a (U_b s ⊙ U_c h) + b, plus C v at first (poster, eq. 8-9)."""
+
+    link = Factored
+
+    def __init__(self, config: Config, feature_width: int) -> None:
+        super().__init__(config, feature_width)
+        for name, unit in (("input", "x"), ("recurrent", "h")):  # W, U
+            factor = f"{unit}_factor"
+            self.widths[factor], self.units[factor] = config.factors, (self.gates, config.factors)
+            self.roles[f"{name}_a"] = Role("h", factor, gated=True)
+            self.roles[f"{name}_b"] = Role(factor, "tag", gated=True)
+            self.roles[f"{name}_c"] = Role(factor, unit, gated=True)
+        if config.decoder != "scn-lstm-t":
+            self.roles["image"] = Role("h", "feature", gated=True)  # C
+
+    def first_range(self, name: str, widths: Mapping[str, int]) -> tuple[float, float]:
+        import os
+
+        lo, hi, gain = map(float, os.environ.get("SCN_INIT", "0,0.4,1").split(","))
+        inputs = self.roles[name].inputs
+        if inputs == "tag":
+            return lo, hi
+        if name.endswith("_c"):
+            return -gain * (3 / widths[inputs]) ** 0.5, gain * (3 / widths[inputs]) ** 0.5
+        return super().first_range(name, widths)
+
+    def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        context = {f"{name}_tags": project(tags, w[f"{name}_b"]) for name in ("input", "recurrent")}
+        return context | ({"first_step": project(features, w["image"])} if "image" in w else {})
+
+    def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
+        return w["recurrent_c"].flatten(0, 1), context["recurrent_tags"], w["recurrent_a"]
+
+    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
+        mixed = project(x, w["input_c"]) * context["input_tags"]
+        return per_gate(mixed, w["input_a"].mT) + w["recurrent_bias"].flatten()
+
+
+def make_decoder(config: Config, feature_width: int) -> Decoder:
+    return (SCN if config.decoder.startswith("scn") else LSTM)(config, feature_width)
+
+
+def cast(weights: Weights, dtype: torch.dtype) -> Weights:
+    """To the precision of the products. The embedding is only looked up, so it stays as it is."""
+    return {name: weight if name == "embed" else weight.to(dtype) for name, weight in weights.items()}
+
+
+def word_loss(logits: Tensor, batch: Batch) -> Tensor:
+    """Mean cross-entropy per token."""
+    return batch.mean(F.cross_entropy(logits, batch.targets, reduction="none"))

@@ -1,0 +1,158 @@
+"""Scoring a model as it learns, and writing that down as the run's results."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import tagger
+from captioner import Captioner, caption_together, edit_tags, top_tags
+from corpus import Corpus, TaskData
+from evaluate import METRICS, References, words
+from files import say, write_json
+from hardware import Hardware
+from runs import RunFolder
+
+KEYS = (*METRICS, "Bleu_4_paper")
+
+
+class Record:
+    """`history` holds only numbers and text, and travels in the checkpoint."""
+
+    def __init__(
+        self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: dict[str, Any] | None
+    ) -> None:
+        self.folder, self.corpus, self.hardware = folder, corpus, hardware
+        self.history = history or {"data": {}, "rows": [], "curves": []}
+        self.tasks = []  # those at hand
+        for task in corpus.tasks:
+            if self.history["data"].setdefault(task.name, task.summary())["fingerprint"] == task.fingerprint:
+                self.tasks.append(task)
+            else:
+                say(
+                    f"warning: task {task.name!r} was learned from other captions than these, so they are neither trained on nor scored; to learn them, give them a new task name"
+                )
+
+    def validate(self, model: Captioner) -> dict[str, float]:
+        """Greedy validation BLEU-4 of every task: one point of the curves."""
+        return {
+            task.name: task.val.bleu_4(model.caption(model.head_or_latest(task.name), task.val.features))
+            for task in self.tasks
+        }
+
+    def add_task(self, model: Captioner, after: str, curve: list[dict[str, Any]], best_epoch: int) -> None:
+        self.history["curves"] += curve
+        self.add_row([model], after, best_epoch)
+
+    def add_row(self, models: Sequence[Captioner], after: str, best_epoch: int | None = None) -> None:
+        """Score every task with a model, or an ensemble, and write the test captions."""
+        model = models[0]
+        row: dict[str, Any] = {"after": after, "best_epoch": best_epoch}
+        row |= {"val": {}, "test": {}, "test_auto": {}, "guessed_right": {}}
+        given, guessed = [], []
+        for task in self.tasks:
+            name = model.head_or_latest(task.name).name
+            val, test = (
+                caption_together(models, name, p.features, model.config.beam) for p in (task.val, task.test)
+            )
+            auto = list(test)
+            guesses = model.guesser.probabilities(task.test.features).argmax(1)
+            right = torch.zeros_like(guesses, dtype=torch.bool)
+            for number, head in enumerate(model.heads):
+                chosen = guesses == number
+                right |= chosen & (head.name == task.name)
+                if head.name != name and chosen.any():
+                    others = caption_together(
+                        models, head.name, task.test.features[chosen], model.config.beam
+                    )
+                    for place, caption in zip(chosen.nonzero().flatten().tolist(), others, strict=True):
+                        auto[place] = caption
+            row["val"][task.name], row["test"][task.name] = (
+                task.scores(task.val, val),
+                task.scores(task.test, test),
+            )
+            row["test_auto"][task.name] = (
+                row["test"][task.name] if auto == test else task.scores(task.test, auto)
+            )
+            row["guessed_right"][task.name] = right.float().mean().item()
+            entries = [{"image_id": i.id, "caption": c} for i, c in zip(task.test.images, test, strict=True)]
+            write_json(self.folder.captions_file(after, task.name), entries)
+            given += test
+            guessed += auto
+        if len(model.heads) == len(self.history["data"]):
+            row["pooled"] = self.pooled(row, given, guessed)
+        self.history["rows"].append(row)
+
+    def pooled(self, row: dict[str, Any], given: list[str], guessed: list[str]) -> dict[str, Any]:
+        """The scores over all test images together, with and without the task label."""
+        everything = References([group for task in self.tasks for group in task.test.references.references])
+        right = sum(row["guessed_right"][task.name] * len(task.test.images) for task in self.tasks)
+        scores = {
+            key: everything.scores([words(c) for c in found])
+            for key, found in (("test", given), ("test_auto", guessed))
+        }
+        return scores | {"guessed_right": right / len(given)}
+
+    def finish(self, model: Captioner, members: int = 1) -> None:
+        """results.json comes last: it marks the run as finished."""
+        rows, names = self.history["rows"], list(self.history["data"])
+        about = {"together": self.corpus.together, "notes": self.corpus.notes, "tasks": self.history["data"]}
+        self.folder.write("data.json", about | {"encoder": model.encoder, "width": model.width})
+        results = {"config": model.config.saved(), "tasks": names, "after": [row["after"] for row in rows]}
+        for part in ("val", "test", "test_auto"):
+            results[part] = {
+                key: [[row[part].get(n, {}).get(key) for n in names] for row in rows] for key in KEYS
+            }
+        tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
+        self.folder.write("results.json", results | {
+            "guessed_right": [[row["guessed_right"].get(name) for name in names] for row in rows],
+            "pooled": rows[-1]["pooled"],
+            "best_epochs": [row["best_epoch"] for row in rows],
+            "curves": self.history["curves"],
+            "units": units(model),
+            "parameters": {
+                "shared": sum(w.numel() for w in model.weights.values()),
+                "own": [sum(w.numel() for w in head.own.values()) for head in model.heads],
+            },
+            "tagger": {task.name: tagger_quality(model, task) for task in tagged},
+            "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
+            "members": members,
+            "environment": self.hardware.describe(),
+        })  # fmt: skip
+
+
+def units(model: Captioner) -> dict[str, list[list[int]]]:
+    """For each kind of unit and each task, 1 where the task's mask is above a half."""
+    masks = [model.strategy.units(head) for head in model.heads]
+    return {kind: [(m[kind] > 0.5).int().flatten().tolist() for m in masks] for kind in masks[0]}
+
+
+def tagger_quality(model: Captioner, task: TaskData) -> dict[str, dict[str, float]]:
+    head = model.head(task.name)
+    return {
+        name: tagger.quality(tagger.detect(head.tagger, part.features), tagger.labels(part.tokens, head.tags))
+        for name, part in (("train", task.train), ("val", task.val))
+    }
+
+
+def tag_examples(model: Captioner, task: TaskData, count: int = 6) -> list[dict[str, Any]]:
+    """The poster's tag edits on a seeded draw of test images, the same for every run on this data."""
+    head, beam = model.head(task.name), model.config.beam
+    drawn = random.Random(0).sample(range(len(task.test.images)), min(count, len(task.test.images)))
+    features = task.test.features[drawn]
+    tags = tagger.detect(head.tagger, features)
+    detected = top_tags(head, tags)
+    examples = []
+    for i, (place, own) in enumerate(zip(drawn, detected, strict=True)):
+        strongest = list(own)[:2]
+        edits = {
+            f"only {','.join(only)}": edit_tags(head, tags[i : i + 1], only)
+            for only in (strongest[:1], strongest[1:], strongest)
+        }
+        foreign = [tag for other in detected[i + 1 :] + detected[:i] for tag in other if tag not in own]
+        for old, new in zip(strongest, dict.fromkeys(foreign), strict=False):
+            edits[f"{old}={new}"] = edit_tags(head, tags[i : i + 1], replacements=[(old, new)])
+        captions = {edit: model.caption(head, features[i : i + 1], beam, t)[0] for edit, t in edits.items()}
+        examples.append({"image_id": task.test.images[place].id, "tags": own, "edits": captions})
+    return examples

@@ -1,0 +1,330 @@
+"""Fine-tuning, joint training, EWC, LwF and RATT: what changes from one method to the next.
+
+Equation numbers are those of the RATT supplement.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from batches import Batch, Examples, Shape
+from config import Config
+from hardware import Hardware, Replayed
+from models import Decoder, Weights, cast, word_loss
+from text import PAD
+
+
+@dataclass
+class Head:
+    """All that belongs to one task."""
+
+    name: str
+    vocabulary: list[str]
+    tags: list[str]
+    picks: dict[str, Tensor]  # "word" and "tag": their places in the shared weights, ascending
+    tagger: Weights
+    own: Weights  # the strategy's parameters for this task alone
+
+
+@dataclass
+class Source:
+    """Captions to train on."""
+
+    head: Head
+    examples: Examples
+    captions: Sequence[Sequence[str]]  # each image's, as written
+    passes: int = 1  # per epoch
+
+
+@dataclass
+class Lesson:
+    """The learning of one task (of all, under joint training)."""
+
+    sources: list[Source]  # the new task's first
+    earlier: list[Head]
+    picks: dict[str, Tensor]  # the words and tags in training, as places in the shared weights
+    old: dict[str, Tensor]  # for each of those, whether an earlier task has it
+    weights: Weights  # what Adam trains: a copy of the shared weights, cut to `picks`
+    within: list[dict[str, Tensor]] = field(
+        init=False
+    )  # each source's places in that copy, unless it has all
+
+    def __post_init__(self) -> None:
+        self.within = [
+            {
+                kind: torch.isin(picked, own[kind]).nonzero()[:, 0]
+                for kind, picked in self.picks.items()
+                if len(picked) > len(own[kind])
+            }
+            for own in (source.head.picks for source in self.sources)
+        ]
+
+    @property
+    def head(self) -> Head:
+        return self.sources[0].head
+
+
+class Strategy:
+    """Fine-tuning. Every other method overrides some of these hooks, listed in the order they are called.
+
+    On a GPU `loss` and `adjust` are recorded once and replayed, so they may change only tensors, in place,
+    and may not read a tensor's value in Python.
+    """
+
+    all_at_once = False
+
+    def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
+        self.config, self.decoder, self.hardware = config, decoder, hardware
+        self.memory: dict[str, Any] = {}  # saved with the run after each task: tensors, numbers and text
+
+    def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
+        """A new task's own parameters. Those that require a gradient are trained."""
+        return {}
+
+    def rehearsal(self, earlier: list[Head]) -> list[Source]:
+        """Captions to train on besides the new task's."""
+        return []
+
+    def trained_words(self, needed: Tensor, known: int) -> Tensor:
+        """The rows of the embedding and classifier to train. The first `known` are earlier tasks' words."""
+        return needed
+
+    def begin(self, lesson: Lesson) -> None:
+        """Before a task's first step; also before going on with an interrupted one, from the same state."""
+
+    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        return word_loss(self.decoder.logits(self.task_weights(lesson, batch), batch, training=True), batch)
+
+    def adjust(self, lesson: Lesson, batch: Batch) -> None:
+        """Change the gradients before Adam sees them."""
+
+    def end(self, lesson: Lesson, weights: Weights) -> None:
+        """Once the best epoch is restored. `weights` are the shared weights, whole."""
+
+    def personalise(self, weights: Weights, head: Head) -> Weights:
+        """The weights that caption a task, from the shared ones cut to its words and tags."""
+        return weights
+
+    def units(self, head: Head) -> dict[str, Tensor]:
+        """The masks of a finished task, for methods that have them."""
+        return {}
+
+    def task_weights(self, lesson: Lesson, batch: Batch) -> Weights:
+        return cast(self.decoder.cut(lesson.weights, lesson.within[batch.source]), self.hardware.dtype)
+
+
+class Joint(Strategy):
+    """The upper bound: all tasks at once, their batches interleaved."""
+
+    all_at_once = True
+
+
+def gradients(weights: Weights) -> list[Tensor]:
+    return [weight.grad for weight in weights.values() if weight.grad is not None]
+
+
+def grown(old: Tensor, like: Tensor) -> Tensor:
+    """`old` with zeros for the words and tags that have come since."""
+    return F.pad(old, (0, like.shape[-1] - old.shape[-1], 0, like.shape[-2] - old.shape[-2]))
+
+
+class EWC(Strategy):
+    """Elastic weight consolidation: the loss gains λ/2 · Σ F (θ − θ*)²."""
+
+    def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
+        # New words and tags have F = 0, so they are not penalised (§2.1).
+        self.memory = {name: grown(self.memory.get(name, w * 0), w) for name, w in weights.items()}
+        return {}
+
+    def begin(self, lesson: Lesson) -> None:
+        fisher = self.decoder.cut(self.memory, lesson.picks)
+        self.anchor = [weight.detach().clone() for weight in lesson.weights.values()]
+        self.stiffness = [self.config.lambda_ * fisher[name] for name in lesson.weights]
+
+    @torch.no_grad()
+    def adjust(self, lesson: Lesson, batch: Batch) -> None:
+        """Add the penalty's gradient, λ F (θ − θ*)."""
+        if lesson.earlier:
+            moved = torch._foreach_sub(list(lesson.weights.values()), self.anchor)
+            torch._foreach_addcmul_(gradients(lesson.weights), self.stiffness, moved)
+
+    def end(self, lesson: Lesson, weights: Weights) -> None:
+        examples = lesson.sources[0].examples
+        drawn = torch.randperm(len(examples))[: self.config.fisher_captions].numpy()
+        fisher = self.fisher(lesson.weights, examples, drawn)
+        before = self.decoder.cut(self.memory, lesson.picks)
+        summed = {name: before[name] + fisher[name] for name in fisher}
+        self.memory = self.decoder.paste(self.memory, summed, lesson.picks)
+
+    def fisher(self, weights: Weights, examples: Examples, captions: np.ndarray) -> Weights:
+        """The mean over captions of the squared gradient of one caption's log-likelihood."""
+        leaves = {name: w.detach().requires_grad_() for name, w in cast(weights, self.hardware.dtype).items()}
+        sums = [torch.zeros_like(weight) for weight in weights.values()]
+
+        def add_caption(shape: Shape, data: Tensor) -> Tensor:
+            batch = examples.unpack(shape, data)
+            log_p = self.decoder.logits(leaves, batch).log_softmax(1, dtype=sums[0].dtype)
+            likelihood = (log_p.gather(1, self.sample(log_p.detach()))[:, 0] * (batch.targets != PAD)).sum()
+            slopes = [g.to(sums[0].dtype) for g in torch.autograd.grad(likelihood, list(leaves.values()))]
+            torch._foreach_addcmul_(sums, slopes, slopes)
+            return likelihood.detach()
+
+        add = Replayed(add_caption)
+        for caption in captions[:, None]:
+            add(*examples.pack(caption))
+        return {name: total / len(captions) for name, total in zip(weights, sums, strict=True)}
+
+    @staticmethod
+    def sample(log_p: Tensor) -> Tensor:
+        """(slots, 1) a word drawn from each row's distribution."""
+        below = log_p.exp().cumsum(1)
+        return torch.searchsorted(below, torch.rand_like(below[:, :1]) * below[:, -1:])
+
+
+class LwF(Strategy):
+    """Learning without forgetting: stay close to the previous model on the old words (eq. 4)."""
+
+    def trained_words(self, needed: Tensor, known: int) -> Tensor:
+        # [old words that the task lacks | old words that it has | new words]: the old words and the
+        # task's words are then two overlapping slices of one product.
+        old = torch.arange(known, device=needed.device)
+        return torch.cat([old[~torch.isin(old, needed)], needed])
+
+    def begin(self, lesson: Lesson) -> None:
+        self.known = int(lesson.old["word"].sum())
+        self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)
+        self.teacher = cast(
+            {name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype
+        )
+        for name in ("classifier", "classifier_bias"):
+            self.teacher[name] = self.teacher[name][: self.known]
+        self.teacher["embed"] = lesson.weights["embed"].detach()[self.first :]  # the current one, not a copy
+
+    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        if not self.known:
+            return super().loss(lesson, batch)
+        w = cast(lesson.weights, self.hardware.dtype)
+        logits = self.decoder.logits(w | {"embed": w["embed"][self.first :]}, batch, training=True)
+        return word_loss(logits[:, self.first :], batch) + self.config.lambda_ * self.distillation(
+            logits, batch
+        )
+
+    def distillation(self, logits: Tensor, batch: Batch) -> Tensor:
+        student, teacher = logits[:, : self.known], self.decoder.logits(self.teacher, batch)
+        if self.config.temperature != 1:
+            student, teacher = student / self.config.temperature, teacher / self.config.temperature
+        return batch.mean(-torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1)))
+
+    def adjust(self, lesson: Lesson, batch: Batch) -> None:
+        """Old words' embeddings are frozen."""
+        [embed] = gradients({"embed": lesson.weights["embed"]})
+        embed[: self.known] = 0
+
+
+def annealed(progress: Tensor, s_max: float) -> Tensor:
+    """s rises linearly from 1/s_max to s_max within each epoch."""
+    return 1 / s_max + (s_max - 1 / s_max) * progress
+
+
+def compensation(attention: Tensor, s: Tensor, s_max: float) -> Tensor:
+    """The factor on the gradient of A that undoes the annealing's effect on it (eq. 14-15)."""
+    return s_max * ((s * attention).clamp(-50, 50).cosh() + 1) / (s * (attention.cosh() + 1))
+
+
+def price(used: Tensor) -> Tensor:
+    """What each unit adds to its fraction in eq. 5 when it is taken. With no free unit, nothing."""
+    free = 1 - used
+    return free / free.sum() if free.any() else free
+
+
+def gradient_mask(outputs: Tensor, inputs: Tensor) -> Tensor:
+    """B of eq. 6-13: a weight is frozen as far as earlier tasks use both of its ends."""
+    return 1 - torch.minimum(outputs.unsqueeze(-1), inputs.unsqueeze(-2))
+
+
+class RATT(Strategy):
+    """Recurrent attention to transient tasks: each task learns which units it uses, and those freeze."""
+
+    def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
+        super().__init__(config, decoder, hardware)
+        self.layers = (
+            {"lstm", "classifier", "embedding"}
+            if config.mask_layers == "all"
+            else set(config.mask_layers.split("+"))
+        )
+        self.shapes = {
+            kind: shape
+            for kind, shape in decoder.units.items()
+            if kind[0] == "h" or "embedding" in self.layers
+        }
+
+    def by_kind(self, units: Tensor) -> dict[str, Tensor]:
+        """One vector holds all of a task's A, or all its masks: a_x, a_h and, for SCN, the factors'."""
+        parts = units.split([math.prod(shape) for shape in self.shapes.values()])
+        return {
+            kind: part.view(shape) for (kind, shape), part in zip(self.shapes.items(), parts, strict=True)
+        }
+
+    def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
+        attention = torch.randn(sum(map(math.prod, self.shapes.values()))) + math.log(0.6 / 0.4)
+        return {"attention": attention.to(self.hardware.device).requires_grad_()}
+
+    def units(self, head: Head) -> dict[str, Tensor]:
+        attention = head.own["attention"].detach()
+        hard = self.config.masks == "hard"
+        return self.by_kind((attention > 0).float() if hard else (self.config.s_max * attention).sigmoid())
+
+    def used(self, earlier: list[Head]) -> dict[str, Tensor]:
+        """a^{<t}: the element-wise maximum of the earlier tasks' masks."""
+        used = {kind: torch.zeros(shape, device=self.hardware.device) for kind, shape in self.shapes.items()}
+        for masks in map(self.units, earlier):
+            used = {kind: torch.maximum(used[kind], masks[kind]) for kind in used}
+        return used
+
+    def begin(self, lesson: Lesson) -> None:
+        used = self.used(lesson.earlier)
+        self.price = self.config.lambda_ * torch.cat([price(units).flatten() for units in used.values()])
+        always = torch.ones(1, device=self.hardware.device)  # a bias and the image map have one end only
+        used |= {"feature": always, "one": always} | {kind: old.float() for kind, old in lesson.old.items()}
+        self.protection = {
+            name: gradient_mask(used[role.outputs], used[role.inputs])
+            .expand_as(lesson.weights[name])
+            .contiguous()
+            for name, role in self.decoder.roles.items()
+            if lesson.earlier and self.layer(name) in self.layers
+        }
+
+    @staticmethod
+    def layer(name: str) -> str:
+        """A weight's group in the ablation of Fig. 2."""
+        return {"recurrent": "lstm", "classifier": "classifier"}.get(name.split("_")[0], "embedding")
+
+    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        self.s = annealed(batch.progress, self.config.s_max)
+        masks = (self.s * lesson.head.own["attention"]).sigmoid()
+        w = cast(
+            self.decoder.fold(self.adapted(lesson.weights, lesson.head), self.by_kind(masks)),
+            self.hardware.dtype,
+        )
+        return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5
+
+    @torch.no_grad()
+    def adjust(self, lesson: Lesson, batch: Batch) -> None:
+        if self.protection:
+            protected = gradients({name: lesson.weights[name] for name in self.protection})
+            torch._foreach_mul_(protected, list(self.protection.values()))
+        attention = lesson.head.own["attention"]
+        if attention.grad is not None:
+            attention.grad *= compensation(attention, self.s, self.config.s_max)
+
+    def adapted(self, weights: Weights, head: Head) -> Weights:
+        return weights
+
+    def personalise(self, weights: Weights, head: Head) -> Weights:
+        return self.decoder.fold(self.adapted(weights, head), self.units(head))

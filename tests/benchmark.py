@@ -1,0 +1,257 @@
+"""Times the fast path against the plain loop at COCO's shapes. Every figure is a ratio within one run.
+
+python tests/benchmark.py [train] [scn] [beam] [evaluate] [features] [--device ...] [--precision ...]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+import numpy as np  # noqa: E402
+import plain  # noqa: E402
+import torch  # noqa: E402
+from PIL import Image as PIL  # noqa: E402
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence  # noqa: E402
+
+import features  # noqa: E402
+import tagger  # noqa: E402
+import train  # noqa: E402
+from captioner import Captioner  # noqa: E402
+from config import configure  # noqa: E402
+from corpus import TaskData  # noqa: E402
+from data import Image, Task  # noqa: E402
+from hardware import Replayed, choose  # noqa: E402
+from search import search  # noqa: E402
+from text import SPECIALS  # noqa: E402
+
+WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
+EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
+
+
+def word(number):
+    return "w" + "".join(chr(97 + number // 26**place % 26) for place in range(3))
+
+
+def made_up_captions(rng, count, words):
+    """Zipf's law for the words; lengths like COCO's: 11.3 on average, 23 for the longest of 128."""
+    lengths = 7 + np.minimum(rng.lognormal(1.28, 0.58, count).round().astype(int), 48)
+    chances = 1 / np.arange(1, len(words) + 1)
+    drawn = np.array(words, object)[rng.choice(len(words), lengths.sum(), p=chances / chances.sum())]
+    return [" ".join(caption) for caption in np.split(drawn, lengths.cumsum()[:-1])]
+
+
+def second_task(hardware, captions, **flags):
+    """A trainer about to learn a task of 2,500 words, in a model of 6,300."""
+    rng = np.random.default_rng(0)
+    words = [word(i) for i in range(ALL_WORDS - len(SPECIALS))]
+    own = words[: TASK_WORDS - len(SPECIALS)]
+    texts = made_up_captions(rng, captions, own)
+    images = [Image(i, "", texts[i * 4 : i * 4 + 4]) for i in range(captions // 4)]
+    found = features.Features(
+        {str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2")
+    )
+    task = TaskData(
+        Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device
+    )
+    task.vocabulary = [*SPECIALS, *own]
+    model = Captioner(configure(dataset="coco", **flags), hardware, WIDTH)
+    model.add_head("old", [*SPECIALS, *own[:SHARED_WORDS], *words[len(own) :]], [])
+    tagger.MOST_EPOCHS = 1
+    return train.Trainer(model, train.prepare(model, [task]))
+
+
+def fast_epoch(trainer):
+    step = Replayed(trainer.step)
+    return lambda: trainer.epoch(0, step)
+
+
+def plain_epoch(network, trainer):
+    """The same captions, shuffled, padded and put on the device beforehand; fp32 and default Adam."""
+    examples, device = trainer.lesson.sources[0].examples, trainer.model.hardware.device
+    network.to(device)
+    optimizer, batches = torch.optim.Adam(network.parameters(), 4e-4), []
+    for captions in examples.shuffled(trainer.model.config.batch, np.random.default_rng(0)):
+        captions = sorted(captions, key=lambda i: -examples.steps[i])
+        rows = [
+            torch.from_numpy(examples.stream[examples.starts[i] :][: examples.steps[i] + 1]) for i in captions
+        ]
+        padded, lengths = (
+            pad_sequence(rows, batch_first=True).long().to(device),
+            examples.steps[captions].tolist(),
+        )
+        targets = pack_padded_sequence(padded[:, 1:], lengths, batch_first=True).data
+        seen = [x[examples.images[captions]].float() for x in (examples.features, examples.tags)]
+        batches.append((*seen, padded[:, :-1], lengths, targets))
+
+    def epoch():
+        for *inputs, targets in batches:
+            optimizer.zero_grad()
+            torch.nn.functional.cross_entropy(network(*inputs), targets).backward()
+            optimizer.step()
+
+    return epoch
+
+
+def race(jobs, rounds):
+    """Median seconds of each job after a warm-up. They take turns, so that noise hits all alike."""
+    times = {name: [] for name in jobs}
+    for _ in range(rounds + 1):
+        for name, job in jobs.items():
+            began = time.perf_counter()
+            job()
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - began)
+    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+
+
+def time_training(hardware, rounds):
+    on_gpu = hardware.device.type == "cuda"
+    steps, side = (200, 8192) if on_gpu else (10, 2048)
+    names = ("ft", "ratt", "ewc", "lwf", "ratt+")
+    trainers = {name: second_task(hardware, steps * 128, strategy=name) for name in names}
+    lesson = trainers["ewc"].lesson
+    examples, square = lesson.sources[0].examples, torch.randn(side, side).to(*hardware)
+    fisher_captions = 2000 if on_gpu else 50
+    seconds = race(
+        {"plain": plain_epoch(plain.PlainLSTM(WIDTH, 256, 512, ALL_WORDS), trainers["ft"])}
+        | {name: fast_epoch(trainer) for name, trainer in trainers.items()}
+        | {
+            "fisher": lambda: trainers["ewc"].model.strategy.fisher(
+                lesson.weights, examples, np.arange(fisher_captions)
+            )
+        }
+        | {"matmul": lambda: [square @ square for _ in range(5)]},
+        rounds,
+    )
+    # Two operations per multiply-add; the backward pass costs two forward ones. The state starts at zero.
+    tokens, captions = int(examples.steps.sum()), len(examples)
+    gates, classify = (tokens + captions) * 2048 * 256 + tokens * 2048 * 512, tokens * 512
+    work = 6 * (gates + classify * TASK_WORDS) + 4 * captions * WIDTH * 256
+    old_words = ALL_WORDS - TASK_WORDS + SHARED_WORDS + len(SPECIALS)
+    lwf_work = work + 6 * classify * (ALL_WORDS - TASK_WORDS) + 2 * (gates + classify * old_words)
+    rate, ft = 5 * 2 * side**3 / seconds["matmul"], seconds["ft"]
+    print(f"plain loop   {seconds['plain'] / steps * 1e3:8.2f} ms a step")
+    print(
+        f"ft           {ft / steps * 1e3:8.2f} ms a step, {seconds['plain'] / ft:.2f}× the plain loop's speed"
+    )
+    print(
+        f"             {work / steps / 1e9:.1f} GFLOP a step: {work / ft / rate:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s"
+    )
+    for name in names[1:]:
+        print(
+            f"{name:12} {seconds[name] / ft:8.2f}× the time of ft"
+            + f" ({lwf_work / work:.2f}× its FLOPs)" * (name == "lwf")
+        )
+    fisher = seconds["fisher"] / fisher_captions * 2000 / (ft / captions * EPOCH)
+    print(f"Fisher pass  {fisher:8.2f}× the time of a full-size epoch (2,000 captions against {EPOCH:,})")
+
+
+def time_scn(hardware, rounds):
+    steps = 60 if hardware.device.type == "cuda" else 6
+    trainer = second_task(hardware, steps * 64, strategy="ft", decoder="scn-lstm", preset="scn")
+    network = plain.PlainSCN(WIDTH, 300, 512, 512, len(trainer.lesson.head.tags), TASK_WORDS)
+    seconds = race({"plain": plain_epoch(network, trainer), "fast": fast_epoch(trainer)}, rounds)
+    print(
+        f"scn-lstm     {seconds['fast'] / steps * 1e3:8.2f} ms a step, {seconds['plain'] / seconds['fast']:.2f}× the gate-by-gate loop's speed"
+    )
+
+
+def time_beam(hardware, rounds):
+    trainer = second_task(hardware, 4 * 200, strategy="ft")
+    member = trainer.model.member(trainer.lesson.head, trainer.lesson.sources[0].examples.features)
+    member.weights["classifier_bias"][2] = -99  # no caption ends early, so both do all 12 steps
+    one_by_one = lambda: [plain.beam_one_image(member, i, 12, 5) for i in range(200)]  # noqa: E731
+    seconds = race({"plain": one_by_one, "fast": lambda: search([member], 12, 5)}, rounds)
+    print(f"beam 5       {seconds['plain'] / seconds['fast']:8.2f}× the speed of a loop over single images")
+
+
+PEER = """
+import json, sys
+from pycocoevalcap.bleu.bleu import Bleu
+from pycocoevalcap.cider.cider import Cider
+from pycocoevalcap.rouge.rouge import Rouge
+from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+sides = [{}, {}]
+for side, entries in zip(sides, (json.load(open(sys.argv[1]))["annotations"], json.load(open(sys.argv[2])))):
+    for entry in entries:
+        side.setdefault(entry["image_id"], []).append(entry)
+sides = [PTBTokenizer().tokenize(side) for side in sides]
+print([scorer.compute_score(*sides)[0] for scorer in (Bleu(4), Rouge(), Cider())])
+"""
+
+
+def time_evaluate(hardware, rounds):
+    """On the sample's 5,000 real images where they are at hand, and on made-up captions otherwise."""
+    from evaluate import meteor_obstacle
+
+    if meteor_obstacle():
+        print("evaluate.py  not timed: the peer needs pycocoevalcap and Java")
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        real = Path(os.environ.get("RATT_DATA", ROOT.parent / "shared" / "data"), "scores")
+        files = [real / "coco_references.json", real / "coco_scn_results.json"]
+        if not real.exists():
+            texts = made_up_captions(np.random.default_rng(0), 30_000, [word(i) for i in range(ALL_WORDS)])
+            entries = [{"image_id": i % 5000, "caption": text} for i, text in enumerate(texts)]
+            files = [Path(folder, name) for name in ("references.json", "results.json")]
+            files[0].write_text(json.dumps({"annotations": entries[5000:]}))
+            files[1].write_text(json.dumps(entries[:5000]))
+
+        def process(*program):
+            return lambda: subprocess.run([sys.executable, *program, *files], check=True, capture_output=True)
+
+        seconds = race({"peer": process("-c", PEER), "ours": process(ROOT / "evaluate.py")}, rounds)
+    print(
+        f"evaluate.py  {seconds['ours']:8.2f} s, {seconds['peer'] / seconds['ours']:.2f}× pycocoevalcap's speed"
+    )
+
+
+def time_features(hardware, rounds):
+    """ResNet-152 with seeded weights, on JPEGs of COCO's size."""
+    from torchvision.models import resnet152
+
+    on_gpu = hardware.device.type == "cuda"
+    count, batch = (4096, 64) if on_gpu else (32, 8)
+    encoder = features.ResNet("", hardware.device)
+    encoder.network = resnet152().eval().to(hardware.device, memory_format=torch.channels_last)
+    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        path = str(Path(folder, "photo.jpg"))
+        noise = np.random.default_rng(0).integers(0, 256, (160, 213, 3), np.uint8)
+        PIL.fromarray(noise).resize((640, 480)).save(path, quality=90)
+        ready = [encoder.read(path)] * batch
+        jobs = {
+            "decode": lambda: [future.result() for future in features.read_ahead(encoder, [path] * count)],
+            "encode": lambda: [encoder.encode(ready).cpu() for _ in range(count // batch)],
+            "both": lambda: list(features.encode_all(encoder, [path] * count, {})),
+        }
+        rates = {name: count / seconds for name, seconds in race(jobs, rounds).items()}
+    print(
+        f"features     {rates['both']:8.1f} photos/s; the encoder alone {rates['encode']:.1f}, decoding alone {rates['decode']:.0f}"
+    )
+
+
+PARTS = dict(
+    train=time_training, scn=time_scn, beam=time_beam, evaluate=time_evaluate, features=time_features
+)
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; by default all")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    hardware = choose(args.device, args.precision)
+    print(*hardware.describe().values(), sep=" | ")
+    for part in args.parts or PARTS:
+        PARTS[part](hardware, args.rounds)

@@ -1,0 +1,253 @@
+"""The one training loop, for every strategy and decoder."""
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import tagger
+from batches import Examples, Shape
+from captioner import Captioner, strategy_class
+from config import Config
+from corpus import Corpus, TaskData
+from files import UserError, digest, say, seed_for
+from hardware import Hardware, Replayed, choose
+from models import word_loss
+from record import Record
+from runs import RunFolder
+from strategies import Lesson, Source
+from text import PAD
+
+
+def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[str, Tensor]] = ()) -> Lesson:
+    """Give each task a head, and cut out the weights that they train."""
+    config, strategy, earlier = model.config, model.strategy, list(model.heads)
+    known = {kind: len(names) for kind, names in model.names.items()}
+    sources = []
+    for number, task in enumerate(tasks):
+        torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
+        tags = task.train.tokens.tags(config.tags) if model.decoder.reads_tags else []
+        head = model.add_head(task.name, task.vocabulary, tags)
+        seen = tagger.detect({}, task.train.features)
+        if model.decoder.reads_tags:
+            labelled = [
+                x
+                for part in (task.train, task.val)
+                for x in (part.features, tagger.labels(part.tokens, head.tags))
+            ]
+            head.tagger = taggers[number] if taggers else tagger.fit(*labelled)
+            seen = tagger.detect(head.tagger, task.train.features)
+            if config.tag_folds > 1:
+                torch.manual_seed(seed_for(config.seed, "folds", len(model.heads)))
+                seen = tagger.detect_unseen(config.tag_folds, *labelled)
+        examples = Examples(task.train.tokens, head.vocabulary, task.train.features, seen, model.hardware)
+        sources.append(Source(head, examples, task.train.captions))
+    sources += strategy.rehearsal(earlier)
+    picks = {kind: torch.cat([source.head.picks[kind] for source in sources]).unique() for kind in known}
+    picks["word"] = strategy.trained_words(picks["word"], known["word"])
+    weights = {
+        name: w.clone().requires_grad_() for name, w in model.decoder.cut(model.weights, picks).items()
+    }
+    lesson = Lesson(sources, earlier, picks, {kind: picks[kind] < known[kind] for kind in known}, weights)
+    strategy.begin(lesson)
+    return lesson
+
+
+class Trainer:
+    """Adam on one lesson."""
+
+    def __init__(self, model: Captioner, lesson: Lesson) -> None:
+        self.model, self.lesson = model, lesson
+        own = [w for head in model.heads[len(lesson.earlier) :] for w in head.own.values() if w.requires_grad]
+        self.parameters = [*lesson.weights.values(), *own]
+        on_gpu = model.hardware.device.type == "cuda"
+        self.optimizer = torch.optim.Adam(self.parameters, model.config.lr, fused=True, capturable=on_gpu)
+
+    def step(self, shape: Shape, data: Tensor) -> Tensor:
+        strategy, lesson = self.model.strategy, self.lesson
+        batch = lesson.sources[shape.source].examples.unpack(shape, data)
+        loss = strategy.loss(lesson, batch)
+        loss.backward()
+        strategy.adjust(lesson, batch)
+        if self.model.config.clip:
+            torch.nn.utils.clip_grad_norm_(self.parameters, self.model.config.clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.detach()
+
+    def epoch(self, number: int, step: Callable[[Shape, Tensor], Tensor]) -> float:
+        """Train for an epoch without once waiting for the device; return the mean loss."""
+        config, sources = self.model.config, self.lesson.sources
+        seed = seed_for(config.seed, "epoch", len(self.lesson.earlier), number)
+        torch.manual_seed(seed)
+        rng = np.random.default_rng(seed)
+        batches = [
+            (i, captions)
+            for i, source in enumerate(sources)
+            for _ in range(source.passes)
+            for captions in source.examples.shuffled(config.batch, rng)
+        ]
+        last = len(batches) - 1
+        losses = torch.empty(len(batches), device=self.model.hardware.device)
+        for place, (i, captions) in enumerate(batches[k] for k in rng.permutation(len(batches))):
+            losses[place] = step(*sources[i].examples.pack(captions, i, place, last))
+        # A gradient that is not finite leaves NaN in Adam's update, even where it was masked, and NaN stays.
+        if not (losses.isfinite().all() and all(w.isfinite().all() for w in self.parameters)):
+            place = min((~losses.isfinite()).nonzero().flatten().tolist(), default=last)
+            raise UserError(
+                f"the loss or a gradient stopped being finite in task {self.lesson.head.name!r}, epoch "
+                f"{number + 1}, by step {place + 1}; the last good epoch is kept; try a lower --lr or --lambda"
+            )
+        return losses.mean().item()
+
+    def snapshot(self) -> list[Tensor]:
+        return [w.detach().clone() for w in self.parameters]
+
+    @torch.no_grad()
+    def restore(self, values: Sequence[Tensor]) -> None:
+        torch._foreach_copy_(self.parameters, list(values))
+
+    def publish(self) -> None:
+        """Write the lesson's weights back into the shared ones."""
+        self.model.weights = self.model.decoder.paste(
+            self.model.weights, self.lesson.weights, self.lesson.picks
+        )
+
+
+@torch.no_grad()
+def validation_loss(model: Captioner, task: TaskData) -> float:
+    head = model.head(task.name)
+    member = model.member(head, task.val.features)
+    examples = Examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
+    batches = map(examples.batch, examples.shuffled(256, np.random.default_rng(0)))
+    total = sum(
+        word_loss(model.decoder.logits(member.weights, b), b) * (b.targets != PAD).sum() for b in batches
+    )
+    return float(total) / int(examples.steps.sum())
+
+
+def epochs_of(config: Config, position: int) -> int:
+    return config.epochs if position or strategy_class(config.strategy).all_at_once else config.first_epochs
+
+
+def learn(
+    model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]
+) -> None:
+    """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
+    config, folder, position = model.config, record.folder, len(model.heads)
+    state = folder.load("epoch.pt", model.hardware.device) if folder.has("epoch.pt") else {}
+    if state.get("position") != position:
+        state = {"position": position, "curve": [], "best_merit": -math.inf}
+    lesson = prepare(model, tasks, state.get("taggers", ()))
+    trainer = Trainer(model, lesson)
+    step = Replayed(trainer.step)
+    if curve := state["curve"]:
+        say(f"going on after epoch {len(curve)} of {curve[0]['task']}")
+        trainer.restore(state["parameters"])
+        trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state["adam"]})
+    name, epochs = "all" if model.strategy.all_at_once else tasks[0].name, epochs_of(config, position)
+
+    for epoch in range(len(curve), epochs):
+        if config.patience and epoch and epoch - state["best_epoch"] > config.patience:
+            break
+        began = time.perf_counter()
+        loss = trainer.epoch(epoch, step)
+        trainer.publish()
+        trained = time.perf_counter()
+        bleu = record.validate(model)
+        point = {"task": name, "epoch": epoch + 1, "loss": loss, "Bleu_4": bleu}
+        merit = mean_bleu = float(np.mean([bleu[task.name] for task in tasks]))
+        if config.select == "loss":
+            point["val_loss"] = val_loss = float(np.mean([validation_loss(model, task) for task in tasks]))
+            merit = -val_loss
+        curve.append(
+            point | {"seconds": {"train": trained - began, "validate": time.perf_counter() - trained}}
+        )
+        state |= {"parameters": trainer.snapshot(), "adam": trainer.optimizer.state_dict()["state"]}
+        if merit > state["best_merit"]:
+            state |= {"best": state["parameters"], "best_merit": merit, "best_epoch": epoch}
+        folder.save("epoch.pt", state | {"taggers": [head.tagger for head in model.heads[position:]]})
+        seconds = time.perf_counter() - began
+        say(
+            f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {mean_bleu:.3f}, {seconds:.1f} s"
+        )
+        on_epoch(sum(len(source.examples) for source in lesson.sources[: len(tasks)]), seconds)
+
+    trainer.restore(state["best"])
+    trainer.publish()
+    torch.manual_seed(seed_for(config.seed, "end", position))
+    model.strategy.end(lesson, model.weights)
+    for head, task in zip(model.heads[position:], tasks, strict=True):
+        head.own = {key: value.detach() for key, value in head.own.items()}
+        model.guesser.add(task.train.features)
+    record.add_task(model, name, curve, state["best_epoch"] + 1)
+
+
+def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, dict[str, Any]]:
+    """The model and record of the run that --from names, checked against the new data."""
+    earlier = RunFolder(config.from_)
+    earlier.results()
+    saved = earlier.load("checkpoint.pt", hardware.device)
+    if saved["others"]:
+        raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
+    model = Captioner.from_saved(saved["model"], hardware, config)
+    if model.width != corpus.width:
+        raise UserError(
+            f"{earlier.path} reads features of width {model.width}, and these have {corpus.width}"
+        )
+    if model.encoder and corpus.encoder and Path(model.encoder).name != Path(corpus.encoder).name:
+        raise UserError(
+            f"{earlier.path} reads features of {model.encoder}, and these are of {corpus.encoder}"
+        )
+    if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
+        raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
+    return model, saved["record"]
+
+
+def run(
+    config: Config,
+    out: str | Path | None = None,
+    corpus: Corpus | None = None,
+    on_epoch: Callable[[int, float], None] = lambda captions, seconds: None,
+) -> dict[str, Any]:
+    """Train, or go on training, into a run folder; return the content of its results.json."""
+    folder = RunFolder(out or Path("runs", config.name()))
+    all_at_once = strategy_class(config.strategy).all_at_once
+    folder.check(config)
+    hardware = choose(config.device, config.precision)
+    corpus = corpus or Corpus(config, hardware.device)
+    identity = corpus.identity()
+    model, history = Captioner(config, hardware, corpus.width, corpus.encoder), None
+    if config.from_:
+        model, history = go_on_from(config, corpus, hardware)
+        identity["--from run"] = digest(history)
+    if folder.finished:
+        folder.check(config, identity)
+        say(f"{folder.path} is finished")
+        return folder.results()
+
+    with folder.claimed(config, identity):
+        if folder.has("checkpoint.pt"):
+            saved = folder.load("checkpoint.pt", hardware.device)
+            model, history = Captioner.from_saved(saved["model"], hardware, config), saved["record"]
+        elif config.from_:
+            shutil.copytree(
+                Path(config.from_, "captions"),
+                folder.path / "captions",
+                dirs_exist_ok=True,
+                copy_function=shutil.copyfile,
+            )
+        record = Record(folder, corpus, hardware, history)
+        todo = [task for task in corpus.tasks if task.name not in {head.name for head in model.heads}]
+        for tasks in [todo] if all_at_once and todo else [[task] for task in todo]:
+            learn(model, tasks, record, on_epoch)
+            folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
+        (folder.path / "epoch.pt").unlink(missing_ok=True)
+        record.finish(model)
+    return folder.results()
