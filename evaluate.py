@@ -49,7 +49,7 @@ class Grams(NamedTuple):
 
     sentence: np.ndarray
     code: np.ndarray
-    count: np.ndarray
+    times: np.ndarray
 
 
 def owned(code: np.ndarray, owner: np.ndarray) -> np.ndarray:
@@ -96,7 +96,7 @@ class References:
         flat = list(chain.from_iterable(references))
         self.lengths = np.array([len(sentence) for sentence in flat])
         self.grams = list(count_grams(flat))
-        self.most = [Lookup(owned(g.code, self.image[g.sentence]), g.count) for g in self.grams]
+        self.most = [Lookup(owned(g.code, self.image[g.sentence]), g.times) for g in self.grams]
 
     @classmethod
     def of(cls, captions: Sequence[Sequence[str]]) -> "References":
@@ -107,7 +107,7 @@ class References:
         """(images, 10): clipped matches and n-grams for n = 1 to 4, length, closest reference length."""
         length = np.array([len(sentence) for sentence in results])
         matches = [
-            np.bincount(g.sentence, np.minimum(g.count, most[owned(g.code, g.sentence)]), self.size)
+            np.bincount(g.sentence, np.minimum(g.times, most[owned(g.code, g.sentence)]), self.size)
             for g, most in zip(count_grams(results), self.most, strict=True)
         ]
         by_gap = np.lexsort((self.lengths, abs(self.lengths - length[self.image]), self.image))
@@ -128,7 +128,7 @@ class References:
         similarity = np.zeros(len(self.image))
         for ours, theirs, frequency in zip(count_grams(results), self.grams, self.frequencies, strict=True):
             our, their = (
-                g.count * np.log(self.size / np.maximum(frequency[g.code], 1)) for g in (ours, theirs)
+                g.times * np.log(self.size / np.maximum(frequency[g.code], 1)) for g in (ours, theirs)
             )
             facing = Lookup(owned(ours.code, ours.sentence), our)
             clipped = np.minimum(facing[owned(theirs.code, self.image[theirs.sentence])], their)

@@ -8,6 +8,7 @@ import zipfile
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from data import Image
 from files import UserError, cache_folder, check_format, digest, say, stamp, write_whole
 
 FORMAT = 1
+RECIPE = 1  # raise it whenever a photo would get another feature, so that the cache starts anew
 MAX_PIXELS = 300_000_000  # a 200-megapixel phone photo passes
 PIL.MAX_IMAGE_PIXELS = None  # `open_photo` checks ours instead
 SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
@@ -33,7 +35,7 @@ KINETICS = (0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989)
 CLIP_FRAMES, CLIP_STRIDE, FRAMES_PER_SECOND = 16, 8, 2
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 VIDEO_NETWORKS = ("r3d_18", "mc3_18", "r2plus1d_18")
-UNREADABLE = (OSError, ValueError, SyntaxError, ImageCms.PyCMSError)  # what Pillow and PyAV raise
+UNREADABLE = (OSError, ValueError, SyntaxError)  # what Pillow and PyAV raise
 
 
 @dataclass
@@ -76,10 +78,10 @@ def read_photo(path: str) -> PIL.Image:
         photo = PIL.alpha_composite(PIL.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     if photo.mode not in ("L", "CMYK", "RGB"):
         photo = photo.convert("RGB")
-    # A profile's header names its colour space at byte 16. Viewers ignore one made for another space.
-    if profile and profile[16:20].strip() == photo.mode.replace("L", "GRAY").encode():
-        srgb = ImageCms.createProfile("sRGB")
-        photo = ImageCms.profileToProfile(photo, io.BytesIO(profile), srgb, outputMode="RGB") or photo
+    if profile:
+        with suppress(ImageCms.PyCMSError):  # viewers, too, pass over a profile that does not fit the pixels
+            srgb = ImageCms.createProfile("sRGB")
+            photo = ImageCms.profileToProfile(photo, io.BytesIO(profile), srgb, outputMode="RGB") or photo
     return photo if photo.mode == "RGB" else photo.convert("RGB")
 
 
@@ -284,7 +286,8 @@ def encode_all(
     futures = read_ahead(encoder, paths)
     with tqdm(total=len(paths), desc="features", unit=" files", disable=len(paths) < 50) as bar:
         for first in range(0, len(paths), shard):
-            some, done = paths[first : first + shard], {}
+            some = paths[first : first + shard]
+            done: dict[str, np.ndarray] = {}
             for start in range(0, len(some), batch):
                 inputs = {}
                 for path in some[start : start + batch]:
@@ -325,7 +328,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
     if not skip_missing:
         report_problems(list(problems.values()), len(paths), skip=False)
 
-    folder = cache_folder() / "features" / digest(FORMAT, encoder.fingerprint)
+    folder = cache_folder() / "features" / digest(FORMAT, RECIPE, encoder.fingerprint)
     folder.mkdir(parents=True, exist_ok=True)
     path_of = {key: path for path, key in keys.items()}
     vectors: dict[str, np.ndarray] = {}
@@ -362,7 +365,7 @@ def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
     extremes = torch.stack([torch.from_numpy(matrix).amin(1), torch.from_numpy(matrix).amax(1)])
     if len(bad := (~extremes.isfinite().all(0)).nonzero()):
         raise UserError(
-            f"{source}: {len(bad)} row(s) hold NaN or infinity (the first: id {ids[bad[0]]}); make them again"
+            f"{source}: {len(bad)} row(s) hold NaN or infinity (the first: id {ids[int(bad[0])]}); make them again"
         )
     return matrix
 

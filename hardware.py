@@ -81,7 +81,6 @@ class Replayed:
 
     def __init__(self, work: Callable[[Any, Tensor], Tensor]) -> None:
         self.work = work
-        self.warm = False
         self.pool: Any = None
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
@@ -92,8 +91,9 @@ class Replayed:
             main, side = torch.cuda.current_stream(), side_stream(data.device)
             side.wait_stream(main)
             with torch.cuda.stream(side):
-                if not self.warm:  # the first call makes Adam's state and the libraries' workspaces
-                    self.warm, self.pool = True, torch.cuda.graph_pool_handle()
+                if self.pool is None:  # the first call makes Adam's state and the libraries' workspaces
+                    torch.cuda.empty_cache()  # what earlier tasks' graphs held
+                    self.pool = torch.cuda.graph_pool_handle()
                     result = self.work(shape, data)
                     main.wait_stream(side)
                     return result

@@ -34,7 +34,7 @@ class Role(NamedTuple):
 class Decoder:
     """What all decoders share: the embedding, the time loop and the classifier."""
 
-    link = Plain
+    link: type[Plain] = Plain
     roles: dict[str, Role]
 
     def __init__(self, config: Config, feature_width: int) -> None:

@@ -49,19 +49,21 @@ class Beams:
 
 
 def greedy(beams: Beams, max_words: int) -> Tensor:
-    """(images, max_words), filled up with END."""
+    """(images, max_words); a caption stops at its first END."""
     device = beams.states[0]["h"].device
     written = torch.full((len(beams), max_words), END, device=device)
     images, words = torch.arange(len(beams), device=device), torch.full((len(beams),), START, device=device)
+    every = 6 if written.is_cuda else 1  # finding the finished captions makes a GPU wait
     for place in range(max_words):
         words = beams.read(words, normalise=False).max(1).indices
         written[images, place] = words
-        going = (words != END).nonzero()[:, 0]
-        if not len(going):
-            break
-        if len(going) < len(words):
-            images, words = images[going], words[going]
-            beams.keep(going)
+        if (place + 1) % every == 0:
+            going = (written[images, place + 1 - every : place + 1] != END).all(1).nonzero()[:, 0]
+            if not len(going):
+                break
+            if len(going) < len(words):
+                images, words = images[going], words[going]
+                beams.keep(going)
     return written
 
 

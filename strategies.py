@@ -210,16 +210,22 @@ class LwF(Strategy):
         if not self.known:
             return super().loss(lesson, batch)
         w = cast(lesson.weights, self.hardware.dtype)
-        logits = self.decoder.logits(w | {"embed": w["embed"][self.first :]}, batch, training=True)
-        return word_loss(logits[:, self.first :], batch) + self.config.lambda_ * self.distillation(
-            logits, batch
-        )
+        ours = self.decoder.outputs(w | {"embed": w["embed"][self.first :]}, batch, training=True)
+        theirs = self.decoder.outputs(self.teacher, batch)
+        # Logits over all words are tens of megabytes; a CPU is faster on pieces that stay in its cache.
+        pieces = (x.split(len(x) if x.is_cuda else 384) for x in (ours, theirs, batch.targets))
+        return batch.mean(torch.cat([self.slot_losses(w, *piece) for piece in zip(*pieces, strict=True)]))
 
-    def distillation(self, logits: Tensor, batch: Batch) -> Tensor:
-        student, teacher = logits[:, : self.known], self.decoder.logits(self.teacher, batch)
+    def slot_losses(self, w: Weights, ours: Tensor, theirs: Tensor, targets: Tensor) -> Tensor:
+        logits = self.decoder.classify(w, ours)
+        student, teacher = logits[:, : self.known], self.decoder.classify(self.teacher, theirs)
         if self.config.temperature != 1:
             student, teacher = student / self.config.temperature, teacher / self.config.temperature
-        return batch.mean(-torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1)))
+        distillation = -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
+        return (
+            F.cross_entropy(logits[:, self.first :], targets, reduction="none")
+            + self.config.lambda_ * distillation
+        )
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Old words' embeddings are frozen."""

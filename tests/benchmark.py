@@ -96,6 +96,8 @@ def plain_epoch(network, trainer):
         for *inputs, targets in batches:
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(network(*inputs), targets).backward()
+            if clip := trainer.model.config.clip:
+                torch.nn.utils.clip_grad_norm_(network.parameters(), clip)
             optimizer.step()
 
     return epoch

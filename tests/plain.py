@@ -86,12 +86,13 @@ class PlainSCN(nn.Module):
             for _ in range(4)
         )
         self.embed, self.classifier = nn.Embedding(words, embedding), nn.Linear(hidden, words)
+        self.dropout = nn.Dropout(0.5)
 
     def forward(self, features, tags, inputs, lengths):
         packed = pack_padded_sequence(self.embed(inputs), lengths, batch_first=True)
         h = c = features.new_zeros(len(features), self.classifier.in_features)
         outputs = []
-        for x in packed.data.split(packed.batch_sizes.tolist()):
+        for x in self.dropout(packed.data).split(packed.batch_sizes.tolist()):
             s, h, c = tags[: len(x)], h[: len(x)], c[: len(x)]
             i, f, g, o = (
                 m.wa(m.wb(s) * m.wc(x)) + m.ua(m.ub(s) * m.uc(h)) + (0 if outputs else m.c(features))
@@ -100,7 +101,7 @@ class PlainSCN(nn.Module):
             c = f.sigmoid() * c + i.sigmoid() * g.tanh()
             h = o.sigmoid() * c.tanh()
             outputs.append(h)
-        return self.classifier(torch.cat(outputs))
+        return self.classifier(self.dropout(torch.cat(outputs)))
 
 
 @torch.no_grad()

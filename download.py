@@ -1,0 +1,195 @@
+"""Fetches, verifies and unpacks the full datasets."""
+
+import hashlib
+import os
+import shutil
+import time
+import zipfile
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import NamedTuple
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from config import Config, download_folder
+from files import UserError, say
+
+COCO = "https://s3.amazonaws.com/images.cocodataset.org/"
+ENTITIES = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master/"
+FRUITLESS_TRIES, TIMEOUT = 4, 60
+
+
+class Remote(NamedTuple):
+    address: str
+    md5: str = ""  # where none is published, a zip's own checksums still catch damage
+    unpacks: tuple[str, ...] = ()  # what is taken from the zip; nothing, for a file kept as it is
+
+    @property
+    def name(self) -> str:
+        return self.address.rsplit("/", 1)[1]
+
+    @property
+    def url(self) -> str:
+        mirror = os.environ.get("RATT_MIRROR")
+        return f"{mirror.rstrip('/')}/{self.name}" if mirror else self.address
+
+    def is_in(self, root: Path) -> bool:
+        return all((root / name).exists() for name in self.unpacks or [self.name])
+
+
+COCO_ANNOTATIONS = [
+    Remote(
+        COCO + "annotations/annotations_trainval2014.zip",
+        "0a379cfc70b0e71301e0f377548639bd",
+        tuple(
+            f"annotations/{kind}_{part}2014.json"
+            for kind in ("captions", "instances")
+            for part in ("train", "val")
+        ),
+    )
+]
+COCO_PHOTOS = [
+    Remote(COCO + "zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)),
+    Remote(COCO + "zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)),
+]
+KARPATHY = [
+    Remote(
+        "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
+        "",
+        ("dataset_coco.json",),
+    )
+]
+TEST_SERVER = [
+    Remote(COCO + "zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
+    Remote(
+        COCO + "annotations/image_info_test2014.zip",
+        "25304cbbafb2117fb801c0f7218fdbba",
+        ("annotations/image_info_test2014.json",),
+    ),
+]
+FLICKR30K = [Remote(ENTITIES + name) for name in ("annotations.zip", "train.txt", "val.txt", "test.txt")]
+
+
+def unreachable(remote: Remote, error: object) -> UserError:
+    return UserError(
+        f"cannot fetch {remote.url} ({error}); rerun to go on, set RATT_MIRROR to another server, "
+        "or name a copy of the data with --data"
+    )
+
+
+def size_of(remote: Remote) -> int:
+    try:
+        with urlopen(Request(remote.url, method="HEAD"), timeout=TIMEOUT) as response:
+            return int(response.headers["Content-Length"] or "no size given")
+    except (OSError, HTTPException, ValueError) as error:
+        raise unreachable(remote, error) from error
+
+
+def fetch(remote: Remote, size: int, path: Path) -> None:
+    """Append to `path` until it is whole, asking again whenever the connection drops."""
+    with (
+        path.open("ab") as file,
+        tqdm(total=size, initial=file.tell(), desc=remote.name, unit="B", unit_scale=True) as bar,
+    ):
+        fruitless, furthest = 0, file.tell()
+        while file.tell() < size:
+            cause: object = "the connection closed early"
+            try:
+                with urlopen(
+                    Request(remote.url, headers={"Range": f"bytes={file.tell()}-"}), timeout=TIMEOUT
+                ) as response:
+                    if response.status != 206:  # this server can only start over
+                        file.seek(file.truncate(0))
+                        bar.reset()
+                    while block := response.read1(1 << 20):
+                        bar.update(file.write(block))
+            except (OSError, HTTPException) as error:
+                if isinstance(error, HTTPError) and error.code < 500:
+                    raise unreachable(remote, error) from error
+                cause = error
+            fruitless, furthest = (0, file.tell()) if file.tell() > furthest else (fruitless + 1, furthest)
+            if fruitless == FRUITLESS_TRIES:
+                raise unreachable(remote, cause)
+            time.sleep(fruitless)
+
+
+def install(remote: Remote, path: Path, root: Path) -> None:
+    """Verify the file, unpack it out of sight, and only then give the pieces their names."""
+    staging = root / ".unpacking"
+    try:
+        if remote.md5:
+            with path.open("rb") as file:
+                if (found := hashlib.file_digest(file, "md5").hexdigest()) != remote.md5:
+                    raise zipfile.BadZipFile(f"its MD5 checksum is {found}, not {remote.md5}")
+        if remote.name.endswith(".zip"):
+            with zipfile.ZipFile(path) as archive:
+                if not remote.unpacks and (damaged := archive.testzip()):
+                    raise zipfile.BadZipFile(f"{damaged} is damaged")
+                shutil.rmtree(staging, ignore_errors=True)
+                archive.extractall(
+                    staging, [name for name in archive.namelist() if name.startswith(remote.unpacks)]
+                )
+        if not all((staging / name).exists() for name in remote.unpacks):
+            raise zipfile.BadZipFile(f"it lacks some of {', '.join(remote.unpacks)}")
+    except zipfile.BadZipFile as error:
+        path.unlink()
+        raise UserError(
+            f"{remote.url} is not the right file ({error}); it was deleted, so rerun or try another mirror"
+        ) from error
+    for name in remote.unpacks:
+        (root / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(root / name)
+    shutil.rmtree(staging, ignore_errors=True)
+    if remote.unpacks:
+        path.unlink()
+    else:
+        path.replace(root / remote.name)
+
+
+def download(remotes: Sequence[Remote], root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / ".lock"):
+        sizes = {remote: size_of(remote) for remote in remotes if not remote.is_in(root)}
+        if not sizes:
+            return
+        shutil.rmtree(root / ".unpacking", ignore_errors=True)
+        partial = {remote: root / f"{remote.name}.partial" for remote in sizes}
+        have = sum(path.stat().st_size for path in partial.values() if path.exists())
+        # Photos unpack to their zip's size and JSON to a few times it; one zip lies beside them at a time.
+        unpacked = sum(size * (4 if "".join(r.unpacks).endswith(".json") else 1) for r, size in sizes.items())
+        needed, free = unpacked + max(sizes.values()) - have, shutil.disk_usage(root).free
+        say(
+            f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; that needs {needed / 1e9:.2f} GB of disk"
+        )
+        if needed > free:
+            raise UserError(
+                f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk"
+            )
+        for remote, size in sizes.items():
+            fetch(remote, size, partial[remote])
+            install(remote, partial[remote], root)
+
+
+def ensure(config: Config) -> None:
+    """Fetch what a run on COCO or Flickr30k lacks, unless the user has named a folder of their own."""
+    root = download_folder(config.dataset)
+    if config.data != str(root):
+        return
+    if config.dataset == "coco":
+        whole, photos = config.split == "karpathy", not config.features
+        download(
+            COCO_ANNOTATIONS + KARPATHY * whole + COCO_PHOTOS * photos + TEST_SERVER * (whole and photos),
+            root,
+        )
+    if config.dataset == "flickr30k":
+        download(FLICKR30K, root)
+        if not config.features and not (root / "flickr30k-images").is_dir():
+            raise UserError(
+                "Flickr30k's photos are given on request: fill in the form at "
+                "https://shannon.cs.illinois.edu/DenotationGraph/, unpack flickr30k-images.tar so that "
+                f"{root / 'flickr30k-images' / '1000092795.jpg'} exists, and rerun"
+            )
