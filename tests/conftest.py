@@ -1,0 +1,59 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import QUICK, ROOT
+
+import hardware
+import train
+from config import configure
+
+hardware.choose("cpu")  # as every command does before torch starts its threads
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RATT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("RANK", "WORLD_SIZE", "SLURM_ARRAY_TASK_ID", "RATT_MIRROR"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """Real data, which is not part of the repository."""
+    folder = Path(os.environ.get("RATT_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs the real sample data: set RATT_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """The folder of a quick toy run with some flags. Tests that ask for the same flags share it."""
+    root = tmp_path_factory.mktemp("runs")
+
+    def folder(**flags):
+        config = configure(**QUICK | flags)
+        out = root / f"{config.name()}-{config.device}"
+        if not (out / "results.json").exists():
+            train.run(config, out)
+        return out
+
+    return folder
+
+
+def usable(device, precision):
+    if device == "cuda" and not torch.cuda.is_available():
+        return False
+    return precision == "fp32" or hardware.has_bf16(torch.device(device))
+
+
+@pytest.fixture(
+    params=[(d, p) for d in ("cpu", "cuda") for p in ("fp32", "bf16") if usable(d, p)], ids="-".join
+)
+def machine(request):
+    """The flags of each device and precision that this computer has."""
+    return dict(zip(("device", "precision"), request.param, strict=True))

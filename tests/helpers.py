@@ -1,0 +1,97 @@
+import csv
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import data
+import train
+from captioner import Captioner
+from config import configure
+from corpus import Corpus
+from hardware import choose
+
+ROOT = Path(__file__).resolve().parent.parent
+QUICK = dict(
+    epochs=2,
+    embedding=16,
+    hidden=24,
+    factors=8,
+    batch=128,
+    fisher_captions=20,
+    device="cpu",
+    precision="fp32",
+)
+
+
+def as_flags(settings):
+    return [
+        word
+        for name, value in settings.items()
+        for word in (f"--{name.rstrip('_').replace('_', '-')}", str(value))
+    ]
+
+
+def command(*words, script="ratt.py", **options):
+    return subprocess.run(
+        [sys.executable, ROOT / script, *map(str, words)], capture_output=True, text=True, **options
+    )
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def outcome(folder):
+    """All that a run produced, but for its timings."""
+    results = read(folder / "results.json")
+    curves = [{key: value for key, value in point.items() if key != "seconds"} for point in results["curves"]]
+    weights = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)["model"]["weights"]
+    return (
+        results | {"curves": curves, "config": None},
+        {str(path.relative_to(folder)): read(path) for path in folder.glob("captions/*/*.json")},
+        {name: weight.numpy().tobytes() for name, weight in weights.items()},
+    )
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def start(**flags):
+    """An untrained model, and the toy tasks."""
+    config = configure(**QUICK | flags)
+    hardware = choose(config.device, config.precision)
+    corpus = Corpus(config, hardware.device)
+    return Captioner(config, hardware, corpus.width), corpus.tasks
+
+
+def second_lesson(**flags):
+    """A model that has trained for an epoch on the first toy task, and its trainer for the second."""
+    model, tasks = start(**flags)
+    first = train.Trainer(model, train.prepare(model, tasks[:1]))
+    first.epoch(0, first.step)
+    first.publish()
+    model.strategy.end(first.lesson, model.weights)
+    return model, train.Trainer(model, train.prepare(model, tasks[1:2]))
+
+
+def some_batch(lesson, size=8):
+    return lesson.sources[0].examples.batch(np.arange(size) * 5)
+
+
+def toy_rows(names=("blocks", "curves", "signs"), images=30):
+    """Toy photos as rows of (image, caption, task)."""
+    tasks = {task.name: task for task in data.read_dataset(configure()).tasks}
+    return [
+        (i.path, c, name) for name in names for i in tasks[name].parts["train"][:images] for c in i.captions
+    ]
+
+
+def write_table(path, rows, header=("image", "caption", "task")):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path

@@ -1,0 +1,138 @@
+"""Captioning photos with a finished run, editing tags, ensembles and the test server's zip."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+import torch
+from helpers import outcome, read
+
+import apply
+import ratt
+import toy
+from captioner import edit_tags
+from files import UserError
+from strategies import Head
+
+GOOD = dict(epochs=6, embedding=48, hidden=96, factors=32, batch=48)
+SCN = GOOD | dict(decoder="scn-lstm-t", split="karpathy", strategy="ft", epochs=3)
+
+
+def photos_of(folder, task):
+    return [image["photo"] for image in read(folder / "data.json")["tasks"][task]["test"]]
+
+
+def test_a_copied_checkpoint_captions_as_the_run_did(trained, tmp_path, capsys):
+    folder = trained(**GOOD)
+    shutil.copy(folder / "checkpoint.pt", tmp_path)
+    photos = photos_of(folder, "curves")
+    assert (
+        ratt.main(
+            [
+                "caption",
+                str(tmp_path),
+                "--json",
+                *photos,
+                "--task",
+                "curves",
+                "--device",
+                "cpu",
+                "--precision",
+                "fp32",
+            ]
+        )
+        == 0
+    )
+    expected = zip(photos, read(folder / "captions/signs/curves.json"), strict=True)
+    assert json.loads(capsys.readouterr().out) == [
+        {"file": p, "task": "curves", "caption": e["caption"]} for p, e in expected
+    ]
+
+
+def test_the_task_is_guessed_by_default_and_the_run_reports_how_well(trained, capsys):
+    folder = trained(**GOOD)
+    results = read(folder / "results.json")
+    for place, task in enumerate(results["tasks"]):
+        found = apply.caption(folder, photos_of(folder, task))
+        right = sum(one["task"] == task for one in found) / len(found)
+        assert right == pytest.approx(results["guessed_right"][-1][place]) and right > 0.8
+        assert all(1 / 3 <= one["confidence"] <= 1 for one in found)
+    assert results["guessed_right"][0] == [1, 0, 0]
+    assert ratt.main(["caption", str(folder), photos_of(folder, "signs")[0]]) == 0
+    assert "%]" in capsys.readouterr().out
+
+
+def test_scores_without_the_label_are_those_of_the_guessed_tasks_captions(trained, monkeypatch):
+    monkeypatch.setattr(
+        "beyond.TaskGuesser.probabilities", lambda self, features: torch.ones(len(features), 1)
+    )
+    results = read(trained(seed=77) / "results.json")  # every photo is taken for the first task's
+    assert results["test_auto"]["CIDEr"][-1] == results["test"]["CIDEr"][0] != results["test"]["CIDEr"][-1]
+
+
+def test_a_folder_is_captioned_whole_and_bad_requests_name_the_way_out(trained, tmp_path, capsys):
+    folder = shutil.copytree(toy.folder() / "test2014", tmp_path / "photos")
+    (folder / "notes.txt").touch()
+    (folder / "empty.JPG").touch()
+    with pytest.raises(UserError, match="empty.JPG: empty file"):
+        apply.caption(trained(), [folder])
+    assert len(apply.caption(trained(), [folder], skip_missing=True, beam=2)) == 12
+    assert "notes.txt" in capsys.readouterr().err
+    for run, options, message in [
+        (trained(), dict(task="sings"), "the nearest are signs"),
+        (trained(), dict(only_tags=["red"]), "reads no tags"),
+        (trained(), dict(beam=0), "--beam 0"),
+        (trained(**SCN), dict(replace_tags=[("red", "bleu")]), "no tag 'bleu'; the nearest are blue"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            apply.caption(run, [folder], **options)
+
+
+def test_tag_edits_by_hand():
+    head, tags = Head("t", [], ["a", "b", "c"], {}, {}, {}), torch.tensor([[0.75, 0.25, 0.5]])
+    assert edit_tags(head, tags, only=["b", "c"]).tolist() == [[0, 1, 1]]
+    assert edit_tags(head, tags, replacements=[("a", "b")]).tolist() == [[0, 0.75, 0.5]]
+    assert edit_tags(head, tags, replacements=[("a", "b"), ("b", "a")]).tolist() == [[0.25, 0.75, 0.5]]
+
+
+def test_editing_a_tag_changes_the_caption(trained, capsys):
+    folder = trained(**SCN)
+    red = [
+        one["file"] for one in apply.caption(folder, photos_of(folder, "all")) if " red " in one["caption"]
+    ]
+    edited = apply.caption(folder, red, replace_tags=[("red", "blue")])
+    assert len(red) > 5 and sum(" blue " in one["caption"] for one in edited) > 0.8 * len(red)
+    assert (
+        ratt.main(
+            ["caption", str(folder), red[0], "--only-tags", "Green, left,dark,floor,stands", "--beam", "3"]
+        )
+        == 0
+    )
+    caption, tags = capsys.readouterr().out.splitlines()
+    assert " green " in caption and "red (" in tags
+
+
+def test_an_ensemble_of_copies_scores_and_captions_like_its_member(trained, tmp_path):
+    folder = trained(**SCN)
+    assert ratt.main(["ensemble", str(folder), str(folder), "--out", str(tmp_path), "--device", "cpu"]) == 0
+    assert outcome(tmp_path)[1] == outcome(folder)[1] and read(tmp_path / "results.json")["members"] == 2
+    photos = [toy.folder() / "test2014"]
+    assert apply.caption(tmp_path, photos, precision="fp32") == apply.caption(
+        folder, photos, precision="fp32"
+    )
+    with pytest.raises(UserError, match="other data"):
+        apply.ensemble([folder, trained()], tmp_path / "mixed", ratt.make_config({}))
+
+
+def test_the_test_servers_zip_has_a_caption_for_every_val_and_test_image(trained, tmp_path):
+    assert ratt.main(["submit", str(trained(**SCN)), "--out", str(tmp_path / "x.zip")]) == 0
+    with zipfile.ZipFile(tmp_path / "x.zip") as archive:
+        found = {
+            name: [entry["image_id"] for entry in json.loads(archive.read(name))]
+            for name in archive.namelist()
+        }
+    assert found == {
+        "captions_val2014_scn_results.json": list(range(480, 660)),
+        "captions_test2014_scn_results.json": list(range(660, 672)),
+    }

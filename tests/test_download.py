@@ -1,0 +1,154 @@
+"""Downloads, against a local server that misbehaves."""
+
+import hashlib
+import io
+import random
+import shutil
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+import download
+import ratt
+import toy
+from config import download_folder
+from files import UserError
+
+
+def zipped(files):
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+FILES = {f"photos/{i}.jpg": random.Random(i).randbytes(3000) for i in range(3)}
+ZIP = zipped(FILES)
+REMOTE = download.Remote("http://127.0.0.1/never-asked/photos.zip", hashlib.md5(ZIP).hexdigest(), ("photos",))
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self, start=0):
+        content = self.server.files.get(self.path[1:])
+        self.send_response(404 if content is None else 206 if start else 200)
+        self.send_header("Content-Length", str(len(content or b"") - start))
+        self.end_headers()
+
+    def do_GET(self):
+        start = int(self.headers["Range"][6:-1]) * self.server.resumes
+        self.server.starts.append(start)
+        self.do_HEAD(start)
+        self.wfile.write(self.server.files[self.path[1:]][start:][: next(self.server.limits, None)])
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files, server.limits, server.starts, server.resumes = {"photos.zip": ZIP}, iter([]), [], True
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("RATT_MIRROR", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download.time, "sleep", lambda seconds: None)
+        yield server
+        server.shutdown()
+
+
+def visible(root):
+    return {str(path.relative_to(root)): path.read_bytes() for path in root.glob("[!.]*/*")}
+
+
+@pytest.mark.parametrize("resumes, starts", [(True, [0, 2000, 5000]), (False, [0, 0, 0])])
+def test_a_dropped_connection_is_taken_up_again(server, tmp_path, resumes, starts, capsys):
+    server.limits, server.resumes = iter([2000, 3000]), resumes
+    download.download([REMOTE], tmp_path)
+    download.download([REMOTE], tmp_path)
+    assert visible(tmp_path) == FILES and server.starts == starts
+    assert capsys.readouterr().err.startswith("downloading 0.00 GB")
+
+
+def test_a_later_command_goes_on_from_the_bytes_it_has(server, tmp_path):
+    server.limits = iter([2000] + [0] * download.FRUITLESS_TRIES)
+    with pytest.raises(UserError, match="rerun to go on"):
+        download.download([REMOTE], tmp_path)
+    download.download([REMOTE], tmp_path)
+    assert visible(tmp_path) == FILES and server.starts.count(0) == 1
+
+
+@pytest.mark.parametrize("remote", [REMOTE, REMOTE._replace(md5=""), REMOTE._replace(md5="", unpacks=())])
+@pytest.mark.parametrize(
+    "wrong", [ZIP[:500] + b"x" + ZIP[501:], b"<html>Sign in</html>"], ids=["one byte", "a page"]
+)
+def test_a_wrong_file_is_refused_and_leaves_nothing(server, tmp_path, remote, wrong):
+    server.files["photos.zip"] = wrong
+    with pytest.raises(UserError, match="not the right file"):
+        download.download([remote], tmp_path)
+    assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_an_interrupted_unpacking_does_not_look_whole(server, tmp_path, monkeypatch):
+    def first_only(self, path, members):
+        self.extract(members[0], path)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(zipfile.ZipFile, "extractall", first_only)
+        download.download([REMOTE], tmp_path)
+    assert not visible(tmp_path)
+    download.download([REMOTE], tmp_path)
+    assert visible(tmp_path) == FILES and len(server.starts) == 1
+
+
+def test_too_little_disk_or_an_absent_file_is_found_before_fetching(server, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="404"):
+        download.download([REMOTE, REMOTE._replace(address="x/absent.zip")], tmp_path)
+    little = shutil.disk_usage(tmp_path)._replace(free=len(ZIP))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: little)
+    with pytest.raises(UserError, match="make room"):
+        download.download([REMOTE], tmp_path)
+    assert not server.starts
+
+
+def test_coco_with_no_data_is_fetched_and_trained_on(server, tmp_path, monkeypatch):
+    source = toy.folder()
+    for group in ("COCO_ANNOTATIONS", "COCO_PHOTOS"):
+        remotes = []
+        for remote in getattr(download, group):
+            files = [p for p in source.glob("*/*") if str(p.relative_to(source)).startswith(remote.unpacks)]
+            server.files[remote.name] = zipped({str(p.relative_to(source)): p.read_bytes() for p in files})
+            remotes.append(remote._replace(md5=hashlib.md5(server.files[remote.name]).hexdigest()))
+        monkeypatch.setattr(download, group, remotes)
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
+    (tmp_path / "tasks.json").write_text('{"round": ["ball"]}')
+    flags = [
+        "--dataset",
+        "coco",
+        "--preset",
+        "toy",
+        "--encoder",
+        "pixels",
+        "--epochs",
+        "1",
+        "--tasks",
+        str(tmp_path / "tasks.json"),
+    ]
+    assert ratt.main(["grid", "--run", "--strategy ft", *flags, "--out", str(tmp_path / "runs")]) == 0
+    assert visible(download_folder("coco")) == {
+        name: content for name, content in visible(source).items() if "test2014" not in name
+    }
+
+
+def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(
+    server, tmp_path, monkeypatch, capsys
+):
+    server.files = {"annotations.zip": ZIP, "train.txt": b"1", "val.txt": b"2", "test.txt": b"3"}
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
+    assert ratt.main(["download", "--dataset", "flickr30k"]) == 1
+    root = download_folder("flickr30k")
+    assert {path.name: path.read_bytes() for path in root.glob("[!.]*")} == server.files
+    assert str(root / "flickr30k-images") in capsys.readouterr().err.splitlines()[-1]

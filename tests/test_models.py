@@ -1,0 +1,185 @@
+"""The fast decoders against the equations, and the searches against exhaustive ones."""
+
+import itertools
+
+import numpy as np
+import plain
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tagger
+from batches import Examples
+from config import DECODERS, configure
+from hardware import Hardware, choose
+from models import cast, make_decoder, word_loss
+from search import Beams, Member, beam_search, search
+from text import END, PAD, SPECIALS, START, Tokens
+
+VOCABULARY = [*SPECIALS, "a", "b", "c"]
+CAPTIONS = [["a b c a", "b"], ["c c x a b a b"], ["a a", "b c", "c"]] * 4  # x is unknown
+CPU = Hardware(torch.device("cpu"), torch.float64)
+
+
+def small(kind, seed=0, images=12):
+    torch.manual_seed(seed)
+    decoder = make_decoder(configure(decoder=kind, embedding=6, hidden=5, factors=3, init_range=0.9), 7)
+    weights = {name: w.double() for name, w in decoder.draw(len(VOCABULARY), 4).items()}
+    return Member(decoder, weights, torch.randn(images, 7).double(), torch.rand(images, 4).double())
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_fast_decoder_equals_the_equations_in_loss_and_gradients(kind, machine):
+    hardware = choose(**machine)
+    decoder, weights, features, tags = small(kind)
+    masks = {unit: torch.rand(shape).double() for unit, shape in decoder.units.items()}
+    leaves = [x.requires_grad_() for x in (*weights.values(), *masks.values())]
+    losses = []
+    for image, captions in enumerate(CAPTIONS):
+        for caption in captions:
+            ids = [VOCABULARY.index(w) if w != "x" else 3 for w in caption.split()]
+            logits = plain.step_by_step(kind, weights, features[image], tags[image], [START, *ids], masks)
+            losses.append(F.cross_entropy(logits, torch.tensor([*ids, END]), reduction="none"))
+    expected = torch.cat(losses).mean()
+
+    def there(tensors):
+        return {name: x.to(hardware.device, torch.float32) for name, x in tensors.items()}
+
+    examples = Examples(Tokens.of(CAPTIONS), VOCABULARY, features.to(*hardware), tags.to(*hardware), hardware)
+    batch = examples.batch(np.arange(len(examples)))
+    loss = word_loss(
+        decoder.logits(cast(decoder.fold(there(weights), there(masks)), hardware.dtype), batch), batch
+    )
+
+    tolerance = 1e-5 if hardware.dtype == torch.float32 else 0.06
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    for ours, theirs in zip(
+        torch.autograd.grad(loss, leaves), torch.autograd.grad(expected, leaves), strict=True
+    ):
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_teacher_forcing_and_decoding_give_the_logits_of_the_equations(kind):
+    decoder, weights, features, tags = small(kind)
+    expected = plain.step_by_step(kind, weights, features[0], tags[0], [START, 4, 5, 6, 4])
+    batch = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU).batch(np.array([0]))
+    torch.testing.assert_close(decoder.logits(weights, batch), expected)
+    state = decoder.start(weights, features[:1], tags[:1])
+    for word, row in zip([START, 4, 5, 6, 4], expected, strict=True):
+        logits, state = decoder.step(weights, state, torch.tensor([word]))
+        torch.testing.assert_close(logits[0], row)
+
+
+def test_lstm_equals_the_benchmarks_plain_loop():
+    decoder, w, features, tags = small("lstm")
+    theirs = plain.PlainLSTM(7, 6, 5, len(VOCABULARY)).double()
+    names = [
+        "image",
+        "image_bias",
+        "embed",
+        "input",
+        "recurrent",
+        "input_bias",
+        "recurrent_bias",
+        "classifier",
+        "classifier_bias",
+    ]
+    torch.nn.utils.vector_to_parameters(torch.cat([w[name].flatten() for name in names]), theirs.parameters())
+    batch = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU).batch(np.array([0, 3]))
+    inputs = torch.tensor([[START, 4, 5, 6, 4], [START, 4, 4, PAD, PAD]])
+    torch.testing.assert_close(decoder.logits(w, batch), theirs(features[[0, 2]], None, inputs, [5, 3]))
+
+
+def test_an_epoch_has_every_caption_once_and_a_cpu_batch_has_no_padding():
+    _, _, features, tags = small("lstm")
+    examples = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU)
+    batches = examples.shuffled(5, np.random.default_rng(0))
+    assert sorted(np.concatenate(batches)) == list(range(24))
+    targets = torch.cat([examples.batch(captions).targets for captions in batches])
+    assert len(targets) == 4 * (17 + 6) and PAD not in targets
+
+
+def log_probability(members, image, words):
+    each = [
+        plain.step_by_step(
+            m.decoder.config.decoder, m.weights, m.features[image], m.tags[image], [START, *words[:-1]]
+        )
+        for m in members
+    ]
+    return torch.stack(each).softmax(2).mean(0).log()[range(len(words)), words].sum().item()
+
+
+def talkative(kind, seed=0):
+    """A model whose captions are neither all empty nor all alike."""
+    member = small(kind, seed, images=6)
+    member.weights["classifier"] *= 6
+    member.weights["classifier"][END] /= 3
+    member.weights["classifier_bias"][END] = -1
+    return member
+
+
+@pytest.mark.parametrize("kinds", [[kind] for kind in DECODERS] + [["lstm", "scn-lstm"]], ids="+".join)
+def test_a_wide_beam_equals_exhaustive_search(kinds):
+    members = [talkative(kind, seed) for seed, kind in enumerate(kinds)]
+    written = range(END + 1, len(VOCABULARY))
+    candidates = [
+        [*words, END][:3] for length in range(4) for words in itertools.product(written, repeat=length)
+    ]
+    for image, found in enumerate(search(members, 3, width=200)[:3]):
+        assert [*found, END][:3] == max(candidates, key=lambda words: log_probability(members, image, words))
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_beam_1_is_greedy(kind):
+    member = talkative(kind)
+    rows = beam_search(Beams([member], slice(None)), 8, 1).tolist()
+    assert [[word for word in row if word != END] for row in rows] == search([member], 8)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_batched_beam_search_equals_one_image_at_a_time(kind):
+    member = talkative(kind)
+    assert search([member], 8, 3) == [plain.beam_one_image(member, image, 8, 3) for image in range(6)]
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_an_ensemble_of_copies_equals_one_model(width):
+    member = talkative("scn-lstm")
+    assert search([member] * 3, 8, width) == search([member], 8, width)
+
+
+@pytest.mark.parametrize("width", [1, 3])
+def test_a_model_that_never_ends_a_sentence_still_gives_a_caption(width):
+    member = small("lstm")
+    member.weights["classifier_bias"][: END + 1, 0] = torch.tensor([20, 20, -1e4])
+    for caption in search([member], 5, width):
+        assert len(caption) == 5 and min(caption) > END
+
+
+def test_tags_are_frequent_content_words_and_labels_follow_the_captions():
+    tokens = Tokens.of([["A dog on the grass.", "The dog's ball, 2"], ["A cat on grass"], ["dog"]])
+    assert tokens.tags(3) == ["dog", "grass", "ball"]
+    assert tagger.labels(tokens, ["dog", "grass"]).tolist() == [[True, True], [False, True], [True, False]]
+
+
+def test_tagger_quality_by_hand():
+    probabilities = torch.tensor([[0.9, 0.6, 0.1], [0.8, 0.2, 0.1], [0.3, 0.1, 0.1]])
+    truth = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0]]).bool()
+    expected = {"precision": 1 / 3, "recall": 1 / 3, "mean_ap": ((1 + 2 / 3) / 2 + 1 / 2) / 2}
+    assert tagger.quality(probabilities, truth) == pytest.approx(expected)
+
+
+def test_tagger_learns_a_rule_and_cross_fitted_tags_do_not_memorise_noise():
+    torch.manual_seed(0)
+    features = torch.randn(600, 200)
+    truth = torch.stack([features[:, :20].sum(1) > 0, torch.rand(600) < 0.5], 1)  # a rule, and noise
+    labelled = features[:500], truth[:500], features[500:], truth[500:]
+    fitted = tagger.fit(*labelled)
+    assert tagger.quality(tagger.detect(fitted, features[500:])[:, :1], truth[500:, :1])["mean_ap"] > 0.8
+    seen, unseen = tagger.detect(fitted, features[:500]), tagger.detect_unseen(3, *labelled)
+    assert (
+        tagger.quality(unseen[:, 1:], truth[:500, 1:])["mean_ap"]
+        < 0.62
+        < tagger.quality(seen[:, 1:], truth[:500, 1:])["mean_ap"]
+    )

@@ -1,0 +1,265 @@
+"""Whole runs: what they write, and that they survive being stopped."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from helpers import QUICK, ROOT, as_flags, command, contents, outcome, read, toy_rows, write_table
+
+import apply
+import compare
+import evaluate
+import ratt
+import strategies
+import tagger
+import toy
+import train
+from captioner import STRATEGIES
+from config import DECODERS, configure
+from files import UserError
+from record import Record
+from runs import RunFolder
+
+
+def test_the_readmes_command_learns_each_task_with_no_data(tmp_path):
+    done = command("--strategy", "lwf", "--lambda", "1", cwd=tmp_path)
+    assert done.returncode == 0 and "--dataset coco" in done.stderr
+    [folder] = (tmp_path / "runs").iterdir()
+    results = read(folder / "results.json")
+    assert (results["format"], results["config"]["lambda"], results["tasks"]) == (
+        1,
+        1,
+        ["blocks", "curves", "signs"],
+    )
+    bleu = np.array(results["test"]["Bleu_4"])
+    assert bleu.diagonal().min() > 0.3
+    [printed] = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("forgetting")]
+    assert float(printed[0]) == pytest.approx(100 * (1 - bleu[2, 0] / bleu[0, 0]), abs=0.051)
+    rescored = evaluate.score_files(
+        toy.folder() / "annotations/captions_val2014.json", folder / "captions/signs/curves.json"
+    )
+    assert rescored == pytest.approx({key: results["test"][key][2][1] for key in rescored})
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_learns_the_toy_tasks_and_only_fine_tuning_loses_them(strategy, tmp_path):
+    train.run(configure(strategy=strategy), tmp_path)
+    run = compare.Run(tmp_path)
+    assert run.fresh("Bleu_4").min() > 0.3
+    assert len(run.matrix("Bleu_4")) == (1 if strategy == "joint" else 3)
+    assert (tmp_path / "captions" / ("all" if strategy == "joint" else "blocks") / "signs.json").exists()
+    if strategy in ("ratt", "ratt+"):
+        assert run.forgetting()[:2].tolist() == [0, 0]
+    elif strategy != "joint":
+        assert (run.forgetting()[:2].mean() > 70) == (strategy == "ft")
+
+
+@pytest.mark.parametrize("strategy", ["ewc", "lwf", "joint", "replay"])
+@pytest.mark.parametrize("decoder", DECODERS[1:])
+def test_every_strategy_trains_every_decoder(strategy, decoder, trained, monkeypatch):
+    monkeypatch.setattr(tagger, "MOST_EPOCHS", 1)
+    curves = read(trained(strategy=strategy, decoder=decoder, batch=400) / "results.json")["curves"]
+    assert all(late["loss"] < early["loss"] for early, late in zip(curves[::2], curves[1::2], strict=True))
+
+
+def test_one_seed_gives_the_same_results_twice_and_another_seed_does_not(trained, tmp_path, machine):
+    train.run(configure(**QUICK | machine), tmp_path)
+    assert outcome(tmp_path) == outcome(trained(**machine))
+    assert outcome(tmp_path)[2] != outcome(trained(seed=1, **machine))[2]
+
+
+def test_a_task_ends_on_its_best_epoch_and_stops_when_patience_runs_out(tmp_path, monkeypatch):
+    scripted, seen = iter([0.1, 0.3, 0.2, 0.2]), []
+
+    def validate(self, model):
+        seen.append(model.weights["recurrent"].numpy().tobytes())
+        return {"all": next(scripted)}
+
+    monkeypatch.setattr(Record, "validate", validate)
+    results = train.run(configure(**QUICK | dict(split="karpathy", epochs=9, patience=2)), tmp_path)
+    assert results["best_epochs"] == [2] and len(results["curves"]) == 4
+    assert outcome(tmp_path)[2]["recurrent"] == seen[1] != seen[3]
+
+
+def test_select_loss_keeps_the_epoch_with_the_lowest_validation_loss(trained):
+    results = read(trained(split="karpathy", strategy="ft", select="loss", epochs=4) / "results.json")
+    losses = [point["val_loss"] for point in results["curves"]]
+    assert results["best_epochs"] == [1 + losses.index(min(losses))]
+    assert losses[-1] == pytest.approx(results["curves"][-1]["loss"], rel=0.25)
+
+
+RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
+    dict(masks="soft"),
+    dict(strategy="lwf", decoder="scn-lstm", dropout=0.3),
+]
+
+
+@pytest.mark.parametrize("flags", RESUMED, ids=lambda flags: "-".join(map(str, flags.values())))
+def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(
+    flags, machine, trained, tmp_path, monkeypatch
+):
+    unbroken, save = outcome(trained(**flags | machine)), RunFolder.save
+
+    def save_and_die(self, name, content):
+        save(self, name, content)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(RunFolder, "save", save_and_die)
+    statuses = []
+    while 0 not in statuses and len(statuses) < 20:
+        statuses.append(ratt.main([*as_flags(QUICK | flags | machine), "--out", str(tmp_path)]))
+    assert statuses == [130] * (3 if flags.get("strategy") == "joint" else 9) + [0]
+    assert outcome(tmp_path) == unbroken
+    assert {path.name for path in tmp_path.iterdir()} - {"lock"} == {
+        "captions",
+        "checkpoint.pt",
+        "data.json",
+        "results.json",
+        "run.json",
+    }
+
+
+def test_a_killed_process_goes_on_to_the_same_results(trained, tmp_path):
+    flags = [*as_flags(QUICK | dict(epochs=6)), "--out", tmp_path]
+    with subprocess.Popen(
+        [sys.executable, ROOT / "ratt.py", *flags], stderr=subprocess.PIPE, text=True
+    ) as process:
+        next(line for line in process.stderr if line.startswith("curves 1/"))
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    again = command(*flags)
+    assert again.returncode == 0 and "blocks 1/" not in again.stderr and "curves 1/" not in again.stderr
+    assert outcome(tmp_path) == outcome(trained(epochs=6))
+
+
+@pytest.mark.parametrize("failing_write", [1, 3, 5, 7, 20, 21])
+def test_a_full_disk_gives_one_line_and_loses_nothing(failing_write, trained, tmp_path, monkeypatch, capsys):
+    unbroken, writes = outcome(trained()), iter(range(1, 99))
+
+    def fsync(descriptor):
+        if next(writes) == failing_write:
+            os.ftruncate(descriptor, 10)
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    flags = [*as_flags(QUICK), "--out", str(tmp_path)]
+    assert ratt.main(flags) == 1
+    assert "No space left" in capsys.readouterr().err.splitlines()[-1]
+    assert ratt.main(flags) == 0 and outcome(tmp_path) == unbroken
+
+
+@pytest.mark.parametrize("spoil", ["loss", "frozen gradient"])
+def test_a_nan_stops_the_run_says_where_and_keeps_the_last_good_epoch(spoil, trained, tmp_path, monkeypatch):
+    loss, calls = strategies.RATT.loss, []
+
+    def spoilt(self, lesson, batch):
+        value = loss(self, lesson, batch)
+        calls.extend([1] * len(lesson.earlier))
+        if len(calls) != 9:  # the second task has 6 steps an epoch
+            return value
+        if spoil == "loss":
+            return value * torch.nan
+        frozen = lesson.weights["classifier_bias"][0, 0]
+        return value + (frozen - frozen.detach()).sqrt()  # adds 0, with an infinite slope
+
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="'curves', epoch 2, by step [34]"):
+        patch.setattr(strategies.RATT, "loss", spoilt)
+        train.run(configure(**QUICK), tmp_path)
+    assert len(torch.load(tmp_path / "epoch.pt", weights_only=True)["curve"]) == 1
+    train.run(configure(**QUICK), tmp_path)
+    assert outcome(tmp_path) == outcome(trained())
+
+
+def test_a_finished_run_is_skipped_and_other_settings_are_refused(trained):
+    folder = trained()
+    before = contents(folder)
+    train.run(configure(**QUICK), folder, on_epoch=lambda *_: pytest.fail("trained again"))
+    with pytest.raises(UserError, match="--lambda .* there, 9.0 here"):
+        train.run(configure(**QUICK, lambda_=9), folder)
+    assert contents(folder) == before
+
+
+def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
+    with FileLock(tmp_path / "lock"):
+        second = command(*as_flags(QUICK), "--out", tmp_path)
+    assert second.returncode == 1 and "another process is writing" in second.stderr
+    (tmp_path / "thesis.tex").touch()
+    with pytest.raises(UserError, match="not a run folder"):
+        train.run(configure(**QUICK), tmp_path)
+    with pytest.raises(UserError, match="inside --data"):
+        train.run(configure(dataset="coco", data=tmp_path), tmp_path / "run")
+
+
+def table_run(folder, names, **flags):
+    """A run on some of the toy tasks, through the command line."""
+    table = write_table(folder.with_suffix(".csv"), toy_rows(names))
+    settings = {} if "from_" in flags else QUICK | dict(dataset="table", encoder="pixels", preset="toy")
+    status = ratt.main(as_flags(settings | flags | dict(data=table, out=folder, device="cpu")))
+    return folder if status == 0 else None
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [f for f in RESUMED if f.get("strategy") != "joint"],
+    ids=lambda flags: "-".join(map(str, flags.values())),
+)
+def test_a_task_added_later_is_learned_as_in_one_run(flags, tmp_path):
+    whole = table_run(tmp_path / "abc", ["blocks", "curves", "signs"], **flags)
+    first = table_run(tmp_path / "ab", ["blocks", "curves"], **flags)
+    before = contents(first)
+    first.with_suffix(".csv").unlink()
+    later = table_run(tmp_path / "c", ["signs"], from_=first)
+    assert contents(first) == before
+    assert read(later / "captions/signs/signs.json") == read(whole / "captions/signs/signs.json")
+    assert outcome(later)[2] == outcome(whole)[2]
+    (aa, ab, _), (ba, bb, _), (_, _, cc) = read(whole / "results.json")["test"]["Bleu_4"]
+    assert read(later / "results.json")["test"]["Bleu_4"] == [
+        [aa, ab, None],
+        [ba, bb, None],
+        [None, None, cc],
+    ]
+    if flags == dict(strategy="ratt"):
+        photos = [toy.folder() / "test2014"]
+        assert apply.caption(later, photos, task="blocks") == apply.caption(first, photos, task="blocks")
+        assert ratt.main(["report", str(later), str(whole), "--out", str(tmp_path / "report")]) == 0
+
+
+def test_going_on_scores_old_tasks_that_are_at_hand_and_refuses_what_cannot_work(tmp_path, capsys):
+    first = table_run(tmp_path / "a", ["blocks"])
+    later = table_run(tmp_path / "ab", ["blocks", "curves"], from_=first)
+    (before, _), (after, _) = read(later / "results.json")["test"]["CIDEr"]
+    assert before == after
+    ids = sorted({row[0] for row in toy_rows(["curves"])})
+    np.savez(tmp_path / "narrow.npz", ids=ids, features=np.ones((len(ids), 3)))
+    for names, flags, message in [
+        (["blocks"], dict(from_=first), "learned all of these tasks"),
+        (["curves"], dict(from_=first, hidden=9), "trained with --hidden 24, not 9"),
+        (["curves"], dict(from_=first, features=tmp_path / "narrow.npz"), "and these have 3"),
+        (["curves"], dict(from_=table_run(tmp_path / "joint", ["blocks"], strategy="joint")), "joint"),
+        (["curves"], dict(from_=tmp_path / "nowhere"), "not a run folder"),
+    ]:
+        assert table_run(tmp_path / "refused", names, **flags) is None
+        assert message in capsys.readouterr().err.splitlines()[-1] and not (tmp_path / "refused").exists()
+
+
+def test_changed_data_is_not_taken_for_the_finished_run(tmp_path, capsys):
+    assert table_run(tmp_path / "run", ["blocks"])
+    assert table_run(tmp_path / "run", ["curves"]) is None
+    assert "other captions" in capsys.readouterr().err
+
+
+def test_files_of_a_newer_format_or_damaged_ones_are_named(trained, tmp_path):
+    folder = RunFolder(shutil.copytree(trained(), tmp_path / "run"))
+    folder.write("results.json", {"format": 2})
+    with pytest.raises(UserError, match="has format 2"):
+        folder.results()
+    os.truncate(folder.path / "checkpoint.pt", 999)
+    with pytest.raises(UserError, match="damaged"):
+        folder.load("checkpoint.pt", "cpu")
