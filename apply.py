@@ -52,16 +52,12 @@ def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str
     return list(map(str, files))
 
 
-def encode(
-    model: Captioner, images: Sequence[Image], name: str, skip_missing: bool
-) -> tuple[list[Image], Tensor]:
+def encode(model: Captioner, images: Sequence[Image], name: str, skip_missing: bool) -> tuple[list[Image], Tensor]:
     """The images that can be read, and their features."""
     name = name or model.encoder
     if not name:
         raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
-    found = features.extract(
-        features.make_encoder(name, model.config, model.hardware.device), images, skip_missing
-    )
+    found = features.extract(features.make_encoder(name, model.config, model.hardware.device), images, skip_missing)
     if (width := found.matrix.shape[1]) != model.width:
         raise UserError(f"the run reads features of width {model.width}, and {name} gives {width}")
     kept = [image for image in images if str(image.id) in found.rows]
@@ -123,9 +119,7 @@ def ensemble(
     corpus = corpus or Corpus(config, hardware.device)
     for member in members:
         if not corpus.identity().items() <= member.read("run.json")["data"].items():
-            raise UserError(
-                f"{member.path} was trained on other data than {config.data or 'the toy data'} now holds"
-            )
+            raise UserError(f"{member.path} was trained on other data than {config.data or 'the toy data'} now holds")
     with folder.claimed(config, corpus.identity() | {"members": digest(scores)}):
         if not folder.finished:
             models = [model for run in runs for model in load_models(run, hardware)]

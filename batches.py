@@ -68,9 +68,7 @@ class Examples:
             return np.minimum(-(-exact // 16) * 16, len(steps))
         return exact
 
-    def pack(
-        self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1
-    ) -> tuple[Shape, Tensor]:
+    def pack(self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1) -> tuple[Shape, Tensor]:
         """A batch's shape, and all its indices as one tensor: one copy to the device."""
         captions = captions[np.argsort(-self.steps[captions], kind="stable")]
         steps = self.steps[captions]
@@ -83,12 +81,8 @@ class Examples:
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
-        step, last, images, rows, inputs, targets = data.split(
-            [1, 1, shape.sizes[0], *[sum(shape.sizes)] * 3]
-        )
-        features, tags = (
-            x.index_select(0, images).to(self.hardware.dtype) for x in (self.features, self.tags)
-        )
+        step, last, images, rows, inputs, targets = data.split([1, 1, shape.sizes[0], *[sum(shape.sizes)] * 3])
+        features, tags = (x.index_select(0, images).to(self.hardware.dtype) for x in (self.features, self.tags))
         return Batch(*shape, step[0] / last[0], features, tags, rows, inputs, targets)
 
     def batch(self, captions: np.ndarray) -> Batch:

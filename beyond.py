@@ -27,15 +27,15 @@ class RATTPlus(RATT):
             for name, w in self.decoder.cut(weights, picks).items()
             if ("bias" if w.shape[-1] == 1 else name.split("_")[0]) in parts
         }
-        biases = {
-            name: torch.zeros_like(w) for name, w in mine.items() if w.shape[1] == 1 and name != "input_bias"
-        }
+        biases = {name: torch.zeros_like(w) for name, w in mine.items() if w.shape[1] == 1 and name != "input_bias"}
         matrices = {name: w for name, w in mine.items() if w.shape[1] > 1}
         room = self.config.budget * sum(w.numel() for w in weights.values())
         room -= sum(w.numel() for w in (own | biases).values())
-        rank = max(0, int(room // max(1, sum(sum(w.shape) for w in matrices.values()))))
+        times = {name: self.config.image_rank if name == "image" else 1 for name in matrices}
+        least = max(0, int(room // max(1, sum(times[n] * sum(w.shape) for n, w in matrices.items()))))
         new = dict(biases)
         for name, w in matrices.items():
+            rank = least * times[name]
             new[f"{name}.up"] = w.new_zeros(len(w), rank)
             new[f"{name}.down"] = (torch.randn(rank, w.shape[1]) / math.sqrt(w.shape[1])).to(w.device)
         return own | {name: w.requires_grad_() for name, w in new.items()}
@@ -80,10 +80,7 @@ class Replay(Strategy):
     def end(self, lesson: Lesson, weights: Weights) -> None:
         source = lesson.sources[0]
         kept = torch.randperm(len(source.captions))[: self.config.memory].tolist()
-        self.memory[source.head.name] = (
-            source.examples.features[kept],
-            [list(source.captions[i]) for i in kept],
-        )
+        self.memory[source.head.name] = (source.examples.features[kept], [list(source.captions[i]) for i in kept])
 
 
 class TaskGuesser:

@@ -67,9 +67,7 @@ class Captioner:
         for head in self.heads:
             if head.name == name:
                 return head
-        raise UserError(
-            f"the run has no task {name!r}; the nearest are {nearest(name, [h.name for h in self.heads])}"
-        )
+        raise UserError(f"the run has no task {name!r}; the nearest are {nearest(name, [h.name for h in self.heads])}")
 
     def head_or_latest(self, name: str) -> Head:
         """A task not yet learned is decoded as if it were the latest."""
@@ -78,15 +76,11 @@ class Captioner:
     @torch.no_grad()
     def view(self, head: Head) -> Weights:
         """The weights that caption one task."""
-        return cast(
-            self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head), self.hardware.dtype
-        )
+        return cast(self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head), self.hardware.dtype)
 
     def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
         tags = detect(head.tagger, features) if tags is None else tags
-        return Member(
-            self.decoder, self.view(head), features.to(self.hardware.dtype), tags.to(self.hardware.dtype)
-        )
+        return Member(self.decoder, self.view(head), features.to(self.hardware.dtype), tags.to(self.hardware.dtype))
 
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         return caption_together([self], head.name, features, beam, [tags])
@@ -104,9 +98,7 @@ class Captioner:
         }
 
     @classmethod
-    def from_saved(
-        cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None
-    ) -> "Captioner":
+    def from_saved(cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None) -> "Captioner":
         model = cls(config or Config.from_saved(saved["config"]), hardware, saved["width"], saved["encoder"])
         model.names, model.weights, model.strategy.memory = saved["names"], saved["weights"], saved["memory"]
         model.heads = [Head(**head) for head in saved["heads"]]
@@ -133,9 +125,7 @@ def edit_tags(
 
     def place(tag: str) -> int:
         if tag not in head.tags:
-            raise UserError(
-                f"task {head.name!r} has no tag {tag!r}; the nearest are {nearest(tag, head.tags)}"
-            )
+            raise UserError(f"task {head.name!r} has no tag {tag!r}; the nearest are {nearest(tag, head.tags)}")
         return head.tags.index(tag)
 
     edited = tags.clone()

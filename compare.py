@@ -14,15 +14,7 @@ from files import UserError, read_json
 from page import Table
 from runs import RunFolder
 
-NAMES = {
-    "ft": "FT",
-    "ewc": "EWC",
-    "lwf": "LwF",
-    "ratt": "RATT",
-    "joint": "Joint",
-    "ratt+": "RATT+",
-    "replay": "Replay",
-}
+NAMES = {"ft": "FT", "ewc": "EWC", "lwf": "LwF", "ratt": "RATT", "joint": "Joint", "ratt+": "RATT+", "replay": "Replay"}
 BOOTSTRAP_DRAWS = 1000
 
 
@@ -91,9 +83,7 @@ class Run:
                 counts, cider = scored
                 for draw in draws:
                     images = rng.integers(len(cider), size=len(cider))
-                    draw[task] = (
-                        cider[images].mean() if key == "CIDEr" else bleu(counts[images])[int(key[-1]) - 1]
-                    )
+                    draw[task] = cider[images].mean() if key == "CIDEr" else bleu(counts[images])[int(key[-1]) - 1]
         return draws
 
 
@@ -133,8 +123,7 @@ class Group:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
         values = np.array([np.atleast_1d(measure(run)) for run in self.runs], float).T
         return [
-            number(v.mean(), digits)
-            + (f" ± {v.std(ddof=1):.{digits}f}" if len(v) > 1 and np.isfinite(v).all() else "")
+            number(v.mean(), digits) + (f" ± {v.std(ddof=1):.{digits}f}" if len(v) > 1 and np.isfinite(v).all() else "")
             for v in values
         ]
 
@@ -146,14 +135,10 @@ class Group:
         if len(self.runs) > 1 or key not in ("Bleu_4", "CIDEr"):
             return cells
         low, high = np.percentile(with_mean(self.first.bootstrap(key)), [2.5, 97.5], axis=0)
-        return [
-            c if np.isnan(a) else f"{c} [{a:.3f}, {b:.3f}]" for c, a, b in zip(cells, low, high, strict=True)
-        ]
+        return [c if np.isnan(a) else f"{c} [{a:.3f}, {b:.3f}]" for c, a, b in zip(cells, low, high, strict=True)]
 
 
-SPREAD = (
-    "± is the standard deviation over seeds; [ , ] is a single run's 95% bootstrap interval over test images."
-)
+SPREAD = "± is the standard deviation over seeds; [ , ] is a single run's 95% bootstrap interval over test images."
 
 
 def method_name(config: Config) -> str:
@@ -172,9 +157,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
             (settings, run.results["members"], run.results["after"][0], bool(run.config.from_)), Group([])
         )
         if twin := [other for other in group.runs if other.config.seed == run.config.seed]:
-            raise UserError(
-                f"{twin[0].folder.path} and {run.folder.path} have the same settings and seed; name one"
-            )
+            raise UserError(f"{twin[0].folder.path} and {run.folder.path} have the same settings and seed; name one")
         group.runs.append(run)
     for group in groups.values():
         config, name = group.config, method_name(group.config)
@@ -197,12 +180,14 @@ def check_comparable(runs: Sequence[Run]) -> None:
     for run in runs[1:]:
         if run.tasks != first.tasks:
             raise UserError(
-                f"cannot compare runs on different tasks: {first.folder.path} has {first.tasks}, {run.folder.path} has {run.tasks}"
+                f"cannot compare runs on different tasks: {first.folder.path} has {first.tasks}, "
+                f"{run.folder.path} has {run.tasks}"
             )
         for task in run.tasks:
             if run.data["tasks"][task]["fingerprint"] != first.data["tasks"][task]["fingerprint"]:
                 raise UserError(
-                    f"cannot compare runs on different tasks: {task!r} has other images or captions in {run.folder.path} than in {first.folder.path}"
+                    f"cannot compare runs on different tasks: {task!r} has other images or captions "
+                    f"in {run.folder.path} than in {first.folder.path}"
                 )
 
 
@@ -220,10 +205,8 @@ def overview(groups: Sequence[Group]) -> Table:
         + group.cells(lambda run: mean(run.forgetting()), 1)
         for group in groups
     ]
-    note = "Test scores right after each task was learned and after the last task. ± is the standard deviation over seeds."
-    return Table(
-        "table_overview", "Mean over the tasks", ["method", "seeds", *measures, "forgetting %"], rows, note
-    )
+    note = "Test scores right after each task was learned and after the last. ± is the standard deviation over seeds."
+    return Table("table_overview", "Mean over the tasks", ["method", "seeds", *measures, "forgetting %"], rows, note)
 
 
 def run_summary(run: Run) -> str:
@@ -242,7 +225,6 @@ def run_summary(run: Run) -> str:
     lines = [Table("", "", ["test BLEU-4", *run.tasks, "mean"], rows).text()]
     for task, parts in run.results["tagger"].items():
         lines.append(
-            f"tagger of {task}, on validation data: "
-            + ", ".join(f"{k} {v:.3f}" for k, v in parts["val"].items())
+            f"tagger of {task}, on validation data: " + ", ".join(f"{k} {v:.3f}" for k, v in parts["val"].items())
         )
     return "\n".join([*lines, f"run folder: {run.folder.path}"])

@@ -41,6 +41,7 @@ class Config:
     own: str = setting("image,embed,input,recurrent,classifier,bias", "ratt+: what a task adapts")
     first_share: float = setting(0.6, "ratt+: share of the units for the first task", most=1)
     later_share: float = setting(0.3, "ratt+: share of the free units for each later task", most=1)
+    image_rank: int = setting(1, "x")
     own_scale: float = setting(1.0, "ratt+: scale")
 
     dataset: str = setting("toy", "the kind of data", *SPLITS)
@@ -119,7 +120,7 @@ STRATEGY_SETTINGS = {  # what only some strategies read
     "ewc": ("lambda_", "fisher_captions"),
     "lwf": ("lambda_", "temperature"),
     "ratt": ("lambda_", "masks", "s_max", "mask_layers"),
-    "ratt+": ("lambda_", "budget", "own", "first_share", "later_share", "own_scale"),
+    "ratt+": ("lambda_", "budget", "own", "first_share", "later_share", "image_rank", "own_scale"),
     "replay": ("memory", "rehearsals"),
 }
 # A run that goes on from another cannot change what the stored weights mean.

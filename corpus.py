@@ -70,15 +70,10 @@ class TaskData:
         if id(part) not in self.rewritten:
             known = {word: word for word in self.vocabulary}
             self.rewritten[id(part)] = References(
-                [
-                    [[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c)] for c in group]
-                    for group in part.captions
-                ]
+                [[[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c)] for c in group] for group in part.captions]
             )
         paper = bleu(self.rewritten[id(part)].bleu_counts([caption.split() for caption in captions]))[3]
-        return part.references.scores([words(caption) for caption in captions]) | {
-            "Bleu_4_paper": float(paper)
-        }
+        return part.references.scores([words(caption) for caption in captions]) | {"Bleu_4_paper": float(paper)}
 
     def summary(self) -> dict[str, Any]:
         """What a report needs, so that it can be made from the run folder alone."""
@@ -87,12 +82,7 @@ class TaskData:
             for i in self.test.images
         ]
         counts = {part: len(getattr(self, part).images) for part in PARTS}
-        return {
-            "fingerprint": self.fingerprint,
-            "images": counts,
-            "vocabulary": self.vocabulary,
-            "test": test,
-        }
+        return {"fingerprint": self.fingerprint, "images": counts, "vocabulary": self.vocabulary, "test": test}
 
 
 def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, features.Features]:
@@ -128,7 +118,4 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        return [
-            getattr(config, name)
-            for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")
-        ]
+        return [getattr(config, name) for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")]

@@ -115,9 +115,7 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
         images = task.parts[part]
         if not images:
             why = " that can be read" if usable else ""
-            raise UserError(
-                f"task {task.name!r} has no {part} images{why}; it needs train, val and test images"
-            )
+            raise UserError(f"task {task.name!r} has no {part} images{why}; it needs train, val and test images")
         if config.dataset == "flickr30k" and config.split != "karpathy":
             rng = random.Random(seed_for("cap", task.name, part))
             drawn = rng.sample(range(len(images)), min(len(images), FLICKR30K_CAP[part]))
@@ -241,10 +239,7 @@ def read_coco_images(root: Path, part: str, categories: Mapping[str, list[str]])
                 raise UserError(f"{path}: image {annotation['image_id']!r} is captioned but not listed")
             captions[annotation["image_id"]].append(annotation["caption"].strip())
         folder = f"{root / part}{os.sep}"
-        return [
-            Image(n, folder + names[n], captions[n], frozenset(categories.get(str(n), ())))
-            for n in sorted(names)
-        ]
+        return [Image(n, folder + names[n], captions[n], frozenset(categories.get(str(n), ()))) for n in sorted(names)]
 
 
 def read_coco(root: Path, config: Config) -> Dataset:

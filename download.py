@@ -45,11 +45,7 @@ COCO_ANNOTATIONS = [
     Remote(
         COCO + "annotations/annotations_trainval2014.zip",
         "0a379cfc70b0e71301e0f377548639bd",
-        tuple(
-            f"annotations/{kind}_{part}2014.json"
-            for kind in ("captions", "instances")
-            for part in ("train", "val")
-        ),
+        tuple(f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")),
     )
 ]
 COCO_PHOTOS = [
@@ -57,11 +53,7 @@ COCO_PHOTOS = [
     Remote(COCO + "zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)),
 ]
 KARPATHY = [
-    Remote(
-        "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip",
-        "",
-        ("dataset_coco.json",),
-    )
+    Remote("https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip", "", ("dataset_coco.json",))
 ]
 TEST_SERVER = [
     Remote(COCO + "zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
@@ -130,9 +122,7 @@ def install(remote: Remote, path: Path, root: Path) -> None:
                 if not remote.unpacks and (damaged := archive.testzip()):
                     raise zipfile.BadZipFile(f"{damaged} is damaged")
                 shutil.rmtree(staging, ignore_errors=True)
-                archive.extractall(
-                    staging, [name for name in archive.namelist() if name.startswith(remote.unpacks)]
-                )
+                archive.extractall(staging, [name for name in archive.namelist() if name.startswith(remote.unpacks)])
         if not all((staging / name).exists() for name in remote.unpacks):
             raise zipfile.BadZipFile(f"it lacks some of {', '.join(remote.unpacks)}")
     except zipfile.BadZipFile as error:
@@ -163,12 +153,11 @@ def download(remotes: Sequence[Remote], root: Path) -> None:
         unpacked = sum(size * (4 if "".join(r.unpacks).endswith(".json") else 1) for r, size in sizes.items())
         needed, free = unpacked + max(sizes.values()) - have, shutil.disk_usage(root).free
         say(
-            f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; that needs {needed / 1e9:.2f} GB of disk"
+            f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; "
+            f"that needs {needed / 1e9:.2f} GB of disk"
         )
         if needed > free:
-            raise UserError(
-                f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk"
-            )
+            raise UserError(f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk")
         for remote, size in sizes.items():
             fetch(remote, size, partial[remote])
             install(remote, partial[remote], root)
@@ -181,10 +170,7 @@ def ensure(config: Config) -> None:
         return
     if config.dataset == "coco":
         whole, photos = config.split == "karpathy", not config.features
-        download(
-            COCO_ANNOTATIONS + KARPATHY * whole + COCO_PHOTOS * photos + TEST_SERVER * (whole and photos),
-            root,
-        )
+        download(COCO_ANNOTATIONS + KARPATHY * whole + COCO_PHOTOS * photos + TEST_SERVER * (whole and photos), root)
     if config.dataset == "flickr30k":
         download(FLICKR30K, root)
         if not config.features and not (root / "flickr30k-images").is_dir():

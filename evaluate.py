@@ -22,9 +22,7 @@ from text import SPECIALS, UNKNOWN, check_length, tokenize
 
 Sentence = Sequence[str]
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
-PUNCTUATION = frozenset(
-    ["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"]
-)
+PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"])
 # Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
 NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
 
@@ -127,9 +125,7 @@ class References:
         """(images,) CIDEr-D: clipped cosine of tf-idf vectors, with a penalty on the length gap."""
         similarity = np.zeros(len(self.image))
         for ours, theirs, frequency in zip(count_grams(results), self.grams, self.frequencies, strict=True):
-            our, their = (
-                g.times * np.log(self.size / np.maximum(frequency[g.code], 1)) for g in (ours, theirs)
-            )
+            our, their = (g.times * np.log(self.size / np.maximum(frequency[g.code], 1)) for g in (ours, theirs))
             facing = Lookup(owned(ours.code, ours.sentence), our)
             clipped = np.minimum(facing[owned(theirs.code, self.image[theirs.sentence])], their)
             product = np.bincount(theirs.sentence, clipped * their, len(self.image))
@@ -231,8 +227,7 @@ def score_files(references_path: Path, results_path: Path, with_meteor: bool = F
             )
     if unknown := [image for image in found if image not in truth]:
         raise UserError(
-            f"{results_path}: {len(unknown)} image(s) have no reference in {references_path} "
-            f"(the first: {unknown[0]})"
+            f"{results_path}: {len(unknown)} image(s) have no reference in {references_path} (the first: {unknown[0]})"
         )
     if len(found) < len(truth):
         say(f"scoring the {len(found)} of {len(truth)} images that have a result")

@@ -101,7 +101,7 @@ def normalised(pixels: np.ndarray, statistics: tuple[Sequence[float], ...], devi
 
 
 class Encoder:
-    """`pixels`: the photo shrunk to 12×12, less its background. It needs no download, and is enough for the toy data."""
+    """`pixels`: the photo shrunk to 12×12, less its background. It needs no download, and suits the toy data."""
 
     def __init__(self, name: str, device: torch.device) -> None:
         self.name, self.device = name, device
@@ -237,9 +237,7 @@ class Video(ResNet):
         if not small:
             raise ValueError("no frames")
         small += small[-1:] * (CLIP_FRAMES - len(small))
-        windows = [
-            np.stack(small[i : i + CLIP_FRAMES]) for i in range(0, len(small) - CLIP_FRAMES + 1, CLIP_STRIDE)
-        ]
+        windows = [np.stack(small[i : i + CLIP_FRAMES]) for i in range(0, len(small) - CLIP_FRAMES + 1, CLIP_STRIDE)]
         with torch.no_grad():
             moving = [self.video_network(normalised(w[None], KINETICS, self.device)) for w in windows]
             still = [ResNet.encode(self, large[i : i + 16]) for i in range(0, len(large), 16)]
@@ -276,13 +274,9 @@ def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.nda
 
 
 @torch.no_grad()
-def encode_all(
-    encoder: Encoder, paths: Sequence[str], problems: dict[str, str]
-) -> Iterator[dict[str, np.ndarray]]:
+def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str]) -> Iterator[dict[str, np.ndarray]]:
     """Path -> feature, a shard at a time. Files that cannot be read go into `problems`."""
-    shard, batch = (
-        (8, 8) if isinstance(encoder, Video) else (SHARD, 64 if encoder.device.type == "cuda" else 8)
-    )
+    shard, batch = (8, 8) if isinstance(encoder, Video) else (SHARD, 64 if encoder.device.type == "cuda" else 8)
     futures = read_ahead(encoder, paths)
     with tqdm(total=len(paths), desc="features", unit=" files", disable=len(paths) < 50) as bar:
         for first in range(0, len(paths), shard):
@@ -297,9 +291,7 @@ def encode_all(
                         problems[path] = reason(path, error)
                     bar.update()
                 if inputs:
-                    done |= dict(
-                        zip(inputs, encoder.encode(list(inputs.values())).half().cpu().numpy(), strict=True)
-                    )
+                    done |= dict(zip(inputs, encoder.encode(list(inputs.values())).half().cpu().numpy(), strict=True))
             if done:
                 yield done
 
@@ -344,9 +336,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
                 problems[path] = reason(path, error)
         if not skip_missing:
             report_problems(list(problems.values()), len(paths), skip=False)
-        for done in encode_all(
-            encoder, [p for p in keys if p not in vectors and p not in problems], problems
-        ):
+        for done in encode_all(encoder, [p for p in keys if p not in vectors and p not in problems], problems):
             ids = [keys[path] for path in done]
             save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
             vectors |= done
@@ -358,9 +348,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
 
 def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
     if matrix.ndim != 2 or len(matrix) != len(ids) or not matrix.size or matrix.dtype.kind not in "fiub":
-        raise UserError(
-            f"{source}: needs a row of numbers for each of its {len(ids)} ids, not {matrix.shape}"
-        )
+        raise UserError(f"{source}: needs a row of numbers for each of its {len(ids)} ids, not {matrix.shape}")
     matrix = matrix if matrix.dtype == np.float16 else matrix.astype(np.float32, copy=False)
     extremes = torch.stack([torch.from_numpy(matrix).amin(1), torch.from_numpy(matrix).amax(1)])
     if len(bad := (~extremes.isfinite().all(0)).nonzero()):
@@ -379,9 +367,7 @@ def read_npz(path: Path) -> Features:
     except (KeyError, ValueError, zipfile.BadZipFile) as error:
         raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
     if twice := [name for name, count in Counter(ids).items() if count > 1]:
-        raise UserError(
-            f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one row each"
-        )
+        raise UserError(f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one row each")
     return Features({name: row for row, name in enumerate(ids)}, checked(matrix, ids, path), encoder)
 
 
@@ -398,9 +384,7 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
                 raise UserError(f"{path} is not a readable .npy file ({error})") from error
             vectors[str(image.id)] = checked(frames, [path.stem] * len(frames), path).mean(0)
             if frames.shape[1] != (width := len(next(iter(vectors.values())))):
-                raise UserError(
-                    f"{path} has {frames.shape[1]} numbers a frame, and the files before it {width}"
-                )
+                raise UserError(f"{path} has {frames.shape[1]} numbers a frame, and the files before it {width}")
     if not vectors:
         raise UserError(
             f"{folder} has no .npy file named after an image or clip, such as {Path(images[0].path).stem}.npy"

@@ -22,21 +22,10 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
-COLOURS = (
-    "#d55e00",
-    "#e69f00",
-    "#009e73",
-    "#0072b2",
-    "#56b4e9",
-    "#cc79a7",
-    "#000000",
-    "#999999",
-)  # Okabe-Ito
+COLOURS = ("#d55e00", "#e69f00", "#009e73", "#0072b2", "#56b4e9", "#cc79a7", "#000000", "#999999")  # Okabe-Ito
 
 
-def annotated(
-    ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequence[str], top: float, form: str
-) -> None:
+def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequence[str], top: float, form: str) -> None:
     ax.imshow(values, cmap="viridis", vmin=0, vmax=top)
     ax.set_xticks(range(len(columns)), columns, rotation=40, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(rows)), rows)
@@ -57,11 +46,7 @@ def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float)
     axes = figure.subplots(down, across, squeeze=False)
     for place, (ax, (title, values)) in enumerate(zip(axes.flat, panels.items(), strict=False)):
         annotated(ax, values, tasks, tasks if place % across == 0 else [""] * len(tasks), top, ".3f")
-        ax.set(
-            title=textwrap.fill(title, 26),
-            xlabel="scored on",
-            ylabel="after training on" * (place % across == 0),
-        )
+        ax.set(title=textwrap.fill(title, 26), xlabel="scored on", ylabel="after training on" * (place % across == 0))
     for ax in axes.flat[len(panels) :]:
         ax.set_axis_off()
     figure.colorbar(axes[0, 0].images[0], ax=axes, label="validation BLEU-4", shrink=0.85, pad=0.015)
@@ -86,9 +71,7 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str]) -> F
     for scored, (ax, task) in enumerate(zip(axes, tasks, strict=True)):
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
         for place, stages in enumerate(lines.values()):
-            epochs = np.concatenate(
-                [start + 1 + np.arange(len(s)) for start, s in zip(starts, stages, strict=False)]
-            )
+            epochs = np.concatenate([start + 1 + np.arange(len(s)) for start, s in zip(starts, stages, strict=False)])
             ax.plot(epochs, np.concatenate(stages)[:, scored], color=COLOURS[place % len(COLOURS)], lw=1.3)
         ax.set(ylabel=task, ylim=(0, None), xlim=(0.5, starts[-1] + 0.5))
     above = axes[0].secondary_xaxis("top")
@@ -104,11 +87,7 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str]) -> F
 
 def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
     """Each panel is [task, unit]. Units are sorted by the first task to take them."""
-    colours = {
-        "not used": "#eeeeee",
-        "shared with an earlier task": "#56b4e9",
-        "taken by this task": "#0b3c68",
-    }
+    colours = {"not used": "#eeeeee", "shared with an earlier task": "#56b4e9", "taken by this task": "#0b3c68"}
     figure = Figure(figsize=(10, 0.32 * len(tasks) + 1.3), layout="constrained")
     axes = figure.subplots(1, len(masks), sharey=True, squeeze=False)[0]
     for ax, (title, used) in zip(axes, masks.items(), strict=True):
@@ -124,9 +103,7 @@ def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
         ax.hlines(np.arange(len(tasks) - 1) + 0.5, -0.5, used.shape[1] - 0.5, color="white")
         ax.set_yticks(range(len(tasks)), tasks)
         ax.set(title=title, xlabel="unit")
-    figure.legend(
-        [Patch(color=c) for c in colours.values()], list(colours), loc="outside lower center", ncols=3
-    )
+    figure.legend([Patch(color=c) for c in colours.values()], list(colours), loc="outside lower center", ncols=3)
     return figure
 
 
@@ -139,9 +116,7 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
             middle, spread = values.mean(0), values.std(0, ddof=len(values) > 1)
             colour = COLOURS[place % len(COLOURS)]
             ax.plot(middle, "o-", color=colour, ms=4, lw=1.3)
-            ax.fill_between(
-                range(len(tasks)), middle - spread, middle + spread, color=colour, alpha=0.15, lw=0
-            )
+            ax.fill_between(range(len(tasks)), middle - spread, middle + spread, color=colour, alpha=0.15, lw=0)
         ax.axhline(100, color="#555555", lw=0.8, ls="--")
         ax.set_xticks(
             range(len(tasks)),
@@ -152,9 +127,7 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
         )
         ax.set_title(title)
     axes[0].set(ylabel=label, ylim=(0, None))
-    figure.legend(
-        axes[0].lines[: len(lines)], list(lines), loc="outside lower center", ncols=min(len(lines), 5)
-    )
+    figure.legend(axes[0].lines[: len(lines)], list(lines), loc="outside lower center", ncols=min(len(lines), 5))
     return figure
 
 
@@ -168,20 +141,14 @@ def examples(rows: Sequence[Example]) -> Figure:
     """A photo, or its id where the photo is not at hand, with columns of captions beside it."""
     line, photo_side, width = 0.165, 1.7, 11.0  # inches
     column_width = (width - photo_side - 0.2) / len(rows[0].columns)
-    label_letters = max(
-        len(label) for row in rows for column in row.columns for label, text in column if text
-    )
+    label_letters = max(len(label) for row in rows for column in row.columns for label, text in column if text)
     indent = 0.075 * label_letters + 0.12 * bool(label_letters)
 
     def wrapped(label: str, text: str) -> list[str]:
         return textwrap.wrap(text, max(10, int((column_width - indent * bool(label)) / 0.066))) or [""]
 
     heights = [
-        0.3
-        + max(
-            photo_side if row.photo else 0,
-            *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns),
-        )
+        0.3 + max(photo_side if row.photo else 0, *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns))
         for row in rows
     ]
     figure = Figure(figsize=(width, sum(heights)))
@@ -196,14 +163,7 @@ def examples(rows: Sequence[Example]) -> Figure:
             photo.thumbnail((400, 400))
             ax.imshow(photo)
         except UNREADABLE:
-            ax.text(
-                0.5,
-                0.5,
-                "image\n" + textwrap.fill(str(row.image), 22),
-                ha="center",
-                va="center",
-                color="#555555",
-            )
+            ax.text(0.5, 0.5, "image\n" + textwrap.fill(str(row.image), 22), ha="center", va="center", color="#555555")
         for place, column in enumerate(row.columns):
             x, y = photo_side + 0.2 + place * column_width, top - 0.1
             for label, text in column:

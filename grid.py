@@ -72,10 +72,7 @@ def run_all(configs: Sequence[Config], ensembles: Sequence[Config], kind: str, r
     runs = {root / config.name(): config for config in [*configs, *members]}
     rank, workers = worker()
     mine = list(runs)[rank::workers]
-    say(
-        f"{len(runs)} runs"
-        + (f", {len(mine)} of them for worker {rank} of {workers}:" if workers > 1 else ":")
-    )
+    say(f"{len(runs)} runs" + (f", {len(mine)} of them for worker {rank} of {workers}:" if workers > 1 else ":"))
     for path, config in runs.items():
         strategy_class(config.strategy)
         RunFolder(path).check(config)

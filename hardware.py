@@ -21,9 +21,7 @@ class Hardware(NamedTuple):
     def put(self, array: np.ndarray) -> Tensor:
         """Copy to the device without waiting for it."""
         tensor = torch.from_numpy(array)
-        return (
-            tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
-        )
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
 
     def describe(self) -> dict[str, Any]:
         if self.device.type == "cuda":

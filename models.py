@@ -74,9 +74,7 @@ class Decoder:
 
     def cut(self, weights: Weights, picks: Mapping[str, Tensor]) -> Weights:
         """Keep the picked words' rows and the picked tags' columns."""
-        return weights | {
-            name: weights[name].index_select(dim, index) for name, dim, index in self.picked(picks)
-        }
+        return weights | {name: weights[name].index_select(dim, index) for name, dim, index in self.picked(picks)}
 
     def paste(self, weights: Weights, part: Weights, picks: Mapping[str, Tensor]) -> Weights:
         """The inverse of `cut`: a copy of `weights` with `part` written back."""
@@ -135,7 +133,10 @@ class Decoder:
         return F.linear(h, w["classifier"], w["classifier_bias"].flatten())
 
     def logits(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
-        """Teacher-forced: (slots, words)."""
+        """Teacher-forced: (slots, words). A GPU's fast products need a multiple of 8, so it gets impossible words."""
+        if batch.inputs.is_cuda and (extra := -len(w["classifier"]) % 8):
+            fillers = {"classifier": 0.0, "classifier_bias": -1e4}
+            w = w | {name: F.pad(w[name], (0, 0, 0, extra), value=value) for name, value in fillers.items()}
         return self.classify(w, self.outputs(w, batch, training))
 
     def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
@@ -187,9 +188,7 @@ class LSTM(Decoder):
         for name, seen in (("image", features), ("first_tags", tags)):
             if name in w:
                 first = torch.addmm(first, seen, w[name].T)
-        return {"first_input": first} | (
-            {"every_step": project(tags, w["step_tags"])} if "step_tags" in w else {}
-        )
+        return {"first_input": first} | ({"every_step": project(tags, w["step_tags"])} if "step_tags" in w else {})
 
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
         return (w["recurrent"].flatten(0, 1),)

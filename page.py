@@ -32,7 +32,8 @@ section { break-inside: avoid; overflow-x: auto } img { max-width: 100% }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th { border-bottom: 1px solid } th, td { padding: .2rem .7rem; text-align: left; vertical-align: top }
 tr:nth-child(even) { background: #f5f5f5 } .number { text-align: right; white-space: nowrap }
-.note { color: #555; font-size: .88rem } .warning { background: #fff4d6; border-left: 4px solid #d99a00; padding: .6rem .9rem }
+.note { color: #555; font-size: .88rem }
+.warning { background: #fff4d6; border-left: 4px solid #d99a00; padding: .6rem .9rem }
 """
 
 
@@ -45,9 +46,7 @@ class Table:
     note: str = ""
 
     def __post_init__(self) -> None:
-        self.header, *self.rows = (
-            [" ".join(cell.split()) for cell in row] for row in [self.header, *self.rows]
-        )
+        self.header, *self.rows = ([" ".join(cell.split()) for cell in row] for row in [self.header, *self.rows])
         self.numeric = [all(NUMBER.fullmatch(row[i]) for row in self.rows) for i in range(len(self.header))]
 
     def text(self) -> str:
@@ -55,8 +54,7 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join(
             "  ".join(
-                c.rjust(w) if right else c.ljust(w)
-                for c, w, right in zip(row, widths, self.numeric, strict=True)
+                c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, self.numeric, strict=True)
             ).rstrip()
             for row in rows
         )
@@ -68,40 +66,27 @@ class Table:
         header, *rows = (list(map(plain, row)) for row in [self.header, *self.rows])
         rule = ["---:" if right else "---" for right in self.numeric]
         grid = "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
-        return (
-            "\n\n".join(filter(None, [f"**{plain(self.title)}**", grid, plain(self.note), plain(label)]))
-            + "\n"
-        )
+        return "\n\n".join(filter(None, [f"**{plain(self.title)}**", grid, plain(self.note), plain(label)])) + "\n"
 
     def csv(self, label: str) -> str:
         """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
         buffer = io.StringIO()
         rows = [self.header + ["note"] * bool(label), *(row + [label] * bool(label) for row in self.rows)]
         csv.writer(buffer).writerows(
-            [
-                "'" + c if c.startswith(tuple("=+-@")) and not re.fullmatch(r"-[\d.]+( ± [\d.]+)?", c) else c
-                for c in row
-            ]
+            ["'" + c if c.startswith(tuple("=+-@")) and not re.fullmatch(r"-[\d.]+( ± [\d.]+)?", c) else c for c in row]
             for row in rows
         )
         return buffer.getvalue()
 
     def latex(self, label: str) -> str:
-        header, *rows = (
-            " & ".join(c.translate(LATEX) for c in row) + r" \\" for row in [self.header, *self.rows]
-        )
+        header, *rows = (" & ".join(c.translate(LATEX) for c in row) + r" \\" for row in [self.header, *self.rows])
         caption = " ".join(f"{self.title}. {self.note} {label}".split()).translate(LATEX)
         wide = [max(len(row[i]) for row in [self.header, *self.rows]) > 40 for i in range(len(self.header))]
         columns = "".join(
             "r" if right else "p{5.5cm}" if w else "l" for right, w in zip(self.numeric, wide, strict=True)
         )
         return "\n".join(
-            [
-                r"\begin{table}",
-                r"\centering\small",
-                rf"\caption{{{caption}}}",
-                rf"\begin{{tabular}}{{{columns}}}",
-            ]
+            [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
             + [r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}", ""]
         )
 
@@ -129,9 +114,7 @@ class Picture:
 
     def save(self, out: Path, label: str) -> str:
         if label:
-            self.figure.text(
-                0, -0.01, label.split(":")[0], color="#777777", size=7, va="top", parse_math=False
-            )
+            self.figure.text(0, -0.01, label.split(":")[0], color="#777777", size=7, va="top", parse_math=False)
         for kind in ("pdf", "png"):
             buffer = io.BytesIO()
             self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight")

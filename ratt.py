@@ -29,9 +29,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str | None, epilog: str = "") -> None:
         name = f"{Path(sys.argv[0]).name} {command}".strip()
         layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(
-            name, description=description, epilog=epilog, formatter_class=layout, allow_abbrev=False
-        )
+        super().__init__(name, description=description, epilog=epilog, formatter_class=layout, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
@@ -46,11 +44,7 @@ class Parser(argparse.ArgumentParser):
                     name = {int: "N", float: "X", str: "NAME"}[type(spec.default)]
                     how = {"type": spec.type, "choices": choices, "metavar": None if choices else name}
                 self.add_argument(
-                    flag(spec.name),
-                    dest=spec.name,
-                    default=argparse.SUPPRESS,
-                    help=spec.metadata["help"],
-                    **how,
+                    flag(spec.name), dest=spec.name, default=argparse.SUPPRESS, help=spec.metadata["help"], **how
                 )
         return self
 
@@ -67,17 +61,13 @@ def make_config(flags: dict[str, Any]) -> Config:
 def train_command(argv: Sequence[str]) -> None:
     commands = [f"  {name:10}{command.__doc__}" for name, command in COMMANDS.items()]
     parser = Parser("", __doc__, "\n".join(["commands, each with its own --help:", *commands])).add_settings()
-    parser.add_argument(
-        "--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings"
-    )
+    parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")
     args = parser.parse_args(argv)
     config = make_config(given(args))
     for name in sorted(given(args).keys() & unread_settings(config.strategy)):
         say(f"warning: {flag(name)} has no effect with --strategy {config.strategy}")
     if config.dataset == "toy":
-        say(
-            "Training on the toy data. For COCO add --dataset coco --data DIR, or run: bash reproduce.sh coco"
-        )
+        say("Training on the toy data. For COCO add --dataset coco --data DIR, or run: bash reproduce.sh coco")
     import train
 
     out = Path(args.out or Path("runs", config.name()))
@@ -108,9 +98,7 @@ def split_command(argv: Sequence[str]) -> None:
         | {"vocabulary": len(task.tokens.vocabulary(config.min_count))}
         for task in read_dataset(config, usable if config.skip_missing else None).tasks
     ]
-    table = Table(
-        "tasks", "Tasks", ["task", *PARTS, "vocabulary"], [list(map(str, row.values())) for row in rows]
-    )
+    table = Table("tasks", "Tasks", ["task", *PARTS, "vocabulary"], [list(map(str, row.values())) for row in rows])
     print(json.dumps({"tasks": rows}) if args.json else table.text())
 
 
@@ -129,9 +117,7 @@ def features_command(argv: Sequence[str]) -> None:
 
     dataset, found = read_with_features(config, choose(config.device).device)
     features.save_npz(args.out, list(found.rows), found.matrix[list(found.rows.values())], found.encoder)
-    print(
-        f"{args.out}: {len(found.rows)} images of {len(dataset.tasks)} task(s), {found.matrix.shape[1]} numbers each"
-    )
+    print(f"{args.out}: {len(found.rows)} images of {len(dataset.tasks)} task(s), {found.matrix.shape[1]} numbers each")
 
 
 def download_command(argv: Sequence[str]) -> None:
@@ -150,9 +136,7 @@ def report_command(argv: Sequence[str]) -> None:
     parser = Parser("report", report_command.__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument(
-        "--kind", choices=REPORTS, help="which tables and figures; by default, what suits the runs"
-    )
+    parser.add_argument("--kind", choices=REPORTS, help="which tables and figures; by default, what suits the runs")
     args = parser.parse_args(argv)
     import report
 
@@ -173,12 +157,8 @@ def caption_command(argv: Sequence[str]) -> None:
     )
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("photos", nargs="+", metavar="PHOTO")
-    parser.add_argument(
-        "--task", default="auto", metavar="NAME", help="by default auto: guessed for each photo"
-    )
-    parser.add_argument(
-        "--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0"
-    )
+    parser.add_argument("--task", default="auto", metavar="NAME", help="by default auto: guessed for each photo")
+    parser.add_argument("--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0")
     parser.add_argument(
         "--replace-tag",
         type=tag_pair,
@@ -234,22 +214,16 @@ def submit_command(argv: Sequence[str]) -> None:
 
 def grid_command(argv: Sequence[str]) -> None:
     """train a list of runs and report on them; what reproduce.sh calls"""
-    parser = Parser(
-        "grid", grid_command.__doc__, "Other flags go to every run; a run's own flags win."
-    ).add_settings()
+    parser = Parser("grid", grid_command.__doc__, "Other flags go to every run; a run's own flags win.").add_settings()
     for name, text in (
         ("run", "once per seed"),
         ("once", "with the first seed only"),
         ("ensemble", "five times, then as an ensemble"),
     ):
-        parser.add_argument(
-            f"--{name}", action="append", default=[], metavar="'FLAGS'", help=f"a run to do {text}"
-        )
+        parser.add_argument(f"--{name}", action="append", default=[], metavar="'FLAGS'", help=f"a run to do {text}")
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds for each --run")
     parser.add_argument("--kind", choices=REPORTS, default="scores", help="which report to write")
-    parser.add_argument(
-        "--out", type=Path, default=Path("runs"), metavar="DIR", help="holds the runs and reports/"
-    )
+    parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="holds the runs and reports/")
     args = parser.parse_args(argv)
     if args.seeds < 1 or not args.run + args.once + args.ensemble:
         parser.error("give at least one run and one seed")
@@ -261,10 +235,7 @@ def grid_command(argv: Sequence[str]) -> None:
     import grid
 
     grid.run_all(
-        [c for config in runs for c in grid.repeated(config, args.seeds)] + once,
-        ensembles,
-        args.kind,
-        args.out,
+        [c for config in runs for c in grid.repeated(config, args.seeds)] + once, ensembles, args.kind, args.out
     )
 
 

@@ -20,9 +20,7 @@ KEYS = (*METRICS, "Bleu_4_paper")
 class Record:
     """`history` holds only numbers and text, and travels in the checkpoint."""
 
-    def __init__(
-        self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: dict[str, Any] | None) -> None:
         self.folder, self.corpus, self.hardware = folder, corpus, hardware
         self.history = history or {"data": {}, "rows": [], "curves": []}
         self.tasks = []  # those at hand
@@ -31,7 +29,8 @@ class Record:
                 self.tasks.append(task)
             else:
                 say(
-                    f"warning: task {task.name!r} was learned from other captions than these, so they are neither trained on nor scored; to learn them, give them a new task name"
+                    f"warning: task {task.name!r} was learned from other captions than these, so they are "
+                    "neither trained on nor scored; to learn them, give them a new task name"
                 )
 
     def validate(self, model: Captioner) -> dict[str, float]:
@@ -53,9 +52,7 @@ class Record:
         given, guessed = [], []
         for task in self.tasks:
             name = model.head_or_latest(task.name).name
-            val, test = (
-                caption_together(models, name, p.features, model.config.beam) for p in (task.val, task.test)
-            )
+            val, test = (caption_together(models, name, p.features, model.config.beam) for p in (task.val, task.test))
             auto = list(test)
             guesses = model.guesser.probabilities(task.test.features).argmax(1)
             right = torch.zeros_like(guesses, dtype=torch.bool)
@@ -63,18 +60,11 @@ class Record:
                 chosen = guesses == number
                 right |= chosen & (head.name == task.name)
                 if head.name != name and chosen.any():
-                    others = caption_together(
-                        models, head.name, task.test.features[chosen], model.config.beam
-                    )
+                    others = caption_together(models, head.name, task.test.features[chosen], model.config.beam)
                     for place, caption in zip(chosen.nonzero().flatten().tolist(), others, strict=True):
                         auto[place] = caption
-            row["val"][task.name], row["test"][task.name] = (
-                task.scores(task.val, val),
-                task.scores(task.test, test),
-            )
-            row["test_auto"][task.name] = (
-                row["test"][task.name] if auto == test else task.scores(task.test, auto)
-            )
+            row["val"][task.name], row["test"][task.name] = (task.scores(task.val, val), task.scores(task.test, test))
+            row["test_auto"][task.name] = row["test"][task.name] if auto == test else task.scores(task.test, auto)
             row["guessed_right"][task.name] = right.float().mean().item()
             entries = [{"image_id": i.id, "caption": c} for i, c in zip(task.test.images, test, strict=True)]
             write_json(self.folder.captions_file(after, task.name), entries)
@@ -101,9 +91,7 @@ class Record:
         self.folder.write("data.json", about | {"encoder": model.encoder, "width": model.width})
         results = {"config": model.config.saved(), "tasks": names, "after": [row["after"] for row in rows]}
         for part in ("val", "test", "test_auto"):
-            results[part] = {
-                key: [[row[part].get(n, {}).get(key) for n in names] for row in rows] for key in KEYS
-            }
+            results[part] = {key: [[row[part].get(n, {}).get(key) for n in names] for row in rows] for key in KEYS}
         tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
         self.folder.write("results.json", results | {
             "guessed_right": [[row["guessed_right"].get(name) for name in names] for row in rows],

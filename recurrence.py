@@ -112,9 +112,7 @@ class Recurrence(torch.autograd.Function):
     """(slots, gates·hidden) inputs to (slots, hidden) outputs, from a zero state. Slots are as in `Batch`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, from_input: Tensor, sizes: Sequence[int], kind: type[Plain], *weights: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, from_input: Tensor, sizes: Sequence[int], kind: type[Plain], *weights: Tensor) -> Tensor:
         ctx.link, ctx.sizes = kind(*weights), sizes
         hs: list[Tensor] = []
         cs, ctx.gates = [from_input.new_zeros(sizes[0], weights[0].shape[1])], []

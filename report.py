@@ -21,13 +21,7 @@ TITLES = {
     "beyond": "Beyond the RATT paper",
     "scores": "Scores",
 }
-DATASETS = {
-    "coco": "MS-COCO",
-    "flickr30k": "Flickr30k",
-    "msvd": "Youtube2Text",
-    "toy": "toy data",
-    "table": "own data",
-}
+DATASETS = {"coco": "MS-COCO", "flickr30k": "Flickr30k", "msvd": "Youtube2Text", "toy": "toy data", "table": "own data"}
 # Fewer training images than this cannot be the published data.
 FULL_SIZE = {
     ("coco", "disjoint"): 55_000,
@@ -35,17 +29,7 @@ FULL_SIZE = {
     ("coco", "karpathy"): 113_287,
     ("msvd", ""): 1200,
 }
-NOT_A_DEPARTURE = {
-    *PATHS,
-    "seed",
-    "device",
-    "precision",
-    "encoder",
-    "skip_missing",
-    "preset",
-    "masks",
-    "mask_layers",
-}
+NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
@@ -64,16 +48,12 @@ def departures(run: Run, kind: str) -> list[str]:
     elif images < FULL_SIZE[config.dataset, config.split]:
         found.append(f"only {images:,} training images")
     if run.data["encoder"] != PAPER_ENCODER:
-        found.append(
-            f"features from {Path(run.data['encoder']).name or 'a file'}, not known to be ResNet-152's"
-        )
+        found.append(f"features from {Path(run.data['encoder']).name or 'a file'}, not known to be ResNet-152's")
     elif config.dataset == "msvd":
         found.append(f"{Path(config.video_encoder).name} stands in for C3D")
     if config.preset != preset:
         found.append(f"--preset {config.preset}")
-    same = {
-        name: getattr(config, name) for name in ("dataset", "data", "split", "strategy", "decoder", "preset")
-    }
+    same = {name: getattr(config, name) for name in ("dataset", "data", "split", "strategy", "decoder", "preset")}
     swept = {"s_max"} if config.s_max in report_ratt.S_MAX.get(config.dataset, ()) else set()
     changed = differences(config, configure(**same)).keys() & differences(
         config, configure(None, **same | {"preset": preset})
@@ -84,8 +64,7 @@ def departures(run: Run, kind: str) -> list[str]:
 
 def validation_table(groups: Sequence[Group]) -> Table:
     rows = [
-        [g.label, *g.cells(lambda run: [mean(run.final(key, "val")) for key in ("Bleu_4", "CIDEr")])]
-        for g in groups
+        [g.label, *g.cells(lambda run: [mean(run.final(key, "val")) for key in ("Bleu_4", "CIDEr")])] for g in groups
     ]
     note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
     return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note)
@@ -99,8 +78,7 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
         for run in runs
     ]
     settings = [
-        {flag(name): value for name, value in run.config.saved().items() if name not in special}
-        for run in runs
+        {flag(name): value for name, value in run.config.saved().items() if name not in special} for run in runs
     ]
     rows = [
         [name, ", ".join(dict.fromkeys(shown(one[name]) for one in table))]
@@ -111,10 +89,7 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     listed = [
         [
             g.label,
-            " ".join(
-                f"{flag(n)} {shown(getattr(g.config, n))}"
-                for n in STRATEGY_SETTINGS.get(g.config.strategy, ())
-            ),
+            " ".join(f"{flag(n)} {shown(getattr(g.config, n))}" for n in STRATEGY_SETTINGS.get(g.config.strategy, ())),
             run.folder.path.name,
         ]
         for g in groups
@@ -149,7 +124,4 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
         for item in items
         if isinstance(item, Table) and item.name in ("table_claims", "table_overview", "table_poster")
     ]
-    return (
-        "\n\n".join([*(table.text() for table in headlines), *filter(None, [label]), f"report: {page}"])
-        + "\n"
-    )
+    return "\n\n".join([*(table.text() for table in headlines), *filter(None, [label]), f"report: {page}"]) + "\n"

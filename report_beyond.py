@@ -43,11 +43,7 @@ def without_labels(groups: Sequence[Group]) -> Table:
     rows = [[group.label, *group.cells(scores), *group.cells(shares, 1)] for group in groups]
     header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]
     return Table(
-        "table_task_auto",
-        "Without the task label",
-        header,
-        rows,
-        "All tasks' test images are scored together.",
+        "table_task_auto", "Without the task label", header, rows, "All tasks' test images are scored together."
     )
 
 
@@ -57,9 +53,7 @@ def parameters(groups: Sequence[Group]) -> Table:
         shared, own = group.first.results["parameters"].values()
         rows.append([group.label, f"{shared:,}", f"{max(own):,}", f"{100 * max(own) / shared:.1f}"])
     note = "Every run also stores the task guesser's sums, and replay its images; neither is counted."
-    return Table(
-        "table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note
-    )
+    return Table("table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note)
 
 
 def items(groups: Sequence[Group]) -> list[Item]:

@@ -46,30 +46,22 @@ class Study:
     def __init__(self, groups: Sequence[Group]) -> None:
         self.run = groups[0].first
         self.tasks, config = self.run.tasks, self.run.config
-        self.like_flickr = config.dataset == "flickr30k" or (
-            config.dataset != "coco" and config.split == "incremental"
-        )
+        self.like_flickr = config.dataset == "flickr30k" or (config.dataset != "coco" and config.split == "incremental")
         soft = [g for g in groups if g.config.strategy == "ratt" and g.config.masks == "soft"]
         usual = preset_values(config.preset, config.dataset, "ratt").get("s_max", 400)
         ratt = max(
-            soft,
-            key=lambda g: (g.config.mask_layers == "all", len(g.runs), g.config.s_max == usual),
-            default=None,
+            soft, key=lambda g: (g.config.mask_layers == "all", len(g.runs), g.config.s_max == usual), default=None
         )
 
         def varying(setting: str) -> list[Group]:
             return [
-                g
-                for g in soft
-                if ratt and differences(g.config, ratt.config).keys() <= {setting, "seed", "device"}
+                g for g in soft if ratt and differences(g.config, ratt.config).keys() <= {setting, "seed", "device"}
             ]
 
         self.by_layers = {g.config.mask_layers: g for g in varying("mask_layers")}
         self.by_s_max = {g.config.s_max: g for g in varying("s_max")}
         ablations = [g for g in (*self.by_layers.values(), *self.by_s_max.values()) if g is not ratt]
-        self.main = {
-            "RATT" if g is ratt else g.label: g for g in groups if all(g is not a for a in ablations)
-        }
+        self.main = {"RATT" if g is ratt else g.label: g for g in groups if all(g is not a for a in ablations)}
         self.sequential = {
             label: g for label, g in self.main.items() if len(g.first.results["after"]) == len(self.tasks)
         }
@@ -105,10 +97,8 @@ def claims(study: Study) -> Table:
         ]
     )
     if "ratt" in lost:
-        worst = max(
-            (v for v in study.methods["ratt"].average(Run.forgetting) if np.isfinite(v)), default=np.nan
-        )
-        evidence = f"its worst task loses {number(worst, 1)}% of its test BLEU-4; up to {NO_FORGETTING:g}% counts as none"
+        worst = max((v for v in study.methods["ratt"].average(Run.forgetting) if np.isfinite(v)), default=np.nan)
+        evidence = f"its worst task loses {number(worst, 1)}% of test BLEU-4; up to {NO_FORGETTING:g}% counts as none"
         found["RATT does not forget"] = (worst <= NO_FORGETTING, evidence) if np.isfinite(worst) else None
     if len(final) == len(METHODS):
         best = all(final["ratt"] > final[other] for other in METHODS[:3])
@@ -119,8 +109,7 @@ def claims(study: Study) -> Table:
             found[f"{NAMES[method]} forgets less than FT"] = lost[method] < lost["ft"], evidence
     if "ft" in final and len(study.by_layers) == len(MASK_LAYERS):
         scores = {
-            n: float(mean(validation(g.first)[-1]))
-            for n, g in ({"ft": study.methods["ft"]} | study.by_layers).items()
+            n: float(mean(validation(g.first)[-1])) for n, g in ({"ft": study.methods["ft"]} | study.by_layers).items()
         }
         chains = [("ft", "lstm", middle, "all") for middle in MASK_LAYERS[1:3]]
         rises = all(scores[a] < scores[b] for chain in chains for a, b in pairwise(chain))
@@ -134,30 +123,18 @@ def claims(study: Study) -> Table:
         else [claim, "not tested", "the runs for it are not here"]
         for claim, result in found.items()
     ]
-    note = "RATT is the published method, --masks soft. A verdict compares means over seeds; it is no significance test."
+    note = "RATT is the published method, --masks soft. Verdicts compare means, with no significance test."
     return Table(
-        "table_claims",
-        "The paper's claims, computed from these runs",
-        ["claim", "verdict", "evidence"],
-        rows,
-        note,
+        "table_claims", "The paper's claims, computed from these runs", ["claim", "verdict", "evidence"], rows, note
     )
 
 
 def task_tables(run: Run) -> list[Item]:
     about = run.data["tasks"]
     known = {task: set(about[task]["vocabulary"]) for task in run.tasks}
-    counts = [
-        [task, *(f"{n:,}" for n in (*about[task]["images"].values(), len(known[task])))] for task in run.tasks
-    ]
+    counts = [[task, *(f"{n:,}" for n in (*about[task]["images"].values(), len(known[task])))] for task in run.tasks]
     overlaps = [
-        [
-            a,
-            *(
-                f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})"
-                for b in known
-            ),
-        ]
+        [a, *(f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})" for b in known)]
         for a in known
     ]
     items: list[Item] = [
@@ -178,9 +155,7 @@ def task_tables(run: Run) -> list[Item]:
     ]
     if together := run.data["together"]:
         items.append(
-            Picture(
-                "fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(together)
-            )
+            Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(together))
         )
     return items
 
@@ -207,14 +182,7 @@ def main_tables(study: Study) -> list[Item]:
         for label, group in study.main.items():
             lost = key == "forgetting"
             rows.append(
-                [
-                    label,
-                    *(
-                        group.cells(lambda run: with_mean(run.forgetting()), 1)
-                        if lost
-                        else group.score_cells(key)
-                    ),
-                ]
+                [label, *(group.cells(lambda run: with_mean(run.forgetting()), 1) if lost else group.score_cells(key))]
             )
             if key in study.published and study.methods.get(group.config.strategy) is group:
                 theirs = np.array(study.published[key])[:, METHODS.index(group.config.strategy)]
@@ -242,20 +210,14 @@ def stages(group: Group) -> list[np.ndarray]:
     found = []
     for trained in group.first.tasks:
         each = [
-            [
-                [p["Bleu_4"].get(t, np.nan) for t in run.tasks]
-                for p in run.results["curves"]
-                if p["task"] == trained
-            ]
+            [[p["Bleu_4"].get(t, np.nan) for t in run.tasks] for p in run.results["curves"] if p["task"] == trained]
             for run in group.runs
         ]
         found.append(np.mean([points[: min(map(len, each))] for points in each], 0))
     return found
 
 
-def comparison(
-    study: Study, groups: dict[str, Group], what: str, curves: int, heatmaps: int, name: str
-) -> list[Item]:
+def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, heatmaps: int, name: str) -> list[Item]:
     """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves one out."""
     seeds = sorted({len(group.runs) for group in groups.values()})
     note = "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
@@ -276,7 +238,7 @@ def comparison(
             f"fig{curves}_{name}_curves",
             f"Figure {curves}. {what}, epoch by epoch",
             lines,
-            f"{note} Shaded: the panel's task is being learned. The next task starts from the best epoch, not the last.",
+            f"{note} Shaded: the panel's task is being learned. The next starts from its best epoch.",
         )
     return [pictures[place] for place in sorted(pictures)]
 
@@ -288,9 +250,7 @@ def ablations(study: Study) -> list[Item]:
 
     items = []
     if len(study.by_layers) > 1:
-        groups = {
-            f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers
-        }
+        groups = {f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers}
         items += comparison(study, first_seeds(groups), "Which layers are masked", 0, 2, "masks")
     if len(study.by_s_max) > 1:
         groups = {f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)}
@@ -311,10 +271,7 @@ def caption_examples(study: Study) -> list[Item]:
         for after in afters:
             written = {label: run.captions(task, after) for label, run in shown.items()}
             columns.append(
-                [
-                    (f"After {after}", ""),
-                    *((label, c[place] or "(empty)") for label, c in written.items() if c),
-                ]
+                [(f"After {after}", ""), *((label, c[place] or "(empty)") for label, c in written.items() if c)]
             )
         return figures.Example(image["id"], image["photo"], columns)
 
@@ -335,16 +292,10 @@ def caption_examples(study: Study) -> list[Item]:
                 note,
             )
         )
-    if (
-        {"FT", "RATT"} <= shown.keys()
-        and (ft := shown["FT"].per_image[-1])
-        and (ratt := shown["RATT"].per_image[-1])
-    ):
+    if {"FT", "RATT"} <= shown.keys() and (ft := shown["FT"].per_image[-1]) and (ratt := shown["RATT"].per_image[-1]):
         gap = ft[1] - ratt[1]
         if rows := [
-            example(last, int(place), [last])
-            for place in np.argsort(-gap, kind="stable")[:3]
-            if gap[place] > 0
+            example(last, int(place), [last]) for place in np.argsort(-gap, kind="stable")[:3] if gap[place] > 0
         ]:
             items.append(
                 Picture(
@@ -386,11 +337,7 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
 
 def items(groups: Sequence[Group]) -> list[Item]:
     study = Study(groups)
-    found = [
-        claims(study),
-        overview([Group(g.runs, label) for label, g in study.main.items()]),
-        *main_tables(study),
-    ]
+    found = [claims(study), overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
     found += task_tables(study.run) + ablations(study)
     if study.sequential:
         found += comparison(

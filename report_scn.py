@@ -11,14 +11,7 @@ LABELS = {
     "lstm": "LSTM-R", "lstm-t": "LSTM-T", "lstm-rt": "LSTM-RT", "lstm-rt2": "LSTM-RT2",
     "scn-rnn": "SCN-RNN", "scn-lstm-t": "SCN-LSTM-T", "scn-lstm": "SCN-LSTM",
 }  # fmt: skip
-COLUMNS = {
-    "Bleu_1": "B-1",
-    "Bleu_2": "B-2",
-    "Bleu_3": "B-3",
-    "Bleu_4": "B-4",
-    "METEOR": "METEOR",
-    "CIDEr": "CIDEr",
-}
+COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
 # In the order of COLUMNS. None: not on the poster, or not legible in our copy of it.
 PUBLISHED: dict[str, dict[str, tuple[float | None, ...]]] = {
     "coco": {
@@ -52,9 +45,7 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
     if group.config.dataset == "msvd":  # the clip feature is joined to the frames'
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
-    return (
-        f"{name} ({group.label})" if sum(row_key(other) == row_key(group) for other in groups) > 1 else name
-    )
+    return f"{name} ({group.label})" if sum(row_key(other) == row_key(group) for other in groups) > 1 else name
 
 
 def poster_table(groups: Sequence[Group]) -> Table:
@@ -76,9 +67,7 @@ def poster_table(groups: Sequence[Group]) -> Table:
     note = f"Test scores. {SPREAD}" + " Our METEOR is left out: it needs Java and pycocoevalcap." * bool(
         meteor_obstacle()
     )
-    return Table(
-        "table_poster", "The poster's table", ["model", "seeds", *(COLUMNS[key] for key in keys)], rows, note
-    )
+    return Table("table_poster", "The poster's table", ["model", "seeds", *(COLUMNS[key] for key in keys)], rows, note)
 
 
 def tagger_table(group: Group) -> Table:
@@ -89,11 +78,7 @@ def tagger_table(group: Group) -> Table:
 
     note = "Precision and recall are at probability 0.5, over all pairs of image and tag."
     return Table(
-        "table_tagger",
-        "The tagger",
-        ["images", "precision", "recall", "mean AP"],
-        [row("train"), row("val")],
-        note,
+        "table_tagger", "The tagger", ["images", "precision", "recall", "mean AP"], [row("train"), row("val")], note
     )
 
 
@@ -104,21 +89,16 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
     edited, compared = [], []
     for example in tagged.results["tag_examples"][task]:
         place, image = images[example["image_id"]]
-        tags = [
-            ("Detected tags", ""),
-            ("", ", ".join(f"{tag} ({p:.3f})" for tag, p in example["tags"].items())),
-        ]
+        tags = [("Detected tags", ""), ("", ", ".join(f"{tag} ({p:.3f})" for tag, p in example["tags"].items()))]
         tags += [("A reference", ""), ("", image["captions"][0])]
         edits = {"as detected": tagged.captions(task)[place]} | example["edits"]
         edited.append(
-            figures.Example(
-                image["id"], image["photo"], [tags, [(k, v or "(empty)") for k, v in edits.items()]]
-            )
+            figures.Example(image["id"], image["photo"], [tags, [(k, v or "(empty)") for k, v in edits.items()]])
         )
         written = [(LABELS[decoder], own[place] or "(empty)") for decoder, own in captions.items()]
         compared.append(figures.Example(image["id"], image["photo"], [tags, written]))
     note = "A seeded draw of test images."
-    how = f"{note} {LABELS[tagged.config.decoder]} with only the named tags, or with one tag's probability moved to another (old=new)."
+    how = f"{note} {LABELS[tagged.config.decoder]} with only some tags, or with one replaced (old=new)."
     return [
         Picture("fig_tag_editing", "Composing and editing tags", figures.examples(edited), how),
         Picture(
@@ -136,8 +116,5 @@ def items(groups: Sequence[Group]) -> list[Item]:
     if tagged := [
         single[decoder] for decoder in LABELS if decoder in single and single[decoder].first.results["tagger"]
     ]:
-        found += [
-            tagger_table(tagged[-1]),
-            *panels(tagged[-1].first, {d: g.first for d, g in single.items()}),
-        ]
+        found += [tagger_table(tagged[-1]), *panels(tagged[-1].first, {d: g.first for d, g in single.items()})]
     return found

@@ -39,11 +39,7 @@ class RunFolder:
 
     def results(self) -> dict[str, Any]:
         if not self.finished:
-            cause = (
-                "is unfinished; rerun the command that began it"
-                if self.has("run.json")
-                else "is not a run folder"
-            )
+            cause = "is unfinished; rerun the command that began it" if self.has("run.json") else "is not a run folder"
             raise UserError(f"{self.path} {cause}")
         return self.read("results.json")
 
@@ -53,9 +49,7 @@ class RunFolder:
         try:
             content = torch.load(io.BytesIO((self.path / name).read_bytes()), device, weights_only=True)
         except (RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
-            raise UserError(
-                f"{self.path / name} is damaged; restore it, or train into another --out"
-            ) from error
+            raise UserError(f"{self.path / name} is damaged; restore it, or train into another --out") from error
         check_format(content.get("format"), FORMAT, self.path / name)
         return content
 
@@ -73,9 +67,7 @@ class RunFolder:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
         for name in ("data", "from_"):
             if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
-                raise UserError(
-                    f"{self.path} lies inside {flag(name)}, which is never written to; give another --out"
-                )
+                raise UserError(f"{self.path} lies inside {flag(name)}, which is never written to; give another --out")
         if not self.has("run.json"):
             if any(file.name not in ("lock", "run.json.partial") for file in self.path.glob("*")):
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
@@ -87,11 +79,7 @@ class RunFolder:
             if name not in (*PATHS, "device")
         ]
         if data is not None:
-            changed += [
-                f"other {name}"
-                for name in data | stored["data"]
-                if stored["data"].get(name) != data.get(name)
-            ]
+            changed += [f"other {name}" for name in data | stored["data"] if stored["data"].get(name) != data.get(name)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
 
@@ -107,6 +95,4 @@ class RunFolder:
                     self.write("run.json", {"config": config.saved(), "data": data})
                 yield
         except Timeout as error:
-            raise UserError(
-                f"another process is writing {self.path}; wait for it, or give another --out"
-            ) from error
+            raise UserError(f"another process is writing {self.path}; wait for it, or give another --out") from error

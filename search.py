@@ -25,9 +25,7 @@ class Beams:
 
     def __init__(self, members: Sequence[Member], images: slice) -> None:
         self.members = members
-        self.states: list[State] = [
-            m.decoder.start(m.weights, m.features[images], m.tags[images]) for m in members
-        ]
+        self.states: list[State] = [m.decoder.start(m.weights, m.features[images], m.tags[images]) for m in members]
 
     def __len__(self) -> int:
         return len(self.states[0]["h"])
@@ -75,17 +73,10 @@ def beam_search(beams: Beams, max_words: int, width: int) -> Tensor:
     that reaches `max_words` counts as finished.
     """
     device, n = beams.states[0]["h"].device, len(beams)
-    best, best_score = (
-        torch.full((n, max_words), END, device=device),
-        torch.full((n,), -math.inf, device=device),
-    )
+    best, best_score = (torch.full((n, max_words), END, device=device), torch.full((n,), -math.inf, device=device))
     # One row per unfinished caption: its image, its place in that image's beam, its words and its score.
     image, slot = torch.arange(n, device=device), torch.zeros(n, dtype=torch.long, device=device)
-    written, score, words = (
-        best.clone(),
-        torch.zeros(n, device=device),
-        torch.full((n,), START, device=device),
-    )
+    written, score, words = (best.clone(), torch.zeros(n, device=device), torch.full((n,), START, device=device))
     for place in range(max_words):
         scores = beams.read(words)
         top, top_words = scores.topk(min(width, scores.shape[1]))  # (rows, k)

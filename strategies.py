@@ -51,9 +51,7 @@ class Lesson:
     picks: dict[str, Tensor]  # the words and tags in training, as places in the shared weights
     old: dict[str, Tensor]  # for each of those, whether an earlier task has it
     weights: Weights  # what Adam trains: a copy of the shared weights, cut to `picks`
-    within: list[dict[str, Tensor]] = field(
-        init=False
-    )  # each source's places in that copy, unless it has all
+    within: list[dict[str, Tensor]] = field(init=False)  # each source's places in that copy, unless it has all
 
     def __post_init__(self) -> None:
         self.within = [
@@ -199,9 +197,7 @@ class LwF(Strategy):
     def begin(self, lesson: Lesson) -> None:
         self.known = int(lesson.old["word"].sum())
         self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)
-        self.teacher = cast(
-            {name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype
-        )
+        self.teacher = cast({name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
         self.teacher["embed"] = lesson.weights["embed"].detach()[self.first :]  # the current one, not a copy
@@ -222,10 +218,7 @@ class LwF(Strategy):
         if self.config.temperature != 1:
             student, teacher = student / self.config.temperature, teacher / self.config.temperature
         distillation = -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
-        return (
-            F.cross_entropy(logits[:, self.first :], targets, reduction="none")
-            + self.config.lambda_ * distillation
-        )
+        return F.cross_entropy(logits[:, self.first :], targets, reduction="none") + self.config.lambda_ * distillation
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Old words' embeddings are frozen."""
@@ -260,22 +253,16 @@ class RATT(Strategy):
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         super().__init__(config, decoder, hardware)
         self.layers = (
-            {"lstm", "classifier", "embedding"}
-            if config.mask_layers == "all"
-            else set(config.mask_layers.split("+"))
+            {"lstm", "classifier", "embedding"} if config.mask_layers == "all" else set(config.mask_layers.split("+"))
         )
         self.shapes = {
-            kind: shape
-            for kind, shape in decoder.units.items()
-            if kind[0] == "h" or "embedding" in self.layers
+            kind: shape for kind, shape in decoder.units.items() if kind[0] == "h" or "embedding" in self.layers
         }
 
     def by_kind(self, units: Tensor) -> dict[str, Tensor]:
         """One vector holds all of a task's A, or all its masks: a_x, a_h and, for SCN, the factors'."""
         parts = units.split([math.prod(shape) for shape in self.shapes.values()])
-        return {
-            kind: part.view(shape) for (kind, shape), part in zip(self.shapes.items(), parts, strict=True)
-        }
+        return {kind: part.view(shape) for (kind, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         attention = torch.randn(sum(map(math.prod, self.shapes.values()))) + math.log(0.6 / 0.4)
@@ -299,9 +286,7 @@ class RATT(Strategy):
         always = torch.ones(1, device=self.hardware.device)  # a bias and the image map have one end only
         used |= {"feature": always, "one": always} | {kind: old.float() for kind, old in lesson.old.items()}
         self.protection = {
-            name: gradient_mask(used[role.outputs], used[role.inputs])
-            .expand_as(lesson.weights[name])
-            .contiguous()
+            name: gradient_mask(used[role.outputs], used[role.inputs]).expand_as(lesson.weights[name]).contiguous()
             for name, role in self.decoder.roles.items()
             if lesson.earlier and self.layer(name) in self.layers
         }
@@ -314,10 +299,7 @@ class RATT(Strategy):
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()
-        w = cast(
-            self.decoder.fold(self.adapted(lesson.weights, lesson.head), self.by_kind(masks)),
-            self.hardware.dtype,
-        )
+        w = cast(self.decoder.fold(self.adapted(lesson.weights, lesson.head), self.by_kind(masks)), self.hardware.dtype)
         return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5
 
     @torch.no_grad()

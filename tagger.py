@@ -38,12 +38,7 @@ def fit(features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor
     """Minimise binary cross-entropy, and keep the epoch where it is lowest on validation data."""
     first, second = torch.nn.Linear(features.shape[1], HIDDEN), torch.nn.Linear(HIDDEN, truth.shape[1])
     prior = (truth.sum(0) / len(truth)).logit(1e-4)
-    tagger = {
-        "hidden": first.weight,
-        "hidden_bias": first.bias,
-        "output": second.weight,
-        "output_bias": prior,
-    }
+    tagger = {"hidden": first.weight, "hidden_bias": first.bias, "output": second.weight, "output_bias": prior}
     tagger = {name: weight.detach().to(features.device).requires_grad_() for name, weight in tagger.items()}
     truth, val_truth = truth.to(features.device), val_truth.to(features.device).float()
     optimizer = torch.optim.Adam(tagger.values(), LEARNING_RATE, fused=True)
@@ -64,9 +59,7 @@ def fit(features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor
     return best
 
 
-def detect_unseen(
-    folds: int, features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor
-) -> Tensor:
+def detect_unseen(folds: int, features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor) -> Tensor:
     """Each training image's tags by a tagger fitted on the other folds: as blunt as a new image's."""
     fold = torch.arange(len(features)) % folds
     tags = torch.empty(truth.shape, device=features.device)

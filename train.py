@@ -37,9 +37,7 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[
         seen = tagger.detect({}, task.train.features)
         if model.decoder.reads_tags:
             labelled = [
-                x
-                for part in (task.train, task.val)
-                for x in (part.features, tagger.labels(part.tokens, head.tags))
+                x for part in (task.train, task.val) for x in (part.features, tagger.labels(part.tokens, head.tags))
             ]
             head.tagger = taggers[number] if taggers else tagger.fit(*labelled)
             seen = tagger.detect(head.tagger, task.train.features)
@@ -51,9 +49,7 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[
     sources += strategy.rehearsal(earlier)
     picks = {kind: torch.cat([source.head.picks[kind] for source in sources]).unique() for kind in known}
     picks["word"] = strategy.trained_words(picks["word"], known["word"])
-    weights = {
-        name: w.clone().requires_grad_() for name, w in model.decoder.cut(model.weights, picks).items()
-    }
+    weights = {name: w.clone().requires_grad_() for name, w in model.decoder.cut(model.weights, picks).items()}
     lesson = Lesson(sources, earlier, picks, {kind: picks[kind] < known[kind] for kind in known}, weights)
     strategy.begin(lesson)
     return lesson
@@ -115,9 +111,7 @@ class Trainer:
 
     def publish(self) -> None:
         """Write the lesson's weights back into the shared ones."""
-        self.model.weights = self.model.decoder.paste(
-            self.model.weights, self.lesson.weights, self.lesson.picks
-        )
+        self.model.weights = self.model.decoder.paste(self.model.weights, self.lesson.weights, self.lesson.picks)
 
 
 @torch.no_grad()
@@ -126,9 +120,7 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     member = model.member(head, task.val.features)
     examples = Examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
     batches = map(examples.batch, examples.shuffled(256, np.random.default_rng(0)))
-    total = sum(
-        word_loss(model.decoder.logits(member.weights, b), b) * (b.targets != PAD).sum() for b in batches
-    )
+    total = sum(word_loss(model.decoder.logits(member.weights, b), b) * (b.targets != PAD).sum() for b in batches)
     return float(total) / int(examples.steps.sum())
 
 
@@ -136,9 +128,7 @@ def epochs_of(config: Config, position: int) -> int:
     return config.epochs if position or strategy_class(config.strategy).all_at_once else config.first_epochs
 
 
-def learn(
-    model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]
-) -> None:
+def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]) -> None:
     """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
     config, folder, position = model.config, record.folder, len(model.heads)
     state = folder.load("epoch.pt", model.hardware.device) if folder.has("epoch.pt") else {}
@@ -166,17 +156,13 @@ def learn(
         if config.select == "loss":
             point["val_loss"] = val_loss = float(np.mean([validation_loss(model, task) for task in tasks]))
             merit = -val_loss
-        curve.append(
-            point | {"seconds": {"train": trained - began, "validate": time.perf_counter() - trained}}
-        )
+        curve.append(point | {"seconds": {"train": trained - began, "validate": time.perf_counter() - trained}})
         state |= {"parameters": trainer.snapshot(), "adam": trainer.optimizer.state_dict()["state"]}
         if merit > state["best_merit"]:
             state |= {"best": state["parameters"], "best_merit": merit, "best_epoch": epoch}
         folder.save("epoch.pt", state | {"taggers": [head.tagger for head in model.heads[position:]]})
         seconds = time.perf_counter() - began
-        say(
-            f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {mean_bleu:.3f}, {seconds:.1f} s"
-        )
+        say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {mean_bleu:.3f}, {seconds:.1f} s")
         on_epoch(sum(len(source.examples) for source in lesson.sources[: len(tasks)]), seconds)
 
     trainer.restore(state["best"])
@@ -198,13 +184,9 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(saved["model"], hardware, config)
     if model.width != corpus.width:
-        raise UserError(
-            f"{earlier.path} reads features of width {model.width}, and these have {corpus.width}"
-        )
+        raise UserError(f"{earlier.path} reads features of width {model.width}, and these have {corpus.width}")
     if model.encoder and corpus.encoder and Path(model.encoder).name != Path(corpus.encoder).name:
-        raise UserError(
-            f"{earlier.path} reads features of {model.encoder}, and these are of {corpus.encoder}"
-        )
+        raise UserError(f"{earlier.path} reads features of {model.encoder}, and these are of {corpus.encoder}")
     if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
         raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
     return model, saved["record"]

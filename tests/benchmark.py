@@ -56,12 +56,8 @@ def second_task(hardware, captions, **flags):
     own = words[: TASK_WORDS - len(SPECIALS)]
     texts = made_up_captions(rng, captions, own)
     images = [Image(i, "", texts[i * 4 : i * 4 + 4]) for i in range(captions // 4)]
-    found = features.Features(
-        {str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2")
-    )
-    task = TaskData(
-        Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device
-    )
+    found = features.Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
+    task = TaskData(Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device)
     task.vocabulary = [*SPECIALS, *own]
     model = Captioner(configure(dataset="coco", **flags), hardware, WIDTH)
     model.add_head("old", [*SPECIALS, *own[:SHARED_WORDS], *words[len(own) :]], [])
@@ -81,13 +77,8 @@ def plain_epoch(network, trainer):
     optimizer, batches = torch.optim.Adam(network.parameters(), 4e-4), []
     for captions in examples.shuffled(trainer.model.config.batch, np.random.default_rng(0)):
         captions = sorted(captions, key=lambda i: -examples.steps[i])
-        rows = [
-            torch.from_numpy(examples.stream[examples.starts[i] :][: examples.steps[i] + 1]) for i in captions
-        ]
-        padded, lengths = (
-            pad_sequence(rows, batch_first=True).long().to(device),
-            examples.steps[captions].tolist(),
-        )
+        rows = [torch.from_numpy(examples.stream[examples.starts[i] :][: examples.steps[i] + 1]) for i in captions]
+        padded, lengths = (pad_sequence(rows, batch_first=True).long().to(device), examples.steps[captions].tolist())
         targets = pack_padded_sequence(padded[:, 1:], lengths, batch_first=True).data
         seen = [x[examples.images[captions]].float() for x in (examples.features, examples.tags)]
         batches.append((*seen, padded[:, :-1], lengths, targets))
@@ -143,11 +134,10 @@ def time_training(hardware, rounds):
     lwf_work = work + 6 * classify * (ALL_WORDS - TASK_WORDS) + 2 * (gates + classify * old_words)
     rate, ft = 5 * 2 * side**3 / seconds["matmul"], seconds["ft"]
     print(f"plain loop   {seconds['plain'] / steps * 1e3:8.2f} ms a step")
+    print(f"ft           {ft / steps * 1e3:8.2f} ms a step, {seconds['plain'] / ft:.2f}× the plain loop's speed")
     print(
-        f"ft           {ft / steps * 1e3:8.2f} ms a step, {seconds['plain'] / ft:.2f}× the plain loop's speed"
-    )
-    print(
-        f"             {work / steps / 1e9:.1f} GFLOP a step: {work / ft / rate:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s"
+        f"             {work / steps / 1e9:.1f} GFLOP a step: "
+        f"{work / ft / rate:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s"
     )
     for name in names[1:]:
         print(
@@ -164,7 +154,8 @@ def time_scn(hardware, rounds):
     network = plain.PlainSCN(WIDTH, 300, 512, 512, len(trainer.lesson.head.tags), TASK_WORDS)
     seconds = race({"plain": plain_epoch(network, trainer), "fast": fast_epoch(trainer)}, rounds)
     print(
-        f"scn-lstm     {seconds['fast'] / steps * 1e3:8.2f} ms a step, {seconds['plain'] / seconds['fast']:.2f}× the gate-by-gate loop's speed"
+        f"scn-lstm     {seconds['fast'] / steps * 1e3:8.2f} ms a step, "
+        f"{seconds['plain'] / seconds['fast']:.2f}× the gate-by-gate loop's speed"
     )
 
 
@@ -213,9 +204,7 @@ def time_evaluate(hardware, rounds):
             return lambda: subprocess.run([sys.executable, *program, *files], check=True, capture_output=True)
 
         seconds = race({"peer": process("-c", PEER), "ours": process(ROOT / "evaluate.py")}, rounds)
-    print(
-        f"evaluate.py  {seconds['ours']:8.2f} s, {seconds['peer'] / seconds['ours']:.2f}× pycocoevalcap's speed"
-    )
+    print(f"evaluate.py  {seconds['ours']:8.2f} s, {seconds['peer'] / seconds['ours']:.2f}× pycocoevalcap's speed")
 
 
 def time_features(hardware, rounds):
@@ -238,13 +227,12 @@ def time_features(hardware, rounds):
         }
         rates = {name: count / seconds for name, seconds in race(jobs, rounds).items()}
     print(
-        f"features     {rates['both']:8.1f} photos/s; the encoder alone {rates['encode']:.1f}, decoding alone {rates['decode']:.0f}"
+        f"features     {rates['both']:8.1f} photos/s; "
+        f"the encoder alone {rates['encode']:.1f}, decoding alone {rates['decode']:.0f}"
     )
 
 
-PARTS = dict(
-    train=time_training, scn=time_scn, beam=time_beam, evaluate=time_evaluate, features=time_features
-)
+PARTS = dict(train=time_training, scn=time_scn, beam=time_beam, evaluate=time_evaluate, features=time_features)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -51,9 +51,7 @@ def usable(device, precision):
     return precision == "fp32" or hardware.has_bf16(torch.device(device))
 
 
-@pytest.fixture(
-    params=[(d, p) for d in ("cpu", "cuda") for p in ("fp32", "bf16") if usable(d, p)], ids="-".join
-)
+@pytest.fixture(params=[(d, p) for d in ("cpu", "cuda") for p in ("fp32", "bf16") if usable(d, p)], ids="-".join)
 def machine(request):
     """The flags of each device and precision that this computer has."""
     return dict(zip(("device", "precision"), request.param, strict=True))

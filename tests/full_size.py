@@ -32,13 +32,10 @@ def generate(root, scale):
     rng, first = np.random.default_rng(0), 0
     names = ["person", *(own[0] for own in COCO_TASKS.values())]
     categories = [
-        {"id": i, "name": name}
-        for i, name in enumerate([*names, *(n for own in COCO_TASKS.values() for n in own[1:])])
+        {"id": i, "name": name} for i, name in enumerate([*names, *(n for own in COCO_TASKS.values() for n in own[1:])])
     ]
     # The tasks share their 1,500 most frequent words, and have 1,000 each of their own.
-    vocabularies = [
-        [word(i) for i in (*range(1500), *range(1500 + 1000 * t, 2500 + 1000 * t))] for t in range(6)
-    ]
+    vocabularies = [[word(i) for i in (*range(1500), *range(1500 + 1000 * t, 2500 + 1000 * t))] for t in range(6)]
     (root / "annotations").mkdir(parents=True, exist_ok=True)
     for part, count in IMAGES.items():
         ids = np.arange(first, first := first + int(count * scale))
@@ -52,31 +49,21 @@ def generate(root, scale):
         for kind, words in enumerate(vocabularies):
             own = ids[kinds == kind].repeat(5).tolist()
             for image, text in zip(own, made_up_captions(rng, len(own), words), strict=True):
-                end = (
-                    " dog's." if len(captions) % 50 == 0 else "."
-                )  # real captions need NLTK about this often
+                end = " dog's." if len(captions) % 50 == 0 else "."  # real captions need NLTK about this often
                 captions.append(
-                    {
-                        "image_id": image,
-                        "id": len(captions),
-                        "caption": text.rsplit(" ", 1)[0].capitalize() + end,
-                    }
+                    {"image_id": image, "id": len(captions), "caption": text.rsplit(" ", 1)[0].capitalize() + end}
                 )
         polygons = (rng.random((1000, 1, 56)) * 600).round(2).tolist()
         boxes = [
             {"segmentation": polygons[n % 1000], "area": 2765.14865, "iscrowd": 0, "image_id": image}
             | {"bbox": polygons[n % 1000][0][:4], "category_id": kind * (n % 7 < 3), "id": n}
-            for n, (image, kind) in enumerate(
-                zip(ids.repeat(7).tolist(), kinds.repeat(7).tolist(), strict=True)
-            )
+            for n, (image, kind) in enumerate(zip(ids.repeat(7).tolist(), kinds.repeat(7).tolist(), strict=True))
         ]
         for name, annotations in (("captions", captions), ("instances", boxes)):
             content = {"images": images, "annotations": annotations, "categories": categories}
             (root / "annotations" / f"{name}_{part}.json").write_text(json.dumps(content))
     np.savez(
-        root / "features.npz",
-        ids=np.arange(first).astype(str),
-        features=rng.random((first, 2048), "f4").astype("f2"),
+        root / "features.npz", ids=np.arange(first).astype(str), features=rng.random((first, 2048), "f4").astype("f2")
     )
 
 
@@ -116,10 +103,7 @@ if __name__ == "__main__":
     flags += ["--dataset", "coco", "--data", data, "--features", data / "features.npz"]
     with tempfile.TemporaryDirectory() as scratch:
         stages = [("first start-up", "start", "a"), ("later start-up", "start", "a")]
-        for name, mode, cache in [
-            *stages,
-            ("whole run", "whole", "a") if args.train else ("short run", "short", "b"),
-        ]:
+        for name, mode, cache in [*stages, ("whole run", "whole", "a") if args.train else ("short run", "short", "b")]:
             began, out = time.perf_counter(), Path(scratch, name)
             program = [sys.executable, __file__, "--child", mode, *flags, "--out", out]
             done = subprocess.run(
@@ -133,12 +117,6 @@ if __name__ == "__main__":
         if args.train:
             results = json.loads((out / "results.json").read_text())
             print(
-                {
-                    kind: round(sum(p["seconds"][kind] for p in results["curves"]), 1)
-                    for kind in ("train", "validate")
-                }
+                {kind: round(sum(p["seconds"][kind] for p in results["curves"]), 1) for kind in ("train", "validate")}
             )
-            print(
-                "units used per task:",
-                {kind: list(map(sum, masks)) for kind, masks in results["units"].items()},
-            )
+            print("units used per task:", {kind: list(map(sum, masks)) for kind, masks in results["units"].items()})

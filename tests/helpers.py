@@ -16,29 +16,18 @@ from hardware import choose
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = dict(
-    epochs=2,
-    embedding=16,
-    hidden=24,
-    factors=8,
-    batch=128,
-    fisher_captions=20,
-    device="cpu",
-    precision="fp32",
+    epochs=2, embedding=16, hidden=24, factors=8, batch=128, fisher_captions=20, device="cpu", precision="fp32"
 )
 
 
 def as_flags(settings):
     return [
-        word
-        for name, value in settings.items()
-        for word in (f"--{name.rstrip('_').replace('_', '-')}", str(value))
+        word for name, value in settings.items() for word in (f"--{name.rstrip('_').replace('_', '-')}", str(value))
     ]
 
 
 def command(*words, script="ratt.py", **options):
-    return subprocess.run(
-        [sys.executable, ROOT / script, *map(str, words)], capture_output=True, text=True, **options
-    )
+    return subprocess.run([sys.executable, ROOT / script, *map(str, words)], capture_output=True, text=True, **options)
 
 
 def read(path):
@@ -86,9 +75,7 @@ def some_batch(lesson, size=8):
 def toy_rows(names=("blocks", "curves", "signs"), images=30):
     """Toy photos as rows of (image, caption, task)."""
     tasks = {task.name: task for task in data.read_dataset(configure()).tasks}
-    return [
-        (i.path, c, name) for name in names for i in tasks[name].parts["train"][:images] for c in i.captions
-    ]
+    return [(i.path, c, name) for name in names for i in tasks[name].parts["train"][:images] for c in i.captions]
 
 
 def write_table(path, rows, header=("image", "caption", "task")):

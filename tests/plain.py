@@ -116,9 +116,7 @@ def beam_one_image(member, image, max_words, width):
         totals[:, :END] = -math.inf
         top, choice = totals.flatten().topk(min(width, totals.numel()))
         going = []
-        for score, (row, word) in zip(
-            top.tolist(), (divmod(i, logits.shape[1]) for i in choice.tolist()), strict=True
-        ):
+        for score, (row, word) in zip(top.tolist(), (divmod(i, logits.shape[1]) for i in choice.tolist()), strict=True):
             if word == END or place == max_words - 1:
                 best = max(best, (score, beam[row][1:] + [word] * (word != END)))
             elif score > best[0]:

@@ -29,18 +29,7 @@ def test_a_copied_checkpoint_captions_as_the_run_did(trained, tmp_path, capsys):
     photos = photos_of(folder, "curves")
     assert (
         ratt.main(
-            [
-                "caption",
-                str(tmp_path),
-                "--json",
-                *photos,
-                "--task",
-                "curves",
-                "--device",
-                "cpu",
-                "--precision",
-                "fp32",
-            ]
+            ["caption", str(tmp_path), "--json", *photos, "--task", "curves", "--device", "cpu", "--precision", "fp32"]
         )
         == 0
     )
@@ -64,9 +53,7 @@ def test_the_task_is_guessed_by_default_and_the_run_reports_how_well(trained, ca
 
 
 def test_scores_without_the_label_are_those_of_the_guessed_tasks_captions(trained, monkeypatch):
-    monkeypatch.setattr(
-        "beyond.TaskGuesser.probabilities", lambda self, features: torch.ones(len(features), 1)
-    )
+    monkeypatch.setattr("beyond.TaskGuesser.probabilities", lambda self, features: torch.ones(len(features), 1))
     results = read(trained(seed=77) / "results.json")  # every photo is taken for the first task's
     assert results["test_auto"]["CIDEr"][-1] == results["test"]["CIDEr"][0] != results["test"]["CIDEr"][-1]
 
@@ -98,16 +85,11 @@ def test_tag_edits_by_hand():
 
 def test_editing_a_tag_changes_the_caption(trained, capsys):
     folder = trained(**SCN)
-    red = [
-        one["file"] for one in apply.caption(folder, photos_of(folder, "all")) if " red " in one["caption"]
-    ]
+    red = [one["file"] for one in apply.caption(folder, photos_of(folder, "all")) if " red " in one["caption"]]
     edited = apply.caption(folder, red, replace_tags=[("red", "blue")])
     assert len(red) > 5 and sum(" blue " in one["caption"] for one in edited) > 0.8 * len(red)
     assert (
-        ratt.main(
-            ["caption", str(folder), red[0], "--only-tags", "Green, left,dark,floor,stands", "--beam", "3"]
-        )
-        == 0
+        ratt.main(["caption", str(folder), red[0], "--only-tags", "Green, left,dark,floor,stands", "--beam", "3"]) == 0
     )
     caption, tags = capsys.readouterr().out.splitlines()
     assert " green " in caption and "red (" in tags
@@ -118,9 +100,7 @@ def test_an_ensemble_of_copies_scores_and_captions_like_its_member(trained, tmp_
     assert ratt.main(["ensemble", str(folder), str(folder), "--out", str(tmp_path), "--device", "cpu"]) == 0
     assert outcome(tmp_path)[1] == outcome(folder)[1] and read(tmp_path / "results.json")["members"] == 2
     photos = [toy.folder() / "test2014"]
-    assert apply.caption(tmp_path, photos, precision="fp32") == apply.caption(
-        folder, photos, precision="fp32"
-    )
+    assert apply.caption(tmp_path, photos, precision="fp32") == apply.caption(folder, photos, precision="fp32")
     with pytest.raises(UserError, match="other data"):
         apply.ensemble([folder, trained()], tmp_path / "mixed", ratt.make_config({}))
 
@@ -128,10 +108,7 @@ def test_an_ensemble_of_copies_scores_and_captions_like_its_member(trained, tmp_
 def test_the_test_servers_zip_has_a_caption_for_every_val_and_test_image(trained, tmp_path):
     assert ratt.main(["submit", str(trained(**SCN)), "--out", str(tmp_path / "x.zip")]) == 0
     with zipfile.ZipFile(tmp_path / "x.zip") as archive:
-        found = {
-            name: [entry["image_id"] for entry in json.loads(archive.read(name))]
-            for name in archive.namelist()
-        }
+        found = {name: [entry["image_id"] for entry in json.loads(archive.read(name))] for name in archive.namelist()}
     assert found == {
         "captions_val2014_scn_results.json": list(range(480, 660)),
         "captions_test2014_scn_results.json": list(range(660, 672)),

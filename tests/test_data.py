@@ -26,9 +26,7 @@ def tasks_of(**flags):
 
 def counts(capsys, *flags):
     assert ratt.main(["split", "--json", *map(str, flags)]) == 0
-    return [
-        (task["train"], task["val"], task["test"]) for task in json.loads(capsys.readouterr().out)["tasks"]
-    ]
+    return [(task["train"], task["val"], task["test"]) for task in json.loads(capsys.readouterr().out)["tasks"]]
 
 
 def test_tokens_equal_nltks_on_random_text():
@@ -75,20 +73,14 @@ def test_both_splits_equal_the_papers_set_equations(seed):
     candidates = [{i for i, own in enumerate(images) if own & set(tasks[t])} for t in tasks]
     for t in tasks:
         later, earlier = set().union(*candidates[t + 1 :]), set().union(*candidates[:t])
-        assert {i for i, own in enumerate(images) if data.disjoint(own, tasks) == t} == candidates[
-            t
-        ] - later - earlier
-        assert {i for i, own in enumerate(images) if data.incremental(own, tasks) == t} == candidates[
-            t
-        ] - later
+        assert {i for i, own in enumerate(images) if data.disjoint(own, tasks) == t} == candidates[t] - later - earlier
+        assert {i for i, own in enumerate(images) if data.incremental(own, tasks) == t} == candidates[t] - later
 
 
 def test_disjoint_split_of_all_of_coco(sample):
     labels = read(sample / "coco-labels.json")
     names = {category["id"]: category["name"] for category in labels["categories"]}
-    found = Counter(
-        data.disjoint([names[i] for i in ids], data.COCO_TASKS) for ids in labels["images"].values()
-    )
+    found = Counter(data.disjoint([names[i] for i in ids], data.COCO_TASKS) for ids in labels["images"].values())
     assert [found[task] for task in data.COCO_TASKS] == [21128, 13860, 14845, 11594, 26221]
 
 
@@ -151,9 +143,7 @@ def test_images_with_one_seven_or_no_captions_and_with_no_objects(coco, capsys):
     (coco / "tasks.json").write_text(json.dumps(toy.TASKS))
     flags = dict(dataset="coco", data=coco, tasks=coco / "tasks.json")
     assert [image.id for image in tasks_of(**flags)["blocks"]["train"][:4]] == [0, 3, 6, 9]
-    captions, instances = (
-        coco / "annotations" / f"{kind}_train2014.json" for kind in ("captions", "instances")
-    )
+    captions, instances = (coco / "annotations" / f"{kind}_train2014.json" for kind in ("captions", "instances"))
     content = read(captions)
     content["annotations"] = [a for a in content["annotations"] if a["image_id"] not in (0, 3, 6)]
     content["annotations"] += [{"image_id": image, "caption": "a\nb"} for image in [0] + [3] * 7]
@@ -169,9 +159,7 @@ def test_images_with_one_seven_or_no_captions_and_with_no_objects(coco, capsys):
 
 def test_a_json_file_of_another_kind_is_named(coco):
     shutil.copy(coco / "annotations/instances_val2014.json", coco / "annotations/captions_val2014.json")
-    with pytest.raises(
-        UserError, match="captions_val2014.json is not a COCO captions file: 'caption' is missing"
-    ):
+    with pytest.raises(UserError, match="captions_val2014.json is not a COCO captions file: 'caption' is missing"):
         tasks_of(dataset="coco", data=coco)
 
 
@@ -180,8 +168,7 @@ def test_flickr30k_markup_zip_or_unpacked_and_the_cap(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "annotations.zip", "w") as archive:
         for i in range(40):
             archive.writestr(
-                f"Sentences/{i}.txt",
-                f"[/EN#1/people/scene A man] with [/EN#22/{kinds[i % 4]} one thing] .\r\nHi .\r\n",
+                f"Sentences/{i}.txt", f"[/EN#1/people/scene A man] with [/EN#22/{kinds[i % 4]} one thing] .\r\nHi .\r\n"
             )
     for part, ids in dict(train=range(24), val=range(24, 32), test=range(32, 40)).items():
         (tmp_path / f"{part}.txt").write_text("\n".join(map(str, ids)))
@@ -199,11 +186,7 @@ def test_flickr30k_markup_zip_or_unpacked_and_the_cap(tmp_path, monkeypatch):
     monkeypatch.setitem(data.FLICKR30K_CAP, "train", 3)
     config = configure(dataset="flickr30k", data=tmp_path)
     capped = data.read_dataset(config, lambda images: {str(i.id) for i in images} - {"0", "4", "8"})
-    assert [i.id for i in capped.tasks[0].parts["train"]] == [
-        12,
-        16,
-        20,
-    ]  # missing images leave before the cap
+    assert [i.id for i in capped.tasks[0].parts["train"]] == [12, 16, 20]  # missing images leave before the cap
     assert [len(task.parts["train"]) for task in capped.tasks] == [3] * 4
 
 
@@ -257,8 +240,7 @@ def test_a_table_is_split_80_10_10_over_images_and_no_task_shapes_another(tmp_pa
 
 def test_an_image_in_two_tasks_has_one_part(tmp_path):
     tasks = tasks_of(
-        dataset="table",
-        data=write_table(tmp_path / "t.csv", ROWS[:40] + [(i, c, "again") for i, c, _ in ROWS[:40]]),
+        dataset="table", data=write_table(tmp_path / "t.csv", ROWS[:40] + [(i, c, "again") for i, c, _ in ROWS[:40]])
     )
     assert tasks["zoo"] == tasks["again"]
 
@@ -268,11 +250,7 @@ def test_a_tables_own_split_is_followed(tmp_path):
     parts = tasks_of(
         dataset="table", data=write_table(tmp_path / "t.csv", rows, ("image", "caption", "task", "split"))
     )["t"]
-    assert {part: image.id for part, [image] in parts.items()} == {
-        "train": "1.jpg",
-        "val": "2.jpg",
-        "test": "0.jpg",
-    }
+    assert {part: image.id for part, [image] in parts.items()} == {"train": "1.jpg", "val": "2.jpg", "test": "0.jpg"}
 
 
 SAVED_AS = {
@@ -308,10 +286,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
         (b'image,caption,task\na,"a dog,t\nb,cat,t', "line 2: a quotation mark"),
         (b'image,caption,task\na,"x\ny",t\nb,x,', "line 4: the task is empty"),
         (b"image,caption,task\na,x,Dogs\nb,x,dogs", "line 3: the tasks 'Dogs' and 'dogs'"),
-        (
-            b"image,caption,task,split\na,x,t,train\na,y,t,test",
-            "line 3: a is in test here and in train above",
-        ),
+        (b"image,caption,task,split\na,x,t,train\na,y,t,test", "line 3: a is in test here and in train above"),
         (b"image,caption,task,split\na,x,t,", "line 2: the split '' is not"),
         (b"image,caption,task\na,x,t\nb,x,t", "task 't' has no val images"),
         (b"image,caption,task\na," + b"word " * (MAX_TOKENS + 1) + b",t", "line 2: a caption has 251 words"),
@@ -333,15 +308,15 @@ def test_task_names_become_distinct_harmless_file_names():
 
 def test_presets_and_flags():
     coco, flickr = configure(dataset="coco"), configure(dataset="flickr30k")
-    assert (
-        coco.lr,
-        coco.batch,
-        coco.first_epochs,
-        coco.epochs,
-        coco.max_words,
-        coco.s_max,
-        coco.lambda_,
-    ) == (4e-4, 128, 30, 20, 26, 400, 5000)
+    assert (coco.lr, coco.batch, coco.first_epochs, coco.epochs, coco.max_words, coco.s_max, coco.lambda_) == (
+        4e-4,
+        128,
+        30,
+        20,
+        26,
+        400,
+        5000,
+    )
     assert (
         flickr.lr,
         flickr.batch,
@@ -352,17 +327,14 @@ def test_presets_and_flags():
         flickr.lambda_,
     ) == (1e-4, 32, 70, 50, 40, 2000, 5)
     assert configure(dataset="coco", epochs=3).first_epochs == 3
-    assert (
-        configure(lambda_=1).name()
-        == configure(lambda_=1.0, device="cpu").name()
-        != configure(lambda_=2).name()
-    )
+    assert configure(lambda_=1).name() == configure(lambda_=1.0, device="cpu").name() != configure(lambda_=2).name()
 
 
 @pytest.mark.parametrize(
     "flags",
-    ["--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .", "--nope",
-     "--dataset coco --data nowhere", "--dataset coco", "--encoder a --features b", "--features nowhere.npz --dataset toy",
+    ["--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .",
+     "--nope", "--dataset coco --data nowhere", "--dataset coco", "--encoder a --features b",
+     "--features nowhere.npz --dataset toy",
      "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json"],
 )  # fmt: skip
 def test_bad_input_gives_one_line_and_leaves_nothing(flags, tmp_path, monkeypatch, capsys):

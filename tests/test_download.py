@@ -81,9 +81,7 @@ def test_a_later_command_goes_on_from_the_bytes_it_has(server, tmp_path):
 
 
 @pytest.mark.parametrize("remote", [REMOTE, REMOTE._replace(md5=""), REMOTE._replace(md5="", unpacks=())])
-@pytest.mark.parametrize(
-    "wrong", [ZIP[:500] + b"x" + ZIP[501:], b"<html>Sign in</html>"], ids=["one byte", "a page"]
-)
+@pytest.mark.parametrize("wrong", [ZIP[:500] + b"x" + ZIP[501:], b"<html>Sign in</html>"], ids=["one byte", "a page"])
 def test_a_wrong_file_is_refused_and_leaves_nothing(server, tmp_path, remote, wrong):
     server.files["photos.zip"] = wrong
     with pytest.raises(UserError, match="not the right file"):
@@ -143,9 +141,7 @@ def test_coco_with_no_data_is_fetched_and_trained_on(server, tmp_path, monkeypat
     }
 
 
-def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(
-    server, tmp_path, monkeypatch, capsys
-):
+def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(server, tmp_path, monkeypatch, capsys):
     server.files = {"annotations.zip": ZIP, "train.txt": b"1", "val.txt": b"2", "test.txt": b"3"}
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
     assert ratt.main(["download", "--dataset", "flickr30k"]) == 1

@@ -19,9 +19,7 @@ def random_corpus(seed, shortest=4):
     def sentence(least):
         return rng.choices("abcd", k=rng.randint(least, 12))
 
-    return [[sentence(1) for _ in range(rng.randint(1, 7))] for _ in range(40)], [
-        sentence(shortest) for _ in range(40)
-    ]
+    return [[sentence(1) for _ in range(rng.randint(1, 7))] for _ in range(40)], [sentence(shortest) for _ in range(40)]
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -76,13 +74,9 @@ def test_scores_equal_pycocoevalcaps_even_for_short_and_empty_results(seed):
 )
 def test_the_scn_authors_captions_score_as_with_pycocoevalcap(sample, name, expected):
     done = command(
-        sample / f"scores/{name}_references.json",
-        sample / f"scores/{name}_scn_results.json",
-        script="evaluate.py",
+        sample / f"scores/{name}_references.json", sample / f"scores/{name}_scn_results.json", script="evaluate.py"
     )
-    assert json.loads(done.stdout) == pytest.approx(
-        dict(zip(evaluate.METRICS, expected, strict=True)), abs=1e-4
-    )
+    assert json.loads(done.stdout) == pytest.approx(dict(zip(evaluate.METRICS, expected, strict=True)), abs=1e-4)
 
 
 ODD = 'A "caf\u00e9"\r\n||| at\u2028St. Mark\u2019s...'
@@ -104,12 +98,9 @@ def test_bleu_4_paper_keeps_punctuation_and_hides_rare_words():
 def files(tmp_path):
     def write(results, references=((1, ODD), (2, "two dogs run on grass"), (3, "a cat"))):
         entries = [
-            [{"image_id": image, "caption": caption} for image, caption in pairs]
-            for pairs in (references, results)
+            [{"image_id": image, "caption": caption} for image, caption in pairs] for pairs in (references, results)
         ]
-        (tmp_path / "references.json").write_text(
-            json.dumps({"annotations": entries[0]}), encoding="utf-8-sig"
-        )
+        (tmp_path / "references.json").write_text(json.dumps({"annotations": entries[0]}), encoding="utf-8-sig")
         (tmp_path / "results.json").write_text(json.dumps(entries[1]))
         return [str(tmp_path / "references.json"), str(tmp_path / "results.json")]
 

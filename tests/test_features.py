@@ -69,12 +69,7 @@ SHOWN = {
         {"icc_profile": ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()},
         (100, 100, 100),
     ),
-    "broken profile": (
-        GREY.convert("RGB"),
-        "JPEG",
-        {"icc_profile": b"0123456789abcdefRGB junk"},
-        (100, 100, 100),
-    ),
+    "broken profile": (GREY.convert("RGB"), "JPEG", {"icc_profile": b"0123456789abcdefRGB junk"}, (100, 100, 100)),
 }
 
 
@@ -101,17 +96,11 @@ def test_a_photo_taken_sideways_is_read_upright(tmp_path):
 def test_features_are_made_once_and_again_for_a_changed_photo(photos):
     encoder = Counting()
     first = features.extract(encoder, photos, False).of(photos)
-    assert (
-        np.array_equal(features.extract(encoder, photos[::-1], False).of(photos), first)
-        and encoder.encoded == 20
-    )
+    assert np.array_equal(features.extract(encoder, photos[::-1], False).of(photos), first) and encoder.encoded == 20
     before = os.stat(photos[3].path)
     noise(4).save(photos[3].path)
     os.utime(photos[3].path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert (
-        np.array_equal(features.extract(encoder, photos, False).of(photos)[3], first[4])
-        and encoder.encoded == 21
-    )
+    assert np.array_equal(features.extract(encoder, photos, False).of(photos)[3], first[4]) and encoder.encoded == 21
 
 
 def test_an_interrupted_extraction_goes_on_where_it_stopped(photos, monkeypatch):
@@ -174,10 +163,7 @@ def test_a_feature_file_trains_like_the_photos_and_remembers_its_encoder(trained
     "arrays, message",
     [
         (dict(ids=["1", "2"], features=[[0.0, 1], [1, np.nan]]), "NaN or infinity .the first: id 2"),
-        (
-            dict(ids=[1, 2], features=np.array([[-np.inf, 1], [1, 1]], "f2")),
-            "NaN or infinity .the first: id 1",
-        ),
+        (dict(ids=[1, 2], features=np.array([[-np.inf, 1], [1, 1]], "f2")), "NaN or infinity .the first: id 1"),
         (dict(ids=["1", "1"], features=[[0.0], [1]]), "twice"),
         (dict(ids=["1", "2"], features=[[0.0]]), "a row of numbers for each"),
         (dict(ids=["1"], features=[[0.0]]), "1 of 2 images .*id 2: no feature"),
@@ -188,9 +174,7 @@ def test_a_feature_file_trains_like_the_photos_and_remembers_its_encoder(trained
 def test_a_bad_feature_file_is_refused(tmp_path, arrays, message):
     np.savez(tmp_path / "f.npz", **arrays)
     with pytest.raises(UserError, match=message):
-        features.load(
-            configure(dataset="coco", features=tmp_path / "f.npz"), [Image(1, ""), Image(2, "")], CPU
-        )
+        features.load(configure(dataset="coco", features=tmp_path / "f.npz"), [Image(1, ""), Image(2, "")], CPU)
 
 
 @pytest.fixture
@@ -207,9 +191,7 @@ def test_per_clip_feature_files_are_averaged_over_time(msvd, tmp_path):
     (msvd / "features").mkdir()
     for i, name in enumerate(["clip_0.avi.npy", "clip_1.npy", "clip_2.npy"]):
         np.save(msvd / "features" / name, [[0, i], [4, i]])
-    found = features.load(
-        configure(dataset="msvd", data=msvd), [Image(i, f"clip_{i}.avi") for i in range(3)], CPU
-    )
+    found = features.load(configure(dataset="msvd", data=msvd), [Image(i, f"clip_{i}.avi") for i in range(3)], CPU)
     assert found.matrix.tolist() == [[2, 0], [2, 1], [2, 2]]
     assert ratt.main(as_flags(QUICK | dict(dataset="msvd", data=msvd, out=tmp_path / "run"))) == 0
     assert read(tmp_path / "run/captions/all/all.json")[0]["image_id"] == 2
@@ -241,13 +223,9 @@ def test_video_files_go_through_both_networks(msvd, tmp_path, capsys):
         return ((pixels - torch.tensor(statistics.mean)) / torch.tensor(statistics.std)).permute(0, 3, 1, 2)
 
     with torch.no_grad():
-        clip = prepared(frames, 128, 112, models.video.R3D_18_Weights.KINETICS400_V1.transforms()).transpose(
-            0, 1
-        )
+        clip = prepared(frames, 128, 112, models.video.R3D_18_Weights.KINETICS400_V1.transforms()).transpose(0, 1)
         picture = prepared(frames[::12], 256, 224, models.ResNet18_Weights.IMAGENET1K_V1.transforms())
-        expected = torch.cat(
-            [moving(torch.stack([clip[:, :16], clip[:, 8:]])).mean(0), still(picture).mean(0)]
-        )
+        expected = torch.cat([moving(torch.stack([clip[:, :16], clip[:, 8:]])).mean(0), still(picture).mean(0)])
     np.testing.assert_allclose(np.load(tmp_path / "f.npz")["features"][0], expected, rtol=0.01, atol=1e-3)
 
     assert ratt.main(as_flags(QUICK | flags | dict(out=tmp_path / "run"))) == 0

@@ -47,15 +47,11 @@ def test_fast_decoder_equals_the_equations_in_loss_and_gradients(kind, machine):
 
     examples = Examples(Tokens.of(CAPTIONS), VOCABULARY, features.to(*hardware), tags.to(*hardware), hardware)
     batch = examples.batch(np.arange(len(examples)))
-    loss = word_loss(
-        decoder.logits(cast(decoder.fold(there(weights), there(masks)), hardware.dtype), batch), batch
-    )
+    loss = word_loss(decoder.logits(cast(decoder.fold(there(weights), there(masks)), hardware.dtype), batch), batch)
 
     tolerance = 1e-5 if hardware.dtype == torch.float32 else 0.06
     assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
-    for ours, theirs in zip(
-        torch.autograd.grad(loss, leaves), torch.autograd.grad(expected, leaves), strict=True
-    ):
+    for ours, theirs in zip(torch.autograd.grad(loss, leaves), torch.autograd.grad(expected, leaves), strict=True):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
@@ -102,9 +98,7 @@ def test_an_epoch_has_every_caption_once_and_a_cpu_batch_has_no_padding():
 
 def log_probability(members, image, words):
     each = [
-        plain.step_by_step(
-            m.decoder.config.decoder, m.weights, m.features[image], m.tags[image], [START, *words[:-1]]
-        )
+        plain.step_by_step(m.decoder.config.decoder, m.weights, m.features[image], m.tags[image], [START, *words[:-1]])
         for m in members
     ]
     return torch.stack(each).softmax(2).mean(0).log()[range(len(words)), words].sum().item()
@@ -123,9 +117,7 @@ def talkative(kind, seed=0):
 def test_a_wide_beam_equals_exhaustive_search(kinds):
     members = [talkative(kind, seed) for seed, kind in enumerate(kinds)]
     written = range(END + 1, len(VOCABULARY))
-    candidates = [
-        [*words, END][:3] for length in range(4) for words in itertools.product(written, repeat=length)
-    ]
+    candidates = [[*words, END][:3] for length in range(4) for words in itertools.product(written, repeat=length)]
     for image, found in enumerate(search(members, 3, width=200)[:3]):
         assert [*found, END][:3] == max(candidates, key=lambda words: log_probability(members, image, words))
 

@@ -47,9 +47,7 @@ def reproduce(*words, launcher=()):
 def test_smoke_makes_every_item_of_both_papers(tmp_path):
     done = reproduce("smoke", *as_flags(QUICK | dict(epochs=1, out=tmp_path)))
     made = {path.name for path in tmp_path.glob("reports/*/*")}
-    assert {int(re.match(r"fig(\d*)", name)[1] or 0) for name in made if name.endswith(".png")} == set(
-        range(13)
-    )
+    assert {int(re.match(r"fig(\d*)", name)[1] or 0) for name in made if name.endswith(".png")} == set(range(13))
     assert {
         "table1_word_overlap.tex",
         "table_tasks.md",
@@ -58,11 +56,7 @@ def test_smoke_makes_every_item_of_both_papers(tmp_path):
         "table_task_auto.md",
     } <= made
     assert {"fig_tag_editing.pdf", "fig_tags_and_features.pdf", "fig_position.pdf", "test_server.zip"} <= made
-    assert (
-        "RATT does not forget" in done.stdout
-        and "estimate: about" in done.stderr
-        and "is finished" in done.stderr
-    )
+    assert "RATT does not forget" in done.stdout and "estimate: about" in done.stderr and "is finished" in done.stderr
     for page in tmp_path.glob("reports/*/index.html"):
         assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
     for path in tmp_path.glob("reports/*/table*"):
@@ -72,15 +66,9 @@ def test_smoke_makes_every_item_of_both_papers(tmp_path):
 def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = reproduce(
-        "beyond", *as_flags(QUICK | dict(dataset="toy", epochs=1, out=tmp_path)), launcher=torchrun
-    )
+    done = reproduce("beyond", *as_flags(QUICK | dict(dataset="toy", epochs=1, out=tmp_path)), launcher=torchrun)
     assert "3 of them for worker 0 of 2" in done.stderr and "2 of them for worker 1 of 2" in done.stderr
-    assert (
-        len(set(re.findall(r"run \d of \d: (\S+)", done.stderr)))
-        == len(list(tmp_path.glob("*/results.json")))
-        == 5
-    )
+    assert len(set(re.findall(r"run \d of \d: (\S+)", done.stderr))) == len(list(tmp_path.glob("*/results.json"))) == 5
     [overview] = tmp_path.glob("reports/*/table_overview.csv")
     assert len(rows_of(overview)) == 1 + 5
 

@@ -40,14 +40,8 @@ def logits_after_each_task(**flags):
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_old_task_logits_do_not_move_by_a_bit(strategy, decoder, machine, monkeypatch):
     monkeypatch.setattr(tagger, "MOST_EPOCHS", 2)
-    first, second, third = logits_after_each_task(
-        strategy=strategy, decoder=decoder, clip=1, dropout=0.1, **machine
-    )
-    assert (
-        torch.equal(first[0], second[0])
-        and torch.equal(first[0], third[0])
-        and torch.equal(second[1], third[1])
-    )
+    first, second, third = logits_after_each_task(strategy=strategy, decoder=decoder, clip=1, dropout=0.1, **machine)
+    assert torch.equal(first[0], second[0]) and torch.equal(first[0], third[0]) and torch.equal(second[1], third[1])
 
 
 @pytest.mark.parametrize(
@@ -91,9 +85,7 @@ def test_compensation_by_hand():
 
 
 def test_penalty_by_hand():
-    assert torch.tensor([0.9, 0.5, 0.2]) @ strategies.price(torch.tensor([1.0, 0.0, 0.5])) == pytest.approx(
-        0.6 / 1.5
-    )
+    assert torch.tensor([0.9, 0.5, 0.2]) @ strategies.price(torch.tensor([1.0, 0.0, 0.5])) == pytest.approx(0.6 / 1.5)
     assert strategies.price(torch.ones(3)).tolist() == [0, 0, 0]
 
 
@@ -104,12 +96,8 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
     attention, s = new.own["attention"], (5 + 1 / 5) / 2
     a_x, a_h = (s * attention).sigmoid().split([16, 24])
     used_x, used_h = (old.own["attention"] > 0).float().split([16, 24])
-    captions = word_loss(
-        model.decoder.logits(model.decoder.fold(lesson.weights, {"x": a_x, "h": a_h}), batch), batch
-    )
-    expected = captions + 3 * sum(
-        (a * (1 - u)).sum() / (1 - u).sum() for a, u in ((a_x, used_x), (a_h, used_h))
-    )
+    captions = word_loss(model.decoder.logits(model.decoder.fold(lesson.weights, {"x": a_x, "h": a_h}), batch), batch)
+    expected = captions + 3 * sum((a * (1 - u)).sum() / (1 - u).sum() for a, u in ((a_x, used_x), (a_h, used_h)))
     *raw, raw_attention = torch.autograd.grad(expected, trainer.parameters)
 
     loss = model.strategy.loss(lesson, batch)
@@ -121,8 +109,9 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
     )
     used_words = torch.tensor([float(word in old.vocabulary) for word in new.vocabulary])
     frozen = {
-        "embed": used_words.outer(used_x), "classifier": used_words.outer(used_h), "classifier_bias": used_words[:, None],
-        "input": used_h.outer(used_x), "recurrent": used_h.outer(used_h), "image": used_x[:, None], "image_bias": used_x[:, None],
+        "embed": used_words.outer(used_x), "classifier": used_words.outer(used_h),
+        "classifier_bias": used_words[:, None], "input": used_h.outer(used_x), "recurrent": used_h.outer(used_h),
+        "image": used_x[:, None], "image_bias": used_x[:, None],
         "input_bias": used_h[:, None], "recurrent_bias": used_h[:, None],
     }  # fmt: skip
     for (name, weight), gradient in zip(lesson.weights.items(), raw, strict=True):
@@ -146,9 +135,7 @@ def test_each_ablation_protects_its_layers(layers, protected):
 @pytest.mark.parametrize("decoder", ["lstm", "scn-lstm"])
 def test_fisher_equals_a_loop_over_single_captions(decoder, machine, monkeypatch):
     monkeypatch.setattr(
-        strategies.EWC,
-        "sample",
-        staticmethod(lambda log_p: torch.full_like(log_p[:, :1], 5, dtype=torch.long)),
+        strategies.EWC, "sample", staticmethod(lambda log_p: torch.full_like(log_p[:, :1], 5, dtype=torch.long))
     )
     model, trainer = second_lesson(strategy="ewc", decoder=decoder, **machine)
     weights, examples, captions = trainer.lesson.weights, trainer.lesson.sources[0].examples, np.arange(6) * 7
@@ -163,9 +150,7 @@ def test_fisher_equals_a_loop_over_single_captions(decoder, machine, monkeypatch
         )
         slopes = torch.autograd.grad(logits.log_softmax(1)[:, 5].sum(), list(weights.values()))
         expected = [total + slope**2 / len(captions) for total, slope in zip(expected, slopes, strict=True)]
-    for ours, theirs in zip(
-        model.strategy.fisher(weights, examples, captions).values(), expected, strict=True
-    ):
+    for ours, theirs in zip(model.strategy.fisher(weights, examples, captions).values(), expected, strict=True):
         assert (ours - theirs).norm() < (1e-4 if machine["precision"] == "fp32" else 0.08) * theirs.norm()
 
 
@@ -186,17 +171,13 @@ def test_ewc_pulls_old_weights_back_and_leaves_new_words_alone():
     assert fisher.min() > 0
     torch.testing.assert_close(lesson.weights["recurrent"].grad, 7 * fisher * 0.5, rtol=1e-4, atol=0)
     for name in ("embed", "classifier", "classifier_bias"):
-        pulled = {
-            word for word, row in zip(new.vocabulary, lesson.weights[name].grad, strict=True) if row.any()
-        }
+        pulled = {word for word, row in zip(new.vocabulary, lesson.weights[name].grad, strict=True) if row.any()}
         assert "the" in pulled and pulled <= set(old.vocabulary) and "sky" in set(new.vocabulary) - pulled
 
 
 def test_fisher_is_summed_over_finished_tasks(monkeypatch):
     monkeypatch.setattr(
-        strategies.EWC,
-        "fisher",
-        lambda self, weights, *_: {n: torch.ones_like(w) for n, w in weights.items()},
+        strategies.EWC, "fisher", lambda self, weights, *_: {n: torch.ones_like(w) for n, w in weights.items()}
     )
     model, trainer = second_lesson(strategy="ewc")
     model.strategy.end(trainer.lesson, model.weights)
@@ -265,9 +246,7 @@ def test_replay_stores_its_quota_and_interleaves_it():
     assert order.count(1) == 2 * 10 * 5 / 25 and order not in (sorted(order), sorted(order, reverse=True))
 
 
-@pytest.mark.parametrize(
-    "preset, words, width", [("small", 1000, 320), ("small", 1000, 2048), ("paper", 2500, 2048)]
-)
+@pytest.mark.parametrize("preset, words, width", [("small", 1000, 320), ("small", 1000, 2048), ("paper", 2500, 2048)])
 def test_ratt_plus_adds_at_most_5_percent_a_task(preset, words, width):
     model = Captioner(configure(strategy="ratt+", preset=preset), choose("cpu"), width)
     for task in range(4):
@@ -288,12 +267,7 @@ def test_task_guesser_learned_task_by_task_equals_one_fitted_on_all_data():
     points = rng.normal(size=(20, 6)) * 3
     gaps = [points - x.mean(0) for x in classes]
     density = np.array(
-        [
-            len(x) * np.exp(-((g @ np.linalg.inv(pooled)) * g).sum(1) / 2)
-            for x, g in zip(classes, gaps, strict=True)
-        ]
+        [len(x) * np.exp(-((g @ np.linalg.inv(pooled)) * g).sum(1) / 2) for x, g in zip(classes, gaps, strict=True)]
     )
-    np.testing.assert_allclose(
-        guesser.probabilities(torch.from_numpy(points)), (density / density.sum(0)).T, atol=1e-4
-    )
+    np.testing.assert_allclose(guesser.probabilities(torch.from_numpy(points)), (density / density.sum(0)).T, atol=1e-4)
     assert sum(x.numel() for x in guesser.sums.values()) == 3 + 3 * 6 + 6 * 6

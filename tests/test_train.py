@@ -33,11 +33,7 @@ def test_the_readmes_command_learns_each_task_with_no_data(tmp_path):
     assert done.returncode == 0 and "--dataset coco" in done.stderr
     [folder] = (tmp_path / "runs").iterdir()
     results = read(folder / "results.json")
-    assert (results["format"], results["config"]["lambda"], results["tasks"]) == (
-        1,
-        1,
-        ["blocks", "curves", "signs"],
-    )
+    assert (results["format"], results["config"]["lambda"], results["tasks"]) == (1, 1, ["blocks", "curves", "signs"])
     bleu = np.array(results["test"]["Bleu_4"])
     assert bleu.diagonal().min() > 0.3
     [printed] = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("forgetting")]
@@ -102,9 +98,7 @@ RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
 
 
 @pytest.mark.parametrize("flags", RESUMED, ids=lambda flags: "-".join(map(str, flags.values())))
-def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(
-    flags, machine, trained, tmp_path, monkeypatch
-):
+def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine, trained, tmp_path, monkeypatch):
     unbroken, save = outcome(trained(**flags | machine)), RunFolder.save
 
     def save_and_die(self, name, content):
@@ -128,9 +122,7 @@ def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(
 
 def test_a_killed_process_goes_on_to_the_same_results(trained, tmp_path):
     flags = [*as_flags(QUICK | dict(epochs=6)), "--out", tmp_path]
-    with subprocess.Popen(
-        [sys.executable, ROOT / "ratt.py", *flags], stderr=subprocess.PIPE, text=True
-    ) as process:
+    with subprocess.Popen([sys.executable, ROOT / "ratt.py", *flags], stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("curves 1/"))
         process.kill()
     assert process.returncode == -signal.SIGKILL
@@ -206,9 +198,7 @@ def table_run(folder, names, **flags):
 
 
 @pytest.mark.parametrize(
-    "flags",
-    [f for f in RESUMED if f.get("strategy") != "joint"],
-    ids=lambda flags: "-".join(map(str, flags.values())),
+    "flags", [f for f in RESUMED if f.get("strategy") != "joint"], ids=lambda flags: "-".join(map(str, flags.values()))
 )
 def test_a_task_added_later_is_learned_as_in_one_run(flags, tmp_path):
     whole = table_run(tmp_path / "abc", ["blocks", "curves", "signs"], **flags)
@@ -220,11 +210,7 @@ def test_a_task_added_later_is_learned_as_in_one_run(flags, tmp_path):
     assert read(later / "captions/signs/signs.json") == read(whole / "captions/signs/signs.json")
     assert outcome(later)[2] == outcome(whole)[2]
     (aa, ab, _), (ba, bb, _), (_, _, cc) = read(whole / "results.json")["test"]["Bleu_4"]
-    assert read(later / "results.json")["test"]["Bleu_4"] == [
-        [aa, ab, None],
-        [ba, bb, None],
-        [None, None, cc],
-    ]
+    assert read(later / "results.json")["test"]["Bleu_4"] == [[aa, ab, None], [ba, bb, None], [None, None, cc]]
     if flags == dict(strategy="ratt"):
         photos = [toy.folder() / "test2014"]
         assert apply.caption(later, photos, task="blocks") == apply.caption(first, photos, task="blocks")
