@@ -154,7 +154,7 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
 
 def clean(name: str) -> str:
     """A typed name without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFC", name).replace("\u200b", "").split())
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
 
 
 def check_task_name(name: str, earlier: Collection[str], where: str) -> None:
@@ -394,6 +394,7 @@ def read_table(path: Path, config: Config) -> Dataset:
         raise UserError(f"{path} is not a CSV file; --dataset table reads one, saved as UTF-8")
     captions: dict[str, dict[str, list[str]]] = {}  # task -> image -> captions
     part_of: dict[str, str] = {}
+    first_row = {}
     for where, row in table_rows(path):
         for name in ("image", "task"):
             if not row[name].strip():
@@ -401,6 +402,7 @@ def read_table(path: Path, config: Config) -> Dataset:
         image, task = posixpath.normpath(row["image"].strip().replace("\\", "/")), clean(row["task"])
         if task not in captions:
             check_task_name(task, captions, where)
+            first_row[task] = where
         check_length(row["caption"], where)
         captions.setdefault(task, {}).setdefault(image, []).append(" ".join(row["caption"].split()))
         if "split" in row:
@@ -415,6 +417,11 @@ def read_table(path: Path, config: Config) -> Dataset:
     for name, own in captions.items():
         listed = [Image(image, str(path.parent / image), own[image]) for image in sorted(own)]
         images = with_captions(listed, f"{path.name}, task {name!r}")
+        if len(images) < len(PARTS):
+            raise UserError(
+                f"{first_row[name]}: task {name!r} has {len(images)} image(s) with a caption, and needs at "
+                "least 3; is its name misspelt?"
+            )
         # An image that an earlier task has keeps its part, so no test image is ever trained on.
         undrawn = [str(image.id) for image in images if image.id not in part_of]
         random.Random(seed_for("split", name)).shuffle(undrawn)

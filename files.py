@@ -1,6 +1,7 @@
 """What every command needs of files and the terminal: one-line errors, whole writes, the cache."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -22,6 +23,8 @@ def say(message: str) -> None:
 
 
 def exit_status(command: Callable[[], None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is, for terminals that lack a letter
     try:
         command()
     except (UserError, OSError) as error:
@@ -110,7 +113,9 @@ def read_json(path: Path, keep: frozenset[str] | None = None) -> Any:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from error
+        cause = f"{error.msg}; JSON allows no comments, trailing commas or text around it"
+        cause = cause if error.doc.strip() else "the file is empty"
+        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({cause})") from error
 
 
 def check_format(found: object, supported: int, source: Path) -> None:

@@ -19,7 +19,7 @@ MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
 # to a split at spaces, which is many times faster.
 PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
 SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
-TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
 
 STOP_WORDS = frozenset(
     """a about above across after against all along also am among an and another any are around as at

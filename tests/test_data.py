@@ -1,6 +1,7 @@
 """Tokens, the two splits, and the readers on clean and on real-life files."""
 
 import json
+import os
 import random
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ import zipfile
 from collections import Counter
 
 import pytest
-from helpers import ROOT, read, write_table
+from helpers import ROOT, command, read, write_table
 from nltk import word_tokenize
 
 import data
@@ -57,7 +58,7 @@ def test_tokens_equal_nltks_on_random_text():
 
 
 def test_typeset_and_decomposed_text_gives_the_same_tokens():
-    assert tokenize("The cafe\u0301\u2019s\u00a0sign\u200b") == ["the", "caf\u00e9", "'s", "sign"]
+    assert tokenize("The cafe\u0301\u2019s\u00a0sign\u200b\0") == ["the", "caf\u00e9", "'s", "sign"]
 
 
 def test_vocabulary_has_the_words_seen_often_enough():
@@ -288,7 +289,8 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
         (b"image,caption,task\na,x,Dogs\nb,x,dogs", "line 3: the tasks 'Dogs' and 'dogs'"),
         (b"image,caption,task,split\na,x,t,train\na,y,t,test", "line 3: a is in test here and in train above"),
         (b"image,caption,task,split\na,x,t,", "line 2: the split '' is not"),
-        (b"image,caption,task\na,x,t\nb,x,t", "task 't' has no val images"),
+        (b"image,caption,task\na,x,t\nb,x,t\nc,x,t\nd,x,t.", "line 5: task 't.' has 1 image"),
+        (b"image,caption,task,split\na,x,t,train\nb,x,t,train\nc,x,t,test", "task 't' has no val images"),
         (b"image,caption,task\na," + b"word " * (MAX_TOKENS + 1) + b",t", "line 2: a caption has 251 words"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -343,3 +345,9 @@ def test_bad_input_gives_one_line_and_leaves_nothing(flags, tmp_path, monkeypatc
     out, err = capsys.readouterr()
     [line] = [line for line in err.splitlines() if not line.startswith("Training on the toy")]
     assert line.startswith("error: ") and not out and not list(tmp_path.iterdir())
+
+
+def test_a_name_that_the_terminal_cannot_show_is_no_crash(tmp_path):
+    table = write_table(tmp_path / "t.csv", [(image, caption, "café") for image, caption, _ in ROWS])
+    done = command("split", "--dataset", "table", "--data", table, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert done.returncode == 0 and "caf\\xe9" in done.stdout
