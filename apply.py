@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import zipfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from PIL.Image import registered_extensions
 from torch import Tensor
 
 import features
@@ -25,6 +23,7 @@ from record import Record
 from runs import RunFolder
 from tagger import detect
 
+PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm")
 
 
@@ -87,7 +86,7 @@ def caption(
             raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
         if len(heads) == 1:  # refuse an unknown tag before the photos are read
             edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
-    suffixes = VIDEO_SUFFIXES if first.config.dataset == "msvd" else list(registered_extensions())
+    suffixes = VIDEO_SUFFIXES if first.config.dataset == "msvd" else PHOTO_SUFFIXES
     listed = [Image(file, file) for file in list_files(photos, suffixes)]
     images, vectors = encode(first, listed, encoder, skip_missing)
 
@@ -131,13 +130,6 @@ def ensemble(
     return folder.results()
 
 
-def submission_obstacle(root: Path) -> str | None:
-    for needed in ("annotations/image_info_test2014.json", "test2014", "val2014"):
-        if not os.path.exists(root / needed):
-            return f"the test server's zip needs {root / needed}, which is not there"
-    return None
-
-
 def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto") -> None:
     """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
     models = load_models(run, choose(device))
@@ -145,12 +137,13 @@ def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device
     if len(first.heads) > 1:
         raise UserError(f"{run} has several tasks; the test server takes a run with --split karpathy")
     root = Path(data or first.config.data or toy.folder())
-    if obstacle := submission_obstacle(root):
-        raise UserError(obstacle)
+    listed = {part: read_coco_images(root, part, {}) for part in ("test2014", "val2014")}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for part in ("val2014", "test2014"):
-            images, vectors = encode(first, read_coco_images(root, part, {}), encoder, skip_missing=False)
+        for part, wanted in listed.items():
+            images, vectors = encode(first, wanted, encoder, skip_missing=True)
+            if len(images) < len(wanted):
+                raise UserError(f"the test server wants a caption for every photo of {part}; mend those first")
             captions = caption_together(models, first.heads[0].name, vectors, first.config.beam)
             entries = [{"image_id": i.id, "caption": text} for i, text in zip(images, captions, strict=True)]
             archive.writestr(f"captions_{part}_scn_results.json", json.dumps(entries))

@@ -19,7 +19,7 @@ class Batch(NamedTuple):
 
     source: int  # which of a lesson's sets of examples it comes from
     sizes: tuple[int, ...]
-    progress: Tensor  # () from 0 at an epoch's first step to 1 at its last
+    progress: Tensor  # () from 0 at an epoch's first step to 1 at its last, or only, step
     features: Tensor  # (captions, feature width)
     tags: Tensor  # (captions, tags)
     rows: Tensor  # (slots,) each slot's caption
@@ -77,7 +77,7 @@ class Examples:
         real = time < steps[rows]
         place = (self.starts[captions][rows] + time) * real
         inputs, targets = (np.where(real, self.stream[place + ahead], PAD) for ahead in (0, 1))
-        data = np.concatenate([[step, max(last, 1)], self.images[captions], rows, inputs, targets])
+        data = np.concatenate([[step, last] if last else [1, 1], self.images[captions], rows, inputs, targets])
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:

@@ -15,7 +15,7 @@ import features
 from config import DATA_SETTINGS, Config
 from data import PARTS, Dataset, Image, Task, read_dataset
 from evaluate import References, bleu, words
-from files import say
+from files import digest, say
 from text import SPECIALS, UNKNOWN, Tokens, tokenize
 
 
@@ -46,11 +46,15 @@ class TaskData:
     def __init__(self, task: Task, found: features.Features, min_count: int, device: torch.device) -> None:
         self.name, self.fingerprint = task.name, task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
-        self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
+        self.feature_checksum: object = [zlib.crc32(matrix.data) for matrix in matrices]
+        if found.weights:  # encoded again on another device, the same photos would differ in their last bits
+            sizes = [os.path.getsize(image.path) for part in PARTS for image in task.parts[part]]
+            self.feature_checksum = digest(found.weights, sizes)
         self.train, self.val, self.test = (
             Part(task.parts[part], torch.from_numpy(matrix).to(device))
             for part, matrix in zip(PARTS, matrices, strict=True)
         )
+        self.train.tokens = task.tokens
         self.min_count = min_count
         self.rewritten: dict[int, References] = {}
 
@@ -102,7 +106,7 @@ class Corpus:
         self.key = self.key_of(config)
         dataset, found = read_with_features(config, device)
         self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
-        self.together, self.notes = dataset.together, dataset.notes
+        self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
         self.encoder, self.width = found.encoder, found.matrix.shape[1]
         for task in self.tasks:
             if min(len(task.val.images), len(task.test.images)) == 1:

@@ -3,22 +3,25 @@
 import csv
 import io
 import os
+import pickle
 import posixpath
 import random
 import re
 import unicodedata
 import zipfile
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 
+import text
 import toy
 from config import Config
 from files import (
@@ -32,7 +35,7 @@ from files import (
     say,
     seed_for,
     stamp,
-    write_json,
+    write_whole,
 )
 from text import Tokens, check_length
 
@@ -82,6 +85,7 @@ class Dataset:
     tasks: list[Task]
     together: dict[str, dict[str, int]] = field(default_factory=dict)  # images per category pair
     notes: list[str] = field(default_factory=list)  # how it departs from the published data
+    drawn: dict[str, str] = field(default_factory=dict)  # a table's photos -> their parts, for later tasks
 
     def images(self) -> list[Image]:
         return [image for task in self.tasks for part in PARTS for image in task.parts[part]]
@@ -109,8 +113,10 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
     dataset = READERS[config.dataset](root, config)
     if usable:
         kept = usable(dataset.images())
-        for task in dataset.tasks:
-            task.parts = {p: [i for i in task.parts[p] if str(i.id) in kept] for p in PARTS}
+        dataset.tasks = [
+            Task(task.name, {p: [i for i in task.parts[p] if str(i.id) in kept] for p in PARTS})
+            for task in dataset.tasks
+        ]
     for task, part in product(dataset.tasks, PARTS):
         images = task.parts[part]
         if not images:
@@ -209,25 +215,18 @@ def split_by_category(
     ]
 
 
-def read_coco_categories(path: Path) -> dict[str, Any]:
-    """The category names, and each image's. Cached: the file is nearly all polygons."""
-    cached = cache_folder() / "categories" / f"{digest(1, stamp(path))}.json"
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cached.with_suffix(".lock")):
-        if not cached.exists():
-            keys = frozenset({"annotations", "categories", "image_id", "category_id", "id", "name"})
-            with expecting(path, "a COCO instances file"):
-                content = read_json(path, keys)
-                names = {category["id"]: category["name"] for category in content["categories"]}
-                found = defaultdict(set)
-                for box in content["annotations"]:
-                    found[box["image_id"]].add(names[box["category_id"]])
-            images = {image: sorted(categories) for image, categories in found.items()}
-            write_json(cached, {"format": 1, "names": list(names.values()), "images": images})
-    return read_json(cached)
+def read_coco_categories(path: Path) -> tuple[list[str], dict[str, set[str]]]:
+    """The category names, and each image's. The polygons, nearly all of the file, are dropped while reading."""
+    content = read_json(path, frozenset({"annotations", "categories", "image_id", "category_id", "id", "name"}))
+    with expecting(path, "a COCO instances file"):
+        names = {category["id"]: category["name"] for category in content["categories"]}
+        found = defaultdict(set)
+        for box in content["annotations"]:
+            found[str(box["image_id"])].add(names[box["category_id"]])
+    return list(names.values()), found
 
 
-def read_coco_images(root: Path, part: str, categories: Mapping[str, list[str]]) -> list[Image]:
+def read_coco_images(root: Path, part: str, categories: Mapping[str, set[str]]) -> list[Image]:
     """Every image that the annotations of `part`, such as val2014, list; in order of id."""
     path = root / "annotations" / f"{'image_info' if part == 'test2014' else 'captions'}_{part}.json"
     content = read_json(path)
@@ -249,11 +248,9 @@ def read_coco(root: Path, config: Config) -> Dataset:
             return read_karpathy(path, root)
     parts, known = {}, []
     for part in ("train", "val"):
-        labels: dict[str, Any] = {"names": [], "images": {}}
-        if not whole:
-            labels = read_coco_categories(root / "annotations" / f"instances_{part}2014.json")
-        known += labels["names"]
-        images = read_coco_images(root, f"{part}2014", labels["images"])
+        names, labels = ([], {}) if whole else read_coco_categories(root / f"annotations/instances_{part}2014.json")
+        known += names
+        images = read_coco_images(root, f"{part}2014", labels)
         parts[part] = with_captions(images, f"captions_{part}2014.json")
     if whole:
         note = "No dataset_coco.json: the folder's own train and val files stand in for Karpathy's split."
@@ -267,6 +264,26 @@ def read_coco(root: Path, config: Config) -> Dataset:
         held_out = task.parts["val"]
         half = len(held_out) // 2
         task.parts |= {"test": held_out[:half], "val": held_out[half:]}
+    return dataset
+
+
+def read_coco_cached(root: Path, config: Config) -> Dataset:
+    """Parsing and tokenising all of COCO takes half a minute, so it is done once for these files and this code."""
+    files = [*root.glob("*.json"), *root.glob("annotations/*.json"), Path(__file__), Path(text.__file__)]
+    key = digest(str(root), sorted(map(stamp, files)), config.split, config.tasks and stamp(config.tasks))
+    cached = cache_folder() / "annotations" / f"{key}.pickle"
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cached.with_suffix(".lock")):
+        if cached.exists():
+            dataset, notices = pickle.loads(cached.read_bytes())
+        else:
+            with redirect_stderr(io.StringIO()) as said:
+                dataset = read_coco(root, config)
+            for task in dataset.tasks:
+                _ = task.tokens, task.fingerprint
+            write_whole(cached, pickle.dumps((dataset, notices := said.getvalue().splitlines())))
+    for notice in notices:
+        say(notice)
     return dataset
 
 
@@ -294,7 +311,7 @@ def read_sentence_files(root: Path) -> dict[str, str]:
         with zipfile.ZipFile(root / "annotations.zip") as archive:
             found = (re.search(r"(?:^|/)Sentences/(\w+)\.txt$", name) for name in archive.namelist())
             return {m[1]: decode(archive.read(m.string), m.string) for m in found if m}
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{root / 'annotations.zip'} is damaged ({error}); fetch it again") from error
 
 
@@ -413,28 +430,30 @@ def read_table(path: Path, config: Config) -> Dataset:
                 raise UserError(f"{where}: {image} is in {part} here and in {part_of[image]} above")
     if not captions:
         raise UserError(f"{path} has no rows below its header")
+    # A photo that an earlier task has keeps its part, so no test image is ever trained on.
+    drawn = read_json(Path(config.from_, "data.json"))["drawn"] if config.from_ else {}
+    drawn |= {os.path.normpath(path.parent / image): part for image, part in part_of.items()}
     tasks = []
     for name, own in captions.items():
-        listed = [Image(image, str(path.parent / image), own[image]) for image in sorted(own)]
+        listed = [Image(image, os.path.normpath(path.parent / image), own[image]) for image in sorted(own)]
         images = with_captions(listed, f"{path.name}, task {name!r}")
         if len(images) < len(PARTS):
             raise UserError(
                 f"{first_row[name]}: task {name!r} has {len(images)} image(s) with a caption, and needs at "
                 "least 3; is its name misspelt?"
             )
-        # An image that an earlier task has keeps its part, so no test image is ever trained on.
-        undrawn = [str(image.id) for image in images if image.id not in part_of]
+        undrawn = [image.path for image in images if image.path not in drawn]
         random.Random(seed_for("split", name)).shuffle(undrawn)
         tenth = max(1, round(len(undrawn) / 10)) if len(undrawn) >= 3 else 0
-        for place, image in enumerate(undrawn):
-            part_of[image] = "test" if place < tenth else "val" if place < 2 * tenth else "train"
-        tasks.append(Task(name, {p: [i for i in images if part_of[str(i.id)] == p] for p in PARTS}))
-    return Dataset(tasks)
+        for place, photo in enumerate(undrawn):
+            drawn[photo] = "test" if place < tenth else "val" if place < 2 * tenth else "train"
+        tasks.append(Task(name, {part: [i for i in images if drawn[i.path] == part] for part in PARTS}))
+    return Dataset(tasks, drawn=drawn)
 
 
 READERS: dict[str, Callable[[Path, Config], Dataset]] = {
     "toy": read_coco,
-    "coco": read_coco,
+    "coco": read_coco_cached,
     "flickr30k": read_flickr30k,
     "msvd": read_msvd,
     "table": read_table,

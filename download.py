@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 import zipfile
+import zlib
 from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
@@ -125,7 +126,7 @@ def install(remote: Remote, path: Path, root: Path) -> None:
                 archive.extractall(staging, [name for name in archive.namelist() if name.startswith(remote.unpacks)])
         if not all((staging / name).exists() for name in remote.unpacks):
             raise zipfile.BadZipFile(f"it lacks some of {', '.join(remote.unpacks)}")
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         path.unlink()
         raise UserError(
             f"{remote.url} is not the right file ({error}); it was deleted, so rerun or try another mirror"

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import zipfile
+import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -45,6 +46,7 @@ class Features:
     rows: dict[str, int]
     matrix: np.ndarray
     encoder: str = ""  # empty where a file does not say what made it
+    weights: str = ""  # the encoder's fingerprint, where the features come straight from photos
 
     def of(self, images: Sequence[Image]) -> np.ndarray:
         return self.matrix[[self.rows[str(image.id)] for image in images]]
@@ -343,7 +345,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
     report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(vectors))
     row = {path: number for number, path in enumerate(vectors)}
     rows = {str(image.id): row[image.path] for image in images if image.path in row}
-    return Features(rows, np.stack(list(vectors.values())), encoder.name)
+    return Features(rows, np.stack(list(vectors.values())), encoder.name, encoder.fingerprint)
 
 
 def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
@@ -364,7 +366,7 @@ def read_npz(path: Path) -> Features:
             check_format(int(stored.get("format", FORMAT)), FORMAT, path)
             ids, matrix = stored["ids"].astype(str).tolist(), stored["features"]
             encoder = str(stored.get("encoder", ""))
-    except (KeyError, ValueError, zipfile.BadZipFile) as error:
+    except (KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
     if twice := [name for name, count in Counter(ids).items() if count > 1]:
         raise UserError(f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one row each")

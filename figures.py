@@ -22,7 +22,7 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
-COLOURS = ("#d55e00", "#e69f00", "#009e73", "#0072b2", "#56b4e9", "#cc79a7", "#000000", "#999999")  # Okabe-Ito
+COLOURS = ("#555555", "#e69f00", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe-Ito
 
 
 def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequence[str], top: float, form: str) -> None:
@@ -72,11 +72,13 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str]) -> F
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
         for place, stages in enumerate(lines.values()):
             epochs = np.concatenate([start + 1 + np.arange(len(s)) for start, s in zip(starts, stages, strict=False)])
-            ax.plot(epochs, np.concatenate(stages)[:, scored], color=COLOURS[place % len(COLOURS)], lw=1.3)
+            style = "-" if place < 4 else "--"  # hard masks lie almost on top of soft ones
+            ax.plot(epochs, np.concatenate(stages)[:, scored], style, color=COLOURS[place % len(COLOURS)], lw=1.3)
         ax.set(ylabel=task, ylim=(0, None), xlim=(0.5, starts[-1] + 0.5))
     above = axes[0].secondary_xaxis("top")
     above.set_xticks((starts[:-1] + starts[1:] + 1) / 2, tasks)
     above.tick_params(length=0)
+    above.spines[:].set_visible(False)
     above.set_xlabel("training on")
     axes[-1].set_xlabel("epoch")
     axes[-1].locator_params("x", integer=True)
@@ -145,7 +147,8 @@ def examples(rows: Sequence[Example]) -> Figure:
     indent = 0.075 * label_letters + 0.12 * bool(label_letters)
 
     def wrapped(label: str, text: str) -> list[str]:
-        return textwrap.wrap(text, max(10, int((column_width - indent * bool(label)) / 0.066))) or [""]
+        letters = max(10, int((column_width - indent * bool(label)) / 0.063))
+        return textwrap.wrap(text, letters, subsequent_indent="   ") or [""]
 
     heights = [
         0.3 + max(photo_side if row.photo else 0, *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns))

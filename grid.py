@@ -12,7 +12,6 @@ from filelock import FileLock
 import apply
 import download
 import report
-import toy
 import train
 from captioner import strategy_class
 from config import Config
@@ -111,9 +110,10 @@ def run_all(configs: Sequence[Config], ensembles: Sequence[Config], kind: str, r
             folders.append(root / f"{config.name()}-ensemble")
             paths = [root / member.name() for member in repeated(config, ENSEMBLE)]
             apply.ensemble(paths, folders[-1], config, corpus_for(config))
-            if config.split == "karpathy" and config.dataset in ("coco", "toy"):
-                if obstacle := apply.submission_obstacle(Path(config.data or toy.folder())):
-                    say(obstacle)
-                elif not (out / "test_server.zip").exists():
-                    apply.submit(folders[-1], out / "test_server.zip", device=config.device)
-        print(report.write(folders, out, kind))
+        print(report.write(folders, out, kind), flush=True)
+        on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")
+        if ensembles and on_coco and not (out / "test_server.zip").exists():
+            try:
+                apply.submit(folders[-1], out / "test_server.zip", device=first.device)
+            except (UserError, FileNotFoundError) as error:
+                say(f"no zip for the test server ({error}); `ratt.py submit {folders[-1]}` makes one later")

@@ -107,27 +107,38 @@ class Decoder:
         """The arguments of `link`."""
         raise NotImplementedError
 
-    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
-        """The inputs' share of all gates; `x` and `context` have a row per slot."""
+    def read(self, w: Weights, x: Tensor) -> Tensor:
+        """All that depends on the input vector alone."""
+        raise NotImplementedError
+
+    def drive(self, w: Weights, read: Tensor, context: State) -> Tensor:
+        """The inputs' share of all gates; `read` and `context` have a row per slot."""
         raise NotImplementedError
 
     def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
         """Teacher-forced h: (slots, hidden)."""
-        context = self.context(w, batch.features, batch.tags)
-        x = F.dropout(F.embedding(batch.inputs, w["embed"]), self.config.dropout, training)
+        context, dtype = self.context(w, batch.features, batch.tags), batch.features.dtype
+        dropout = self.config.dropout * training
+        words, places = batch.inputs, None
+        if not dropout and not words.is_cuda and dtype != torch.bfloat16:  # shapes are free to vary
+            words, places = words.unique(return_inverse=True)  # three words in four repeat; read each once
+        x = F.dropout(F.embedding(words, w["embed"]), dropout).to(dtype)
         rows, sizes, lead = batch.rows, batch.sizes, 0
         if "first_input" in context:  # the image takes a time step of its own
             lead = sizes[0]
-            x, sizes = torch.cat([context["first_input"], x.to(batch.features.dtype)]), (lead, *sizes)
+            x, sizes = torch.cat([context["first_input"], x]), (lead, *sizes)
+        read = self.read(w, x)
+        if places is not None:
+            read = read.index_select(0, torch.cat([rows[:lead], places + lead]))
         per_slot = {
             name: F.embedding(torch.cat([rows[:lead], rows]), context[name])
             for name in context.keys() & {"every_step", "input_tags"}
         }
-        from_input = self.drive(w, x.to(batch.features.dtype), per_slot)
+        from_input = self.drive(w, read, per_slot)
         if "first_step" in context:
             from_input = from_input.index_add_(0, rows[: sizes[0]], context["first_step"])
         h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
-        return F.dropout(h[lead:], self.config.dropout, training)
+        return F.dropout(h[lead:], dropout)
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
         return F.linear(h, w["classifier"], w["classifier_bias"].flatten())
@@ -147,7 +158,7 @@ class Decoder:
 
     def advance(self, w: Weights, state: State, x: Tensor) -> State:
         state = dict(state)
-        from_input = self.drive(w, x, state)
+        from_input = self.drive(w, self.read(w, x), state)
         if "first_step" in state:
             from_input += state.pop("first_step")
         from_state = self.link(*self.recurrent(w, state)).forward(state["h"])
@@ -193,9 +204,11 @@ class LSTM(Decoder):
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
         return (w["recurrent"].flatten(0, 1),)
 
-    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
-        gates = F.linear(x, w["input"].flatten(0, 1), (w["input_bias"] + w["recurrent_bias"]).flatten())
-        return gates + context["every_step"] if "every_step" in context else gates
+    def read(self, w: Weights, x: Tensor) -> Tensor:
+        return F.linear(x, w["input"].flatten(0, 1), (w["input_bias"] + w["recurrent_bias"]).flatten())
+
+    def drive(self, w: Weights, read: Tensor, context: State) -> Tensor:
+        return read + context["every_step"] if "every_step" in context else read
 
 
 class SCN(Decoder):
@@ -232,9 +245,11 @@ class SCN(Decoder):
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
         return w["recurrent_c"].flatten(0, 1), context["recurrent_tags"], w["recurrent_a"]
 
-    def drive(self, w: Weights, x: Tensor, context: State) -> Tensor:
-        mixed = project(x, w["input_c"]) * context["input_tags"]
-        return per_gate(mixed, w["input_a"].mT) + w["recurrent_bias"].flatten()
+    def read(self, w: Weights, x: Tensor) -> Tensor:
+        return project(x, w["input_c"])
+
+    def drive(self, w: Weights, read: Tensor, context: State) -> Tensor:
+        return per_gate(read * context["input_tags"], w["input_a"].mT) + w["recurrent_bias"].flatten()
 
 
 def make_decoder(config: Config, feature_width: int) -> Decoder:

@@ -114,7 +114,7 @@ class Picture:
 
     def save(self, out: Path, label: str) -> str:
         if label:
-            self.figure.text(0, -0.01, label.split(":")[0], color="#777777", size=7, va="top", parse_math=False)
+            self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
         for kind in ("pdf", "png"):
             buffer = io.BytesIO()
             self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight")

@@ -54,8 +54,13 @@ def given(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def make_config(flags: dict[str, Any]) -> Config:
-    earlier = Config.from_saved(RunFolder(flags["from_"]).results()["config"]) if flags.get("from_") else None
-    return configure(earlier, **flags)
+    if not flags.get("from_"):
+        return configure(**flags)
+    earlier = compare.Run(flags["from_"])
+    config = configure(replace(earlier.config, encoder=earlier.data["encoder"]), **flags)
+    if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
+        raise UserError(f"{earlier.folder.path} read features of an unnamed encoder; give --features or --encoder")
+    return config
 
 
 def train_command(argv: Sequence[str]) -> None:

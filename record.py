@@ -70,7 +70,7 @@ class Record:
             write_json(self.folder.captions_file(after, task.name), entries)
             given += test
             guessed += auto
-        if len(model.heads) == len(self.history["data"]):
+        if len(model.heads) >= len(self.history["data"]):  # the last row
             row["pooled"] = self.pooled(row, given, guessed)
         self.history["rows"].append(row)
 
@@ -87,8 +87,8 @@ class Record:
     def finish(self, model: Captioner, members: int = 1) -> None:
         """results.json comes last: it marks the run as finished."""
         rows, names = self.history["rows"], list(self.history["data"])
-        about = {"together": self.corpus.together, "notes": self.corpus.notes, "tasks": self.history["data"]}
-        self.folder.write("data.json", about | {"encoder": model.encoder, "width": model.width})
+        about = {"tasks": self.history["data"], "encoder": model.encoder, "width": model.width}
+        self.folder.write("data.json", self.corpus.about | about)
         results = {"config": model.config.saved(), "tasks": names, "after": [row["after"] for row in rows]}
         for part in ("val", "test", "test_auto"):
             results[part] = {key: [[row[part].get(n, {}).get(key) for n in names] for row in rows] for key in KEYS}

@@ -169,7 +169,7 @@ def main_tables(study: Study) -> list[Item]:
         "forgetting": "Forgetting in %",
     }
     notes = {
-        "Bleu_4": "Against the raw references. The published BLEU-4 is another quantity, and is in the next table.",
+        "Bleu_4": "Against the raw references. The paper's BLEU-4 is another quantity: see the next table.",
         "Bleu_4_paper": "The references keep their punctuation, and their rare words become the unknown token.",
         "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task).",
     }

@@ -10,7 +10,7 @@
 #   scn        the SCN poster on MS-COCO
 #   video      the SCN poster on Youtube2Text (needs --data)
 #   beyond     our additions, on MS-COCO unless --dataset says otherwise
-#   all        coco, flickr30k, scn and beyond; video too if MSVD names its folder
+#   all        coco, scn, beyond and flickr30k; video too if MSVD names its folder
 #   setup      only make the environment
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -83,12 +83,17 @@ smoke() {
     paper "${toy[@]}" "${mask_ablation[@]}" --once "$soft --s-max 50" "$@"
 }
 
+# Flickr30k comes last, since it stops until its photos have been put in place.
 all() {
+    case " $* " in *" --data"[\ =]* | *" --features"[\ =]*)
+        echo "error: all spans several datasets; give --data and --features to one target at a time" >&2
+        exit 1 ;;
+    esac
     coco "$@"
-    flickr30k "$@"
     scn "$@"
     beyond "$@"
     if [ -n "${MSVD:-}" ]; then video --data "$MSVD" "$@"; else echo "video is left out: set MSVD to its folder" >&2; fi
+    flickr30k "$@"
 }
 
 has_packages() {
@@ -99,17 +104,20 @@ sys.exit(sys.version_info < (3, 11) or not all(map(importlib.util.find_spec, nee
 END
 }
 
+venv_is_ready() { [ ! -e "$here/.venv/unfinished" ] && has_packages "$here/.venv/bin/python"; }
+
 # The Python at hand if it has the packages; otherwise .venv, which is made if need be.
 setup() {
     python=${PYTHON:-python3}
     has_packages "$python" && return
+    if venv_is_ready; then python=$here/.venv/bin/python; return; fi
     if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
         echo "error: this needs Python 3.11 or later; name one with PYTHON=python3.12" >&2
         exit 1
     fi
     {
         "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)' # of several workers, one installs
-        if [ -e "$here/.venv/unfinished" ] || ! has_packages "$here/.venv/bin/python"; then
+        if ! venv_is_ready; then
             echo "installing requirements.txt into $here/.venv" >&2
             mkdir -p "$here/.venv" && touch "$here/.venv/unfinished"
             "$python" -m venv "$here/.venv"

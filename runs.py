@@ -68,8 +68,9 @@ class RunFolder:
         for name in ("data", "from_"):
             if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
                 raise UserError(f"{self.path} lies inside {flag(name)}, which is never written to; give another --out")
-        if not self.has("run.json"):
-            if any(file.name not in ("lock", "run.json.partial") for file in self.path.glob("*")):
+        names = {file.name for file in self.path.glob("*")}
+        if "run.json" not in names:
+            if names - {"lock", "run.json.partial"}:
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
             return
         stored = self.read("run.json")

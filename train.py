@@ -1,7 +1,6 @@
 """The one training loop, for every strategy and decoder."""
 
 import math
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
 
 import tagger
 from batches import Examples, Shape
 from captioner import Captioner, strategy_class
 from config import Config
 from corpus import Corpus, TaskData
-from files import UserError, digest, say, seed_for
+from files import UserError, digest, say, seed_for, write_whole
 from hardware import Hardware, Replayed, choose
 from models import word_loss
 from record import Record
@@ -62,8 +62,8 @@ class Trainer:
         self.model, self.lesson = model, lesson
         own = [w for head in model.heads[len(lesson.earlier) :] for w in head.own.values() if w.requires_grad]
         self.parameters = [*lesson.weights.values(), *own]
-        on_gpu = model.hardware.device.type == "cuda"
-        self.optimizer = torch.optim.Adam(self.parameters, model.config.lr, fused=True, capturable=on_gpu)
+        self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in range(2)]
+        self.steps = [w.new_zeros(()) for w in self.parameters]
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
         strategy, lesson = self.model.strategy, self.lesson
@@ -73,9 +73,19 @@ class Trainer:
         strategy.adjust(lesson, batch)
         if self.model.config.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters, self.model.config.clip)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        self.update()
         return loss.detach()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """torch's fused Adam with its usual settings, as a function: the class takes seconds to import."""
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.parameters]
+        adam(
+            self.parameters, gradients, self.moments[0], self.moments[1], [], self.steps, fused=True,
+            lr=self.model.config.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+        )  # fmt: skip
+        for w in self.parameters:
+            w.grad = None
 
     def epoch(self, number: int, step: Callable[[Shape, Tensor], Tensor]) -> float:
         """Train for an epoch without once waiting for the device; return the mean loss."""
@@ -140,7 +150,7 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
     if curve := state["curve"]:
         say(f"going on after epoch {len(curve)} of {curve[0]['task']}")
         trainer.restore(state["parameters"])
-        trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": state["adam"]})
+        trainer.moments, trainer.steps = state["adam"]
     name, epochs = "all" if model.strategy.all_at_once else tasks[0].name, epochs_of(config, position)
 
     for epoch in range(len(curve), epochs):
@@ -157,7 +167,7 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
             point["val_loss"] = val_loss = float(np.mean([validation_loss(model, task) for task in tasks]))
             merit = -val_loss
         curve.append(point | {"seconds": {"train": trained - began, "validate": time.perf_counter() - trained}})
-        state |= {"parameters": trainer.snapshot(), "adam": trainer.optimizer.state_dict()["state"]}
+        state |= {"parameters": trainer.snapshot(), "adam": (trainer.moments, trainer.steps)}
         if merit > state["best_merit"]:
             state |= {"best": state["parameters"], "best_merit": merit, "best_epoch": epoch}
         folder.save("epoch.pt", state | {"taggers": [head.tagger for head in model.heads[position:]]})
@@ -219,12 +229,8 @@ def run(
             saved = folder.load("checkpoint.pt", hardware.device)
             model, history = Captioner.from_saved(saved["model"], hardware, config), saved["record"]
         elif config.from_:
-            shutil.copytree(
-                Path(config.from_, "captions"),
-                folder.path / "captions",
-                dirs_exist_ok=True,
-                copy_function=shutil.copyfile,
-            )
+            for file in Path(config.from_).glob("captions/*/*.json"):
+                write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
         record = Record(folder, corpus, hardware, history)
         todo = [task for task in corpus.tasks if task.name not in {head.name for head in model.heads}]
         for tasks in [todo] if all_at_once and todo else [[task] for task in todo]:

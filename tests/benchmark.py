@@ -130,6 +130,10 @@ def time_training(hardware, rounds):
     tokens, captions = int(examples.steps.sum()), len(examples)
     gates, classify = (tokens + captions) * 2048 * 256 + tokens * 2048 * 512, tokens * 512
     work = 6 * (gates + classify * TASK_WORDS) + 4 * captions * WIDTH * 256
+    if hardware == (torch.device("cpu"), torch.float32):  # count only what is done: a batch's words are read once each
+        batches = map(examples.batch, examples.shuffled(128, np.random.default_rng(0)))
+        repeats = tokens - sum(len(batch.inputs.unique()) for batch in batches)
+        gates, work = gates - repeats * 2048 * 256, work - 6 * repeats * 2048 * 256
     old_words = ALL_WORDS - TASK_WORDS + SHARED_WORDS + len(SPECIALS)
     lwf_work = work + 6 * classify * (ALL_WORDS - TASK_WORDS) + 2 * (gates + classify * old_words)
     rate, ft = 5 * 2 * side**3 / seconds["matmul"], seconds["ft"]

@@ -60,12 +60,12 @@ def test_scores_without_the_label_are_those_of_the_guessed_tasks_captions(traine
 
 def test_a_folder_is_captioned_whole_and_bad_requests_name_the_way_out(trained, tmp_path, capsys):
     folder = shutil.copytree(toy.folder() / "test2014", tmp_path / "photos")
-    (folder / "notes.txt").touch()
+    (folder / "notes.pdf").touch()
     (folder / "empty.JPG").touch()
     with pytest.raises(UserError, match="empty.JPG: empty file"):
         apply.caption(trained(), [folder])
     assert len(apply.caption(trained(), [folder], skip_missing=True, beam=2)) == 12
-    assert "notes.txt" in capsys.readouterr().err
+    assert "notes.pdf" in capsys.readouterr().err
     for run, options, message in [
         (trained(), dict(task="sings"), "the nearest are signs"),
         (trained(), dict(only_tags=["red"]), "reads no tags"),

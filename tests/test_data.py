@@ -155,7 +155,8 @@ def test_images_with_one_seven_or_no_captions_and_with_no_objects(coco, capsys):
     )
     first = tasks_of(**flags)["blocks"]["train"][:3]
     assert [(image.id, len(image.captions)) for image in first] == [(0, 1), (3, 7), (12, 5)]
-    assert "left out 1 image(s) with no caption (the first: 6)" in capsys.readouterr().err
+    assert tasks_of(**flags)["blocks"]["train"][:3] == first  # now from the cache
+    assert capsys.readouterr().err.count("left out 1 image(s) with no caption (the first: 6)") == 2
 
 
 def test_a_json_file_of_another_kind_is_named(coco):

@@ -89,6 +89,14 @@ def test_a_wrong_file_is_refused_and_leaves_nothing(server, tmp_path, remote, wr
     assert not list(tmp_path.glob("[!.]*"))
 
 
+def test_a_zip_that_cannot_be_inflated_is_refused(server, tmp_path):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("photos/a", "a" * 999)
+    server.files["photos.zip"] = buffer.getvalue()[:38] + b"\xff" + buffer.getvalue()[39:]  # no such kind of block
+    with pytest.raises(UserError, match="not the right file"):
+        download.download([REMOTE._replace(md5="")], tmp_path)
+
+
 def test_an_interrupted_unpacking_does_not_look_whole(server, tmp_path, monkeypatch):
     def first_only(self, path, members):
         self.extract(members[0], path)

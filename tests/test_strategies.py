@@ -78,6 +78,11 @@ def test_annealing_runs_from_the_inverse_of_s_max_to_s_max_in_each_epoch():
     assert seen == [0.25, 2.125, 4] * 2
 
 
+def test_an_epoch_of_one_step_trains_with_the_masks_that_evaluation_uses():
+    model, _ = second_lesson(s_max=4, batch=9999)
+    assert model.strategy.s == 4
+
+
 def test_compensation_by_hand():
     factor = strategies.compensation(torch.tensor([0.0, 0.5, -30.0]), torch.tensor(2.0), 400)
     expected = [200, 200 * 2.5430806 / 2.1276260, 200 * (math.cosh(50) + 1) / (math.cosh(30) + 1)]
@@ -271,3 +276,16 @@ def test_task_guesser_learned_task_by_task_equals_one_fitted_on_all_data():
     )
     np.testing.assert_allclose(guesser.probabilities(torch.from_numpy(points)), (density / density.sum(0)).T, atol=1e-4)
     assert sum(x.numel() for x in guesser.sums.values()) == 3 + 3 * 6 + 6 * 6
+
+
+def test_a_step_equals_one_by_torchs_adam():
+    model, trainer = second_lesson(strategy="ft")
+    lesson, copies = trainer.lesson, [w.requires_grad_() for w in trainer.snapshot()]
+    optimizer, examples = torch.optim.Adam(copies, model.config.lr), lesson.sources[0].examples
+    for captions in np.arange(60).reshape(3, -1):
+        batch = examples.batch(captions)
+        optimizer.zero_grad()
+        word_loss(model.decoder.logits(dict(zip(lesson.weights, copies, strict=True)), batch), batch).backward()
+        optimizer.step()
+        trainer.step(*examples.pack(captions))
+    torch.testing.assert_close(trainer.parameters, copies, atol=1e-4, rtol=0)

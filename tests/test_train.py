@@ -235,6 +235,19 @@ def test_going_on_scores_old_tasks_that_are_at_hand_and_refuses_what_cannot_work
         assert message in capsys.readouterr().err.splitlines()[-1] and not (tmp_path / "refused").exists()
 
 
+def test_a_later_table_keeps_shared_photos_in_their_parts_and_takes_the_runs_encoder(tmp_path):
+    rows = toy_rows(["blocks"], 60)
+    old, new = rows[:200], [(image, caption, "later") for image, caption, _ in rows[100:]]
+    a, b, both = (write_table(tmp_path / f"{i}.csv", some) for i, some in enumerate([old, new, old + new]))
+    table, file = dict(dataset="table", encoder="pixels"), tmp_path / "a.npz"
+    assert ratt.main(["features", *as_flags(table | dict(data=a, out=file))]) == 0
+    assert ratt.main(as_flags(QUICK | dict(dataset="table", data=a, features=file, out=tmp_path / "a"))) == 0
+    assert ratt.main(as_flags(dict(from_=tmp_path / "a", data=b, out=tmp_path / "b", device="cpu"))) == 0
+    assert ratt.main(as_flags(QUICK | table | dict(data=both, out=tmp_path / "both"))) == 0
+    assert read(tmp_path / "b/captions/later/later.json") == read(tmp_path / "both/captions/later/later.json")
+    assert ratt.main(["ensemble", *[str(tmp_path / "b")] * 2, "--out", str(tmp_path / "ensemble")]) == 0
+
+
 def test_changed_data_is_not_taken_for_the_finished_run(tmp_path, capsys):
     assert table_run(tmp_path / "run", ["blocks"])
     assert table_run(tmp_path / "run", ["curves"]) is None
