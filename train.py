@@ -175,6 +175,8 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
         say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {mean_bleu:.3f}, {seconds:.1f} s")
         on_epoch(sum(len(source.examples) for source in lesson.sources[: len(tasks)]), seconds)
 
+    if config.select == "bleu" and state["best_merit"] < 1e-3:
+        say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
     trainer.restore(state["best"])
     trainer.publish()
     torch.manual_seed(seed_for(config.seed, "end", position))
