@@ -13,56 +13,55 @@ from text import Tokens
 
 
 class RATTPlus(RATT):
-    """RATT in which each later task also has its own biases and a low-rank change to each matrix."""
+    """RATT with allotted masks, where each later task has its own biases and low-rank changes to the matrices."""
+
+    IMAGE_RANK = 3  # times the others' rank: all that a task sees of a photo passes through this one matrix
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
-        own = super().new_own(earlier, weights, picks)
-        if self.config.first_share:
-            own = {"attention": self.allot(earlier)}
-        if not earlier:
+        own = {"attention": self.allotted(len(earlier))}
+        if not earlier:  # nothing is frozen yet
             return own
-        parts = self.config.own.split(",")
-        mine = {
+        adapted = {
             name: w.flatten(0, -2)
             for name, w in self.decoder.cut(weights, picks).items()
-            if ("bias" if w.shape[-1] == 1 else name.split("_")[0]) in parts
+            if self.part(name) in self.config.own.split(",") and name != "input_bias"  # the gates' other bias will do
         }
-        biases = {name: torch.zeros_like(w) for name, w in mine.items() if w.shape[1] == 1 and name != "input_bias"}
-        matrices = {name: w for name, w in mine.items() if w.shape[1] > 1}
+        new = {name: torch.zeros_like(w) for name, w in adapted.items() if self.part(name) == "bias"}
+        ranks = {name: self.IMAGE_RANK if name == "image" else 1 for name in adapted if name not in new}
         room = self.config.budget * sum(w.numel() for w in weights.values())
-        room -= sum(w.numel() for w in (own | biases).values())
-        times = {name: self.config.image_rank if name == "image" else 1 for name in matrices}
-        least = max(0, int(room // max(1, sum(times[n] * sum(w.shape) for n, w in matrices.items()))))
-        new = dict(biases)
-        for name, w in matrices.items():
-            rank = least * times[name]
-            new[f"{name}.up"] = w.new_zeros(len(w), rank)
-            new[f"{name}.down"] = (torch.randn(rank, w.shape[1]) / math.sqrt(w.shape[1])).to(w.device)
-        return own | {name: w.requires_grad_() for name, w in new.items()}
+        room -= sum(w.numel() for w in (own | new).values())
+        times = max(0, int(room // max(1, sum(rank * sum(adapted[name].shape) for name, rank in ranks.items()))))
+        for name, rank in ranks.items():
+            rows, columns = adapted[name].shape
+            new[f"{name}.up"] = torch.zeros(rows, rank * times)
+            new[f"{name}.down"] = torch.randn(rank * times, columns) / math.sqrt(columns)
+        return own | {name: w.to(self.hardware.device).requires_grad_() for name, w in new.items()}
 
-    def allot(self, earlier: list[Head]) -> Tensor:
-        taken = 1 - (1 - self.config.first_share) * (1 - self.config.later_share) ** len(earlier)
+    @staticmethod
+    def part(name: str) -> str:
+        """A weight's name in --own."""
+        return "bias" if name.endswith("_bias") else "image" if name.endswith("_tags") else name.split("_")[0]
+
+    def allotted(self, position: int) -> Tensor:
+        """In place of a learned A: a task has all the earlier tasks' units, and a share of the free ones."""
+        taken = 1 - (1 - self.config.first_share) * (1 - self.config.later_share) ** position
         places = [((torch.arange(s[-1]) + 0.5) / s[-1]).expand(s).flatten() for s in self.shapes.values()]
         return (taken - torch.cat(places)).sign().to(self.hardware.device)
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        if not self.config.first_share:
-            return super().loss(lesson, batch)
         w = cast(self.personalise(lesson.weights, lesson.head), self.hardware.dtype)
         return word_loss(self.decoder.logits(w, batch, training=True), batch)
 
-    def adapted(self, weights: Weights, head: Head) -> Weights:
-        own, changed = head.own, dict(weights)
+    def personalise(self, weights: Weights, head: Head) -> Weights:
+        """The changes go in before the masks, or they would read units that later tasks go on to train."""
+        changed = dict(weights)
         for name, w in weights.items():
-            if name in own:
-                changed[name] = w + own[name].view_as(w)
-            elif f"{name}.up" in own:
-                changed[name] = (
-                    w.flatten(0, -2)
-                    .addmm(own[f"{name}.up"], own[f"{name}.down"], alpha=self.config.own_scale)
-                    .view_as(w)
-                )
-        return changed
+            if name in head.own:
+                changed[name] = w + head.own[name].view_as(w)
+            elif f"{name}.up" in head.own:
+                up, down = head.own[f"{name}.up"], head.own[f"{name}.down"]
+                changed[name] = w.flatten(0, -2).addmm(up, down, alpha=self.config.own_scale).view_as(w)
+        return super().personalise(changed, head)
 
 
 class Replay(Strategy):

@@ -9,6 +9,7 @@ from files import UserError, cache_folder, digest, file_name
 
 DECODERS = ("lstm", "lstm-t", "lstm-rt", "lstm-rt2", "scn-rnn", "scn-lstm", "scn-lstm-t")
 MASK_LAYERS = ("lstm", "lstm+classifier", "lstm+embedding", "all")
+OWN_PARTS = ("image", "embed", "input", "recurrent", "classifier", "bias")
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
 SPLITS = {  # the splits that each dataset allows, its default first
     "toy": ("disjoint", "incremental", "karpathy"),
@@ -38,11 +39,10 @@ class Config:
     memory: int = setting(200, "replay: images stored per task", least=1)
     rehearsals: int = setting(1, "replay: passes over the stored images per epoch", least=1)
     budget: float = setting(0.05, "ratt+: a task's own parameters, as a share of the shared ones")
-    own: str = setting("image,embed,input,recurrent,classifier,bias", "ratt+: what a task adapts")
-    first_share: float = setting(0.6, "ratt+: share of the units for the first task", most=1)
-    later_share: float = setting(0.3, "ratt+: share of the free units for each later task", most=1)
-    image_rank: int = setting(1, "x")
-    own_scale: float = setting(1.0, "ratt+: scale")
+    own: str = setting(",".join(OWN_PARTS), f"ratt+: what a task adapts, of {','.join(OWN_PARTS)}")
+    first_share: float = setting(0.9, "ratt+: share of the units for the first task", least=0.1, most=1)
+    later_share: float = setting(0.25, "ratt+: share of the free units for each later task", most=1)
+    own_scale: float = setting(2.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
     dataset: str = setting("toy", "the kind of data", *SPLITS)
     data: str = setting("", "the dataset's folder, or the CSV file of a table")
@@ -89,6 +89,9 @@ class Config:
                 span = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
                 raise UserError(f"{flag(spec.name)} {value}: give a number {span}")
 
+        if unknown := set(self.own.split(",")) - {*OWN_PARTS, ""}:
+            raise UserError(f"--own {min(unknown)}: choose from {', '.join(OWN_PARTS)}")
+
     def saved(self) -> dict[str, Any]:
         return {name.rstrip("_"): value for name, value in asdict(self).items()}
 
@@ -120,12 +123,12 @@ STRATEGY_SETTINGS = {  # what only some strategies read
     "ewc": ("lambda_", "fisher_captions"),
     "lwf": ("lambda_", "temperature"),
     "ratt": ("lambda_", "masks", "s_max", "mask_layers"),
-    "ratt+": ("lambda_", "budget", "own", "first_share", "later_share", "image_rank", "own_scale"),
+    "ratt+": ("budget", "own", "first_share", "later_share", "own_scale"),
     "replay": ("memory", "rehearsals"),
 }
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
-    *("strategy", "masks", "s_max", "mask_layers", "own", "own_scale"),
+    *("strategy", "masks", "s_max", "mask_layers", "own_scale"),
     *("decoder", "embedding", "hidden", "factors"),
 )
 
@@ -147,8 +150,8 @@ PAPER_FLICKR30K = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)
 # the rest were chosen on validation data (docs/results.md).
 LAMBDAS = {
     "paper": {"ewc": (10.0, 10.0), "lwf": (1.0, 2.0), "ratt": (5000.0, 5.0)},
-    "small": {"ewc": (10.0, 10.0), "lwf": (1.0, 1.0), "ratt": (0.5, 0.5), "ratt+": (0.5, 0.5)},
-    "toy": {"ewc": (1.0, 1.0), "lwf": (1.0, 1.0), "ratt": (0.5, 0.5)},
+    "small": {"ewc": (10.0, 10.0), "lwf": (1.0, 1.0), "ratt": (0.5, 0.5)},
+    "toy": {"ewc": (100.0, 100.0), "lwf": (0.3, 0.3), "ratt": (0.5, 0.5)},
 }
 LAMBDAS["scn"] = LAMBDAS["small"]
 

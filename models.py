@@ -228,14 +228,13 @@ class SCN(Decoder):
             self.roles["image"] = Role("h", "feature", gated=True)  # C
 
     def first_range(self, name: str, widths: Mapping[str, int]) -> tuple[float, float]:
-        import os
-
-        lo, hi, gain = map(float, os.environ.get("SCN_INIT", "0,0.4,1").split(","))
+        """A product of three matrices learns slowly unless W_b s starts near 1 and W_c keeps its input's scale."""
         inputs = self.roles[name].inputs
         if inputs == "tag":
-            return lo, hi
+            return 0, 0.4  # an image's tags sum to about 5
         if name.endswith("_c"):
-            return -gain * (3 / widths[inputs]) ** 0.5, gain * (3 / widths[inputs]) ** 0.5
+            bound = (3 / widths[inputs]) ** 0.5
+            return -bound, bound
         return super().first_range(name, widths)
 
     def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:

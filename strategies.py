@@ -299,7 +299,7 @@ class RATT(Strategy):
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()
-        w = cast(self.decoder.fold(self.adapted(lesson.weights, lesson.head), self.by_kind(masks)), self.hardware.dtype)
+        w = cast(self.decoder.fold(lesson.weights, self.by_kind(masks)), self.hardware.dtype)
         return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5
 
     @torch.no_grad()
@@ -311,8 +311,5 @@ class RATT(Strategy):
         if attention.grad is not None:
             attention.grad *= compensation(attention, self.s, self.config.s_max)
 
-    def adapted(self, weights: Weights, head: Head) -> Weights:
-        return weights
-
     def personalise(self, weights: Weights, head: Head) -> Weights:
-        return self.decoder.fold(self.adapted(weights, head), self.units(head))
+        return self.decoder.fold(weights, self.units(head))

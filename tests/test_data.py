@@ -338,7 +338,7 @@ def test_presets_and_flags():
     ["--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .",
      "--nope", "--dataset coco --data nowhere", "--dataset coco", "--encoder a --features b",
      "--features nowhere.npz --dataset toy",
-     "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json"],
+     "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json", "--own imag"],
 )  # fmt: skip
 def test_bad_input_gives_one_line_and_leaves_nothing(flags, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
