@@ -83,7 +83,7 @@ class Replayed:
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
     def __call__(self, shape: Hashable, data: Tensor) -> Tensor:
-        if not data.is_cuda:
+        if not data.is_cuda or os.environ.get("RATT_NO_GRAPHS"):
             return self.work(shape, data)
         if shape not in self.graphs:
             main, side = torch.cuda.current_stream(), side_stream(data.device)

@@ -45,13 +45,11 @@ def trained(tmp_path_factory):
     return folder
 
 
-def usable(device, precision):
-    if device == "cuda" and not torch.cuda.is_available():
-        return False
-    return precision == "fp32" or hardware.has_bf16(torch.device(device))
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
-@pytest.fixture(params=[(d, p) for d in ("cpu", "cuda") for p in ("fp32", "bf16") if usable(d, p)], ids="-".join)
-def machine(request):
-    """The flags of each device and precision that this computer has."""
+@pytest.fixture(params=[(device, precision) for device in DEVICES for precision in ("fp32", "bf16")], ids="-".join)
+def machine(request, monkeypatch):
+    """The flags of each device here, in each precision. For these tests, emulated bf16 will do."""
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     return dict(zip(("device", "precision"), request.param, strict=True))

@@ -1,6 +1,7 @@
 """The fast decoders against the equations, and the searches against exhaustive ones."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 import tagger
 from batches import Examples
 from config import DECODERS, configure
+from files import UserError
 from hardware import Hardware, choose
 from models import cast, make_decoder, word_loss
 from search import Beams, Member, beam_search, search
@@ -94,6 +96,29 @@ def test_an_epoch_has_every_caption_once_and_a_cpu_batch_has_no_padding():
     assert sorted(np.concatenate(batches)) == list(range(24))
     targets = torch.cat([examples.batch(captions).targets for captions in batches])
     assert len(targets) == 4 * (17 + 6) and PAD not in targets
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_the_fixed_shapes_of_a_gpu_change_neither_loss_nor_gradients(kind, monkeypatch):
+    decoder, weights, features, tags = small(kind)
+    leaves = [w.requires_grad_() for w in weights.values()]
+    examples = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU)
+    exact = examples.batch(np.array([0, 1, 3]))
+    gpu = SimpleNamespace(device=torch.device("cuda"), dtype=torch.float64, put=torch.from_numpy)
+    monkeypatch.setattr(examples, "hardware", gpu)
+    padded = examples.batch(np.array([0, 1, 3]))
+    assert (exact.sizes, padded.sizes) == ((3, 3, 2, 1, 1), (3,) * 6)
+    losses = [word_loss(decoder.logits(weights, batch), batch) for batch in (exact, padded)]
+    torch.testing.assert_close(*((loss, torch.autograd.grad(loss, leaves)) for loss in losses))
+
+
+def test_bf16_is_used_only_where_there_are_instructions_for_it(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    assert (choose("cpu").dtype, choose("cpu", "fp32").dtype) == (torch.bfloat16, torch.float32)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    assert choose("cpu").dtype == torch.float32
+    with pytest.raises(UserError, match="no instructions"):
+        choose("cpu", "bf16")
 
 
 def log_probability(members, image, words):
