@@ -146,14 +146,13 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 PAPER_FLICKR30K = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)
 
-# λ on (COCO and all other data, Flickr30k). The paper's values for lwf and ratt are the authors';
-# the rest were chosen on validation data (docs/results.md).
+# λ was chosen on validation data at `small` and `toy` (docs/results.md). For `paper` the authors' values hold,
+# except EWC's, which belongs to another estimate of the Fisher information.
 LAMBDAS = {
-    "paper": {"ewc": (10.0, 10.0), "lwf": (1.0, 2.0), "ratt": (5000.0, 5.0)},
-    "small": {"ewc": (10.0, 10.0), "lwf": (1.0, 1.0), "ratt": (0.5, 0.5)},
-    "toy": {"ewc": (100.0, 100.0), "lwf": (0.3, 0.3), "ratt": (0.5, 0.5)},
+    "small": {"ewc": 100.0, "lwf": 0.3, "ratt": 2.0},
+    "toy": {"ewc": 100.0, "lwf": 0.3, "ratt": 0.5},
 }
-LAMBDAS["scn"] = LAMBDAS["small"]
+AUTHORS_LAMBDAS = {"coco": {"lwf": 1.0, "ratt": 5000.0}, "flickr30k": {"lwf": 2.0, "ratt": 5.0}}
 
 
 def flag(name: str) -> str:
@@ -177,7 +176,10 @@ def preset_values(preset: str, dataset: str, strategy: str) -> dict[str, Any]:
     values |= PAPER_FLICKR30K if flickr and preset == "paper" else PRESETS[preset]
     if dataset == "msvd":
         values["tags"] = 300
-    values["lambda_"] = LAMBDAS[preset].get(strategy, (1.0, 1.0))[flickr]
+    lambdas = LAMBDAS.get(preset, LAMBDAS["small"])
+    if preset == "paper":
+        lambdas = lambdas | AUTHORS_LAMBDAS.get(dataset, {})
+    values["lambda_"] = lambdas.get(strategy, 1.0)
     return values
 
 
