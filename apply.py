@@ -31,7 +31,7 @@ def load_models(run: str | Path, hardware: Hardware) -> list[Captioner]:
     """A run's model, or an ensemble's members."""
     folder = RunFolder(run)
     if not folder.has("checkpoint.pt"):
-        raise UserError(f"{folder.path} has no checkpoint.pt; name a run folder with a finished task")
+        raise UserError(f"{folder.path} has no checkpoint.pt; name first a run folder with a finished task")
     saved = folder.load("checkpoint.pt", hardware.device)
     return [Captioner.from_saved(model, hardware) for model in (saved["model"], *saved["others"])]
 

@@ -88,13 +88,14 @@ class Run:
 
 
 def mean(values: np.ndarray) -> np.ndarray:
-    """Over the last axis, of the values that are there."""
+    """Over the last axis, of the values that are there: forgetting has none for the last task."""
     count = np.isfinite(values).sum(-1)
     return np.nansum(values, -1) / np.where(count, count, np.nan)
 
 
-def with_mean(values: np.ndarray) -> np.ndarray:
-    return np.concatenate([values, mean(values)[..., None]], -1)
+def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = None) -> np.ndarray:
+    """Append the mean over the tasks. If one was not scored there is none, since it would compare with nothing."""
+    return np.concatenate([values, np.asarray(average(values) if average else values.mean(-1))[..., None]], -1)
 
 
 def number(value: float, digits: int = 3) -> str:
@@ -166,7 +167,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         varied -= {"seed", "device", *PATHS, *unread_settings(config.strategy)}
         varied -= {"first_epochs"} if "epochs" in varied else set()
         details = [f"{flag(setting)[2:]} {shown(getattr(config, setting))}" for setting in sorted(varied)]
-        details += ["added later"] * bool(config.from_) + ["ensemble"] * (group.first.results["members"] > 1)
+        details += ["with tasks added later"] * bool(config.from_) + ["ensemble"] * (group.first.results["members"] > 1)
         group.label = ", ".join([name, *details])
     return list(groups.values())
 
@@ -181,7 +182,7 @@ def check_comparable(runs: Sequence[Run]) -> None:
         if run.tasks != first.tasks:
             raise UserError(
                 f"cannot compare runs on different tasks: {first.folder.path} has {first.tasks}, "
-                f"{run.folder.path} has {run.tasks}"
+                f"{run.folder.path} has {run.tasks}; report on each alone"
             )
         for task in run.tasks:
             if run.data["tasks"][task]["fingerprint"] != first.data["tasks"][task]["fingerprint"]:
@@ -194,10 +195,10 @@ def check_comparable(runs: Sequence[Run]) -> None:
 def overview(groups: Sequence[Group]) -> Table:
     """One row a method: means over the tasks."""
     measures: dict[str, Callable[[Run], Any]] = {
-        "BLEU-4 right after": lambda run: mean(run.fresh("Bleu_4")),
-        "BLEU-4 at the end": lambda run: mean(run.final("Bleu_4")),
-        "CIDEr right after": lambda run: mean(run.fresh("CIDEr")),
-        "CIDEr at the end": lambda run: mean(run.final("CIDEr")),
+        "BLEU-4 right after": lambda run: np.mean(run.fresh("Bleu_4")),
+        "BLEU-4 at the end": lambda run: np.mean(run.final("Bleu_4")),
+        "CIDEr right after": lambda run: np.mean(run.fresh("CIDEr")),
+        "CIDEr at the end": lambda run: np.mean(run.final("CIDEr")),
     }
     rows = [
         [group.label, str(len(group.runs))]
@@ -206,23 +207,28 @@ def overview(groups: Sequence[Group]) -> Table:
         for group in groups
     ]
     note = "Test scores right after each task was learned and after the last. ± is the standard deviation over seeds."
+    note += " A dash: some task's data was not at hand." * any("–" in row[2:-1] for row in rows)
     return Table("table_overview", "Mean over the tasks", ["method", "seeds", *measures, "forgetting %"], rows, note)
 
 
-def run_summary(run: Run) -> str:
-    """What a run prints when it ends."""
+def task_by_task(run: Run, name: str = "", title: str = "") -> Table:
     rows = [
         [f"after {after}", *map(number, with_mean(scores))]
         for after, scores in zip(run.results["after"], run.matrix("Bleu_4"), strict=True)
     ]
     if len(rows) > 1:
-        rows.append(["forgetting %", *(number(value, 1) for value in with_mean(run.forgetting()))])
+        rows.append(["forgetting %", *(number(value, 1) for value in with_mean(run.forgetting(), mean))])
     rows.append(["final CIDEr", *map(number, with_mean(run.final("CIDEr")))])
     if len(run.tasks) > 1:
-        rows.append(["  with the task guessed", *map(number, with_mean(run.final("CIDEr", "test_auto")))])
+        rows.append(["final CIDEr, task guessed", *map(number, with_mean(run.final("CIDEr", "test_auto")))])
         right = 100 * np.array(run.results["guessed_right"][-1], float)
-        rows.append(["  guessed right %", *(number(value, 1) for value in with_mean(right))])
-    lines = [Table("", "", ["test BLEU-4", *run.tasks, "mean"], rows).text()]
+        rows.append(["guessed right %", *(number(value, 1) for value in with_mean(right))])
+    return Table(name, title, ["test BLEU-4", *run.tasks, "mean"], rows)
+
+
+def run_summary(run: Run) -> str:
+    """What a run prints when it ends."""
+    lines = [task_by_task(run).text()]
     for task, parts in run.results["tagger"].items():
         lines.append(
             f"tagger of {task}, on validation data: " + ", ".join(f"{k} {v:.3f}" for k, v in parts["val"].items())

@@ -45,7 +45,7 @@ class Config:
     own_scale: float = setting(2.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
     dataset: str = setting("toy", "the kind of data", *SPLITS)
-    data: str = setting("", "the dataset's folder, or the CSV file of a table")
+    data: str = setting("", "the dataset's folder, or a CSV file with the columns image, caption, task")
     encoder: str = setting("", "a ResNet on the Hugging Face hub, a .safetensors file, or 'pixels'")
     video_encoder: str = setting("r3d_18", "msvd: a torchvision video network, or its weights file")
     features: str = setting("", "ready features: an .npz file, or a folder of .npy files")

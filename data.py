@@ -385,7 +385,10 @@ def table_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
         if set(COLUMNS) <= set(header):
             break
     else:
-        raise UserError(f"{path}: found no header row with the columns image, caption and task")
+        raise UserError(
+            f"{path}: found no header row with the columns image, caption and task; name them so "
+            f"(the file begins {''.join(lines[:1]).strip()[:60]!r})"
+        )
     for name in (*COLUMNS, "split"):
         if header.count(name) > 1:
             raise UserError(f"{path}, line {start + 1}: the column {name} stands twice")

@@ -10,7 +10,7 @@ import figures
 import report_beyond
 import report_ratt
 import report_scn
-from compare import Group, Run, check_comparable, group_runs, mean, overview, shown
+from compare import Group, Run, check_comparable, group_runs, overview, shown, task_by_task
 from config import PAPER_ENCODER, PATHS, STRATEGY_SETTINGS, configure, differences, flag
 from files import UserError, say
 from page import Item, Table, write_page
@@ -33,6 +33,8 @@ NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missi
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
+    if runs[0].config.dataset == "table":
+        return "scores"
     if len(runs[0].tasks) == 1:
         return "scn"
     return "beyond" if any(run.config.strategy in ("ratt+", "replay") for run in runs) else "paper"
@@ -62,9 +64,16 @@ def departures(run: Run, kind: str) -> list[str]:
     return found + [f"{flag(name)} {shown(getattr(config, name))}" for name in sorted(changed)]
 
 
+def scores(groups: Sequence[Group]) -> list[Item]:
+    """For experiments that are neither paper's."""
+    each = [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
+    study = report_ratt.Study(groups)
+    return [overview(groups), *each, *report_ratt.task_tables(study.run), *report_ratt.caption_examples(study)]
+
+
 def validation_table(groups: Sequence[Group]) -> Table:
     rows = [
-        [g.label, *g.cells(lambda run: [mean(run.final(key, "val")) for key in ("Bleu_4", "CIDEr")])] for g in groups
+        [g.label, *g.cells(lambda run: [run.final(key, "val").mean() for key in ("Bleu_4", "CIDEr")])] for g in groups
     ]
     note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
     return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note)
@@ -112,11 +121,13 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
         raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
     reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
     label = f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
+    if (kind, first.config.dataset) == ("scores", "table"):  # nobody would take it for one
+        label = ""
     say(f"writing the report to {out}")
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
         makers = {"paper": report_ratt.items, "scn": report_scn.items, "beyond": report_beyond.items}
-        items = makers[kind](groups) if kind in makers else [overview(groups)]
+        items = makers.get(kind, scores)(groups)
         items += [validation_table(groups), *provenance(groups)]
         page = write_page(out, f"{TITLES[kind]} on {DATASETS[first.config.dataset]}", label, items)
     headlines = [

@@ -182,14 +182,21 @@ def main_tables(study: Study) -> list[Item]:
         for label, group in study.main.items():
             lost = key == "forgetting"
             rows.append(
-                [label, *(group.cells(lambda run: with_mean(run.forgetting()), 1) if lost else group.score_cells(key))]
+                [
+                    label,
+                    *(
+                        group.cells(lambda run: with_mean(run.forgetting(), mean), 1)
+                        if lost
+                        else group.score_cells(key)
+                    ),
+                ]
             )
             if key in study.published and study.methods.get(group.config.strategy) is group:
                 theirs = np.array(study.published[key])[:, METHODS.index(group.config.strategy)]
                 rows.append(
                     [
                         f"{NAMES[group.config.strategy]}, published",
-                        *(number(v, 1 if lost else 3) for v in with_mean(theirs)),
+                        *(number(v, 1 if lost else 3) for v in with_mean(theirs, mean)),
                     ]
                 )
         note = f"{notes.get(key, '')} {SPREAD}".strip()

@@ -67,7 +67,9 @@ class RunFolder:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
         for name in ("data", "from_"):
             if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
-                raise UserError(f"{self.path} lies inside {flag(name)}, which is never written to; give another --out")
+                raise UserError(
+                    f"{self.path} is, or lies inside, {flag(name)}, which is never written to; give another --out"
+                )
         names = {file.name for file in self.path.glob("*")}
         if "run.json" not in names:
             if names - {"lock", "run.json.partial"}:

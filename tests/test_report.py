@@ -183,7 +183,7 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
         dataset="table", data=write_table(tmp_path / "t.csv", rows), encoder="pixels", out=tmp_path / "run"
     )
     assert ratt.main(as_flags(flags)) == 0
-    assert ratt.main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
+    assert ratt.main(["report", str(tmp_path / "run"), "--kind", "paper", "--out", str(tmp_path / "report")]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "run", "report"}
     assert len(list(tmp_path.glob("run/captions/*/*.json"))) == 9
     page = (tmp_path / "report/index.html").read_text("utf-8")

@@ -185,7 +185,7 @@ def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(UserError, match="not a run folder"):
         train.run(configure(**QUICK), tmp_path)
-    with pytest.raises(UserError, match="inside --data"):
+    with pytest.raises(UserError, match="inside, --data"):
         train.run(configure(dataset="coco", data=tmp_path), tmp_path / "run")
 
 
@@ -215,6 +215,8 @@ def test_a_task_added_later_is_learned_as_in_one_run(flags, tmp_path):
         photos = [toy.folder() / "test2014"]
         assert apply.caption(later, photos, task="blocks") == apply.caption(first, photos, task="blocks")
         assert ratt.main(["report", str(later), str(whole), "--out", str(tmp_path / "report")]) == 0
+        partial, complete = compare.overview(compare.group_runs([compare.Run(later), compare.Run(whole)])).rows
+        assert partial[2:4] == [complete[2], "–"]  # a mean over one task would look like forgetting
 
 
 def test_going_on_scores_old_tasks_that_are_at_hand_and_refuses_what_cannot_work(tmp_path, capsys):
