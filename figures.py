@@ -143,6 +143,14 @@ def examples(rows: Sequence[Example]) -> Figure:
     """A photo, or its id where the photo is not at hand, with columns of captions beside it."""
     line, photo_side, width = 0.165, 1.7, 11.0  # inches
     column_width = (width - photo_side - 0.2) / len(rows[0].columns)
+
+    def fitted(label: str, text: str) -> list[tuple[str, str]]:
+        """A label that would leave its text too little room gets lines of its own."""
+        if 0.075 * len(label) < 0.4 * column_width:
+            return [(label, text)]
+        return [(piece, "") for piece in textwrap.wrap(label, int(column_width / 0.075))] + [("", text)] * bool(text)
+
+    rows = [row._replace(columns=[[f for pair in c for f in fitted(*pair)] for c in row.columns]) for row in rows]
     label_letters = max(len(label) for row in rows for column in row.columns for label, text in column if text)
     indent = 0.075 * label_letters + 0.12 * bool(label_letters)
 

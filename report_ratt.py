@@ -277,9 +277,8 @@ def caption_examples(study: Study) -> list[Item]:
         columns = [[("References", ""), *(("", caption) for caption in image["captions"][:5])]]
         for after in afters:
             written = {label: run.captions(task, after) for label, run in shown.items()}
-            columns.append(
-                [(f"After {after}", ""), *((label, c[place] or "(empty)") for label, c in written.items() if c)]
-            )
+            lines = [(label, (c[place] or "(empty)") if c else "(not at hand)") for label, c in written.items()]
+            columns.append([(f"After {after}", ""), *lines])
         return figures.Example(image["id"], image["photo"], columns)
 
     items: list[Item] = []
