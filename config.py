@@ -149,7 +149,7 @@ PAPER_FLICKR30K = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)
 # λ was chosen on validation data at `small` and `toy` (docs/results.md). For `paper` the authors' values hold,
 # except EWC's, which belongs to another estimate of the Fisher information.
 LAMBDAS = {
-    "small": {"ewc": 100.0, "lwf": 0.3, "ratt": 2.0},
+    "small": {"ewc": 30.0, "lwf": 1.0, "ratt": 2.0},
     "toy": {"ewc": 100.0, "lwf": 0.3, "ratt": 0.5},
 }
 AUTHORS_LAMBDAS = {"coco": {"lwf": 1.0, "ratt": 5000.0}, "flickr30k": {"lwf": 2.0, "ratt": 5.0}}
