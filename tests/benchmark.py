@@ -130,7 +130,8 @@ def time_training(hardware, rounds):
     tokens, captions = int(examples.steps.sum()), len(examples)
     gates, classify = (tokens + captions) * 2048 * 256 + tokens * 2048 * 512, tokens * 512
     work = 6 * (gates + classify * TASK_WORDS) + 4 * captions * WIDTH * 256
-    if hardware == (torch.device("cpu"), torch.float32):  # count only what is done: a batch's words are read once each
+    needed = work
+    if hardware == (torch.device("cpu"), torch.float32):  # a batch's repeated words are read once each
         batches = map(examples.batch, examples.shuffled(128, np.random.default_rng(0)))
         repeats = tokens - sum(len(batch.inputs.unique()) for batch in batches)
         gates, work = gates - repeats * 2048 * 256, work - 6 * repeats * 2048 * 256
@@ -139,10 +140,9 @@ def time_training(hardware, rounds):
     rate, ft = 5 * 2 * side**3 / seconds["matmul"], seconds["ft"]
     print(f"plain loop   {seconds['plain'] / steps * 1e3:8.2f} ms a step")
     print(f"ft           {ft / steps * 1e3:8.2f} ms a step, {seconds['plain'] / ft:.2f}× the plain loop's speed")
-    print(
-        f"             {work / steps / 1e9:.1f} GFLOP a step: "
-        f"{work / ft / rate:.0%} of the matmul rate, {rate / 1e9:.0f} GFLOP/s"
-    )
+    print(f"matmul rate  {rate / 1e9:8.0f} GFLOP/s")
+    for kind, flops in (("in the equations", needed), ("done", work)):
+        print(f"             {flops / steps / 1e9:8.1f} GFLOP a step {kind}: {flops / ft / rate:.0%} of that rate")
     for name in names[1:]:
         print(
             f"{name:12} {seconds[name] / ft:8.2f}× the time of ft"
@@ -216,18 +216,20 @@ def time_features(hardware, rounds):
     from torchvision.models import resnet152
 
     on_gpu = hardware.device.type == "cuda"
-    count, batch = (4096, 64) if on_gpu else (32, 8)
+    count, batch = (4096, 64) if on_gpu else (24, 8)
     encoder = features.ResNet("", hardware.device)
     encoder.network = resnet152().eval().to(hardware.device, memory_format=torch.channels_last)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        path = str(Path(folder, "photo.jpg"))
+        paths = [str(Path(folder, f"{i}.jpg")) for i in range(count)]
         noise = np.random.default_rng(0).integers(0, 256, (160, 213, 3), np.uint8)
-        PIL.fromarray(noise).resize((640, 480)).save(path, quality=90)
-        ready = [encoder.read(path)] * batch
+        PIL.fromarray(noise).resize((640, 480)).save(paths[0], quality=90)
+        for path in paths[1:]:
+            os.link(paths[0], path)
+        ready = [encoder.read(paths[0])] * batch
         jobs = {
-            "decode": lambda: [future.result() for future in features.read_ahead(encoder, [path] * count)],
+            "decode": lambda: [future.result() for future in features.read_ahead(encoder, paths)],
             "encode": lambda: [encoder.encode(ready).cpu() for _ in range(count // batch)],
-            "both": lambda: list(features.encode_all(encoder, [path] * count, {})),
+            "both": lambda: list(features.encode_all(encoder, paths, {})),
         }
         rates = {name: count / seconds for name, seconds in race(jobs, rounds).items()}
     print(

@@ -3,7 +3,7 @@
     python tests/full_size.py DIR [--scale 0.1] [--train] [flags for the run]
 
 Start-up is the time until the first training step has ended, as a whole process. The memory is the peak
-after one short epoch of each task, with all of its scoring and saving; --train runs the whole schedule.
+after three steps on each task, with all of its scoring and saving; --train runs the whole schedule.
 """
 
 import argparse
@@ -78,7 +78,7 @@ def child(mode, flags):
         train.Trainer.step = lambda *args: (step(*args).item(), os._exit(0))
     if mode == "short":
         Examples.shuffled = lambda *args: shuffled(*args)[:3]
-        flags += ["--epochs", "1"]
+        flags += ["--epochs", "1", "--max-words", "2"]
     status = ratt.main(flags)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"peak memory {peak / 1e9:.2f} GB")
@@ -113,7 +113,7 @@ if __name__ == "__main__":
                 text=True,
                 check=True,
             )
-            print(f"{name}: {time.perf_counter() - began:.1f} s", *done.stdout.splitlines()[-1:], sep=", ")
+            print(f"{name}: {time.perf_counter() - began:.1f} s", *done.stdout.splitlines()[-1:], sep=", ", flush=True)
         if args.train:
             results = json.loads((out / "results.json").read_text())
             print(
