@@ -117,7 +117,7 @@ class Picture:
             self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
         for kind in ("pdf", "png"):
             buffer = io.BytesIO()
-            self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight")
+            self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight", pad_inches=0.2)
             write_whole(out / f"{self.name}.{kind}", buffer.getbuffer())
         source = "data:image/png;base64," + base64.b64encode(buffer.getbuffer()).decode()
         return f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
