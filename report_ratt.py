@@ -300,17 +300,9 @@ def caption_examples(study: Study) -> list[Item]:
         )
     if {"FT", "RATT"} <= shown.keys() and (ft := shown["FT"].per_image[-1]) and (ratt := shown["RATT"].per_image[-1]):
         gap = ft[1] - ratt[1]
-        if rows := [
-            example(last, int(place), [last]) for place in np.argsort(-gap, kind="stable")[:3] if gap[place] > 0
-        ]:
-            items.append(
-                Picture(
-                    "fig12_ft_beats_ratt",
-                    "Figure 12. Where fine-tuning beats RATT most",
-                    figures.examples(rows),
-                    "The last task's test images with the largest gap in CIDEr.",
-                )
-            )
+        worst = figures.examples([example(last, int(place), [last]) for place in np.argsort(-gap, kind="stable")[:3]])
+        note = f"The last task's test images with the largest gap in CIDEr. FT wins on {(gap > 0).sum()} of {len(gap)}."
+        items.append(Picture("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT most", worst, note))
     return items
 
 
