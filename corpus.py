@@ -46,10 +46,12 @@ class TaskData:
     def __init__(self, task: Task, found: features.Features, min_count: int, device: torch.device) -> None:
         self.name, self.fingerprint = task.name, task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
-        self.feature_checksum: object = [zlib.crc32(matrix.data) for matrix in matrices]
+        self.feature_checksum: object
         if found.weights:  # encoded again on another device, the same photos would differ in their last bits
             sizes = [os.path.getsize(image.path) for part in PARTS for image in task.parts[part]]
             self.feature_checksum = digest(found.weights, sizes)
+        else:
+            self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
         self.train, self.val, self.test = (
             Part(task.parts[part], torch.from_numpy(matrix).to(device))
             for part, matrix in zip(PARTS, matrices, strict=True)
