@@ -25,6 +25,7 @@ class Part:
 
     images: list[Image]
     features: Tensor
+    rewritten: References | None = None  # the references in the task's vocabulary, once they have been scored
 
     @property
     def captions(self) -> list[Sequence[str]]:
@@ -56,9 +57,8 @@ class TaskData:
             Part(task.parts[part], torch.from_numpy(matrix).to(device))
             for part, matrix in zip(PARTS, matrices, strict=True)
         )
-        self.train.tokens = task.tokens
+        self.train.tokens = task.tokens  # the annotation cache has them ready
         self.min_count = min_count
-        self.rewritten: dict[int, References] = {}
 
     @cached_property
     def vocabulary(self) -> list[str]:
@@ -73,12 +73,12 @@ class TaskData:
 
     def scores(self, part: Part, captions: Sequence[str]) -> dict[str, float]:
         """The usual scores, and BLEU-4 as the RATT authors computed it: punctuation kept, rare words unknown."""
-        if id(part) not in self.rewritten:
+        if part.rewritten is None:
             known = {word: word for word in self.vocabulary}
-            self.rewritten[id(part)] = References(
+            part.rewritten = References(
                 [[[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c)] for c in group] for group in part.captions]
             )
-        paper = bleu(self.rewritten[id(part)].bleu_counts([caption.split() for caption in captions]))[3]
+        paper = bleu(part.rewritten.bleu_counts([caption.split() for caption in captions]))[3]
         return part.references.scores([words(caption) for caption in captions]) | {"Bleu_4_paper": float(paper)}
 
     def summary(self) -> dict[str, Any]:
@@ -124,4 +124,5 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        return [getattr(config, name) for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")]
+        key = [getattr(config, name) for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")]
+        return key + [config.from_] * (config.dataset == "table")  # whose photos keep the earlier run's parts

@@ -16,6 +16,7 @@ from helpers import QUICK, ROOT, as_flags, command, contents, outcome, read, toy
 import apply
 import compare
 import evaluate
+import grid
 import ratt
 import strategies
 import tagger
@@ -250,6 +251,21 @@ def test_a_later_table_keeps_shared_photos_in_their_parts_and_takes_the_runs_enc
     assert ratt.main(as_flags(QUICK | table | dict(data=both, out=tmp_path / "both"))) == 0
     assert read(tmp_path / "b/captions/later/later.json") == read(tmp_path / "both/captions/later/later.json")
     assert ratt.main(["ensemble", *[str(tmp_path / "b")] * 2, "--out", str(tmp_path / "ensemble")]) == 0
+
+
+def test_runs_of_one_grid_that_go_on_from_different_runs_each_keep_their_own_parts(tmp_path):
+    rows = toy_rows(["blocks"], 60)
+    table = dict(dataset="table", encoder="pixels")
+    earlier = [tmp_path / "a", tmp_path / "b"]
+    for seed, (folder, some) in enumerate(zip(earlier, (rows[:200], rows[100:]), strict=True)):
+        train.run(configure(**QUICK | table, data=write_table(folder.with_suffix(".csv"), some), seed=seed), folder)
+    later = write_table(tmp_path / "later.csv", [(image, caption, "later") for image, caption, _ in rows])
+    configs = [ratt.make_config(dict(from_=folder, data=later, device="cpu")) for folder in earlier]
+    with pytest.raises(UserError, match="cannot compare"):
+        grid.run_all(configs, [], "scores", tmp_path / "runs")
+    for folder, config in zip(earlier, configs, strict=True):
+        before, after = (read(run / "data.json")["drawn"] for run in (folder, tmp_path / "runs" / config.name()))
+        assert before.items() <= after.items()
 
 
 def test_changed_data_is_not_taken_for_the_finished_run(tmp_path, capsys):
