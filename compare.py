@@ -46,8 +46,7 @@ class Run:
 
     def forgetting(self) -> np.ndarray:
         """In percent, per task. Undefined for the last task, for joint training, and for a score of 0."""
-        fresh = self.fresh("Bleu_4")
-        lost = 100 * (1 - self.final("Bleu_4") / np.where(fresh > 0, fresh, np.nan))
+        lost = 100 - percent(self.final("Bleu_4"), self.fresh("Bleu_4"))
         lost[len(self.results["after"]) - 1 :] = np.nan
         return lost
 
@@ -91,6 +90,11 @@ def mean(values: np.ndarray) -> np.ndarray:
     """Over the last axis, of the values that are there: forgetting has none for the last task."""
     count = np.isfinite(values).sum(-1)
     return np.nansum(values, -1) / np.where(count, count, np.nan)
+
+
+def percent(score: np.ndarray | float, of: np.ndarray | float) -> np.ndarray:
+    """Undefined where `of` is printed as 0. BLEU is smoothed, so with no match it is tiny but never 0."""
+    return 100 * (score / np.where(of >= 0.0005, of, np.nan))
 
 
 def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = None) -> np.ndarray:

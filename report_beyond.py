@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 import figures
-from compare import Group, Run, overview, with_mean
+from compare import Group, Run, overview, percent, with_mean
 from page import Item, Picture, Table
 from report_ratt import units_taken
 
@@ -19,7 +19,7 @@ def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
         yardstick = with_mean(np.mean([run.fresh(key) for run in ft.runs], 0))
 
         def relative(run: Run, key: str = key, yardstick: np.ndarray = yardstick) -> np.ndarray:
-            return 100 * with_mean(run.final(key)) / np.where(yardstick > 0, yardstick, np.nan)
+            return percent(with_mean(run.final(key)), yardstick)
 
         rows += [[name, group.label, *group.cells(relative, 0)] for group in groups]
         panels[name] = {group.label: np.array([relative(run)[:-1] for run in group.runs]) for group in groups}
@@ -38,7 +38,7 @@ def without_labels(groups: Sequence[Group]) -> Table:
 
     def shares(run: Run) -> list[float]:
         given, guessed = scores(run)
-        return [100 * guessed / given if given else np.nan, 100 * run.results["pooled"]["guessed_right"]]
+        return [float(percent(guessed, given)), 100 * run.results["pooled"]["guessed_right"]]
 
     rows = [[group.label, *group.cells(scores), *group.cells(shares, 1)] for group in groups]
     header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]

@@ -16,6 +16,7 @@ import evaluate
 import grid
 import ratt
 import report
+import report_beyond
 import report_ratt
 from config import MASK_LAYERS, PAPER_ENCODER, configure
 from files import UserError
@@ -200,3 +201,12 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
             [pdflatex, "-halt-on-error", source], cwd=tmp_path / "report", capture_output=True, text=True
         )
         assert done.returncode == 0, done.stdout
+
+
+def test_no_percentage_is_taken_of_a_score_that_is_0_but_for_smoothing(trained):
+    run = compare.Run(trained())
+    run.results["test"]["Bleu_4"] = [[1e-140, 0, 0], [0.1, 0.2, 0], [0.1, 0.05, 0.3]]
+    assert compare.task_by_task(run).rows[3] == ["forgetting %", "–", "75.0", "–", "75.0"]
+    group = compare.Group([run])
+    relative, _ = report_beyond.against_fine_tuning(group, [group])
+    assert relative.rows[0][2:5] == ["–", "25", "100"]
