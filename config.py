@@ -1,9 +1,9 @@
 """The settings of a run. One dataclass is the flags, their help and the saved configuration."""
 
 import math
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from files import UserError, cache_folder, digest, file_name
 
@@ -27,7 +27,10 @@ def setting(default: Any, text: str, *choices: str, least: float = 0, most: floa
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """Make one with `configure`, which applies the preset. The defaults are the paper's on COCO."""
+    """Make one with `configure`, which applies the preset. The defaults are the paper's on COCO.
+
+    They are part of the stored format, so better ones go into `tuned_values`.
+    """
 
     strategy: str = setting("ratt", "ft, ewc, lwf, ratt, joint, ratt+ or replay")
     lambda_: float = setting(0.0, "weight of the strategy's added loss (ewc, lwf, ratt)")
@@ -78,6 +81,8 @@ class Config:
     seed: int = setting(0, "of the weights and the batches; the data's split never changes")
     device: str = setting("auto", "where to compute", "auto", "cpu", "cuda")
     precision: str = setting("auto", "auto: bf16 where the hardware has it", "auto", "fp32", "bf16")
+
+    untuned: ClassVar["Config | None"] = None  # set by `configure`: the same flags without `tuned_values`
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -146,13 +151,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 PAPER_FLICKR30K = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)
 
-# λ was chosen on validation data at `small` and `toy` (docs/results.md). For `paper` the authors' values hold,
-# except EWC's, which belongs to another estimate of the Fisher information.
+# For `paper` the authors' λ holds, except EWC's, which belongs to another estimate of the Fisher information.
+# Ours were chosen on validation data (docs/results.md). LAMBDAS holds where a dataset has none of its own.
 LAMBDAS = {
     "small": {"ewc": 30.0, "lwf": 1.0, "ratt": 2.0},
     "toy": {"ewc": 100.0, "lwf": 0.3, "ratt": 0.5},
 }
 AUTHORS_LAMBDAS = {"coco": {"lwf": 1.0, "ratt": 5000.0}, "flickr30k": {"lwf": 2.0, "ratt": 5.0}}
+SMALL_LAMBDAS = {"coco": {"ewc": 10.0, "ratt": 10.0}, "flickr30k": {"ewc": 10.0, "lwf": 0.1, "ratt": 10.0}}
 
 
 def flag(name: str) -> str:
@@ -181,6 +187,16 @@ def preset_values(preset: str, dataset: str, strategy: str) -> dict[str, Any]:
         lambdas = lambdas | AUTHORS_LAMBDAS.get(dataset, {})
     values["lambda_"] = lambdas.get(strategy, 1.0)
     return values
+
+
+def tuned_values(config: Config) -> dict[str, Any]:
+    """Settings chosen on validation data, which go over the preset's."""
+    if config.strategy == "ratt+" and config.preset != "toy":
+        return dict(first_share=1.0, own_scale=10.0)
+    if config.strategy == "replay" and config.preset == "small":
+        return dict(rehearsals=2)
+    lambdas = SMALL_LAMBDAS.get(config.dataset, {}) if config.preset == "small" else {}
+    return dict(lambda_=lambdas[config.strategy]) if config.strategy in lambdas else {}
 
 
 def configure(earlier: Config | None = None, **flags: Any) -> Config:
@@ -212,7 +228,11 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     for name, (was, now) in differences(earlier or config, config).items():
         if name in FIXED_BY_WEIGHTS:
             raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
-    return config
+    if earlier:
+        return config
+    tuned = replace(config, **{name: value for name, value in tuned_values(config).items() if name not in flags})
+    object.__setattr__(tuned, "untuned", config)
+    return tuned
 
 
 def inherited(earlier: Config, flags: dict[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from config import PATHS, Config, differences, flag
-from files import UserError, check_format, file_name, read_json, write_json, write_whole
+from files import UserError, check_format, file_name, read_json, say, write_json, write_whole
 
 if TYPE_CHECKING:
     import torch
@@ -62,6 +62,18 @@ class RunFolder:
 
     def captions_file(self, after: str, task: str) -> Path:
         return self.path / "captions" / file_name(after) / f"{file_name(task)}.json"
+
+    def settings_for(self, config: Config) -> Config:
+        """`config`, unless these same flags began the folder before their defaults were tuned."""
+        if config.untuned and config.untuned != config and self.has("run.json"):
+            stored = Config.from_saved(self.read("run.json")["config"])
+            if differences(stored, config.untuned).keys() <= {*PATHS, "device"}:
+                kept = ", ".join(
+                    f"{flag(name)} {was}" for name, (was, _) in differences(config.untuned, config).items()
+                )
+                say(f"{self.path} keeps the settings that it began with: {kept}")
+                return config.untuned
+        return config
 
     def check(self, config: Config, data: dict[str, Any] | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""

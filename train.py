@@ -212,6 +212,7 @@ def run(
 ) -> dict[str, Any]:
     """Train, or go on training, into a run folder; return the content of its results.json."""
     folder = RunFolder(out or Path("runs", config.name()))
+    config = folder.settings_for(config)
     all_at_once = strategy_class(config.strategy).all_at_once
     folder.check(config)
     hardware = choose(config.device, config.precision)

@@ -4,11 +4,12 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, read
+from helpers import QUICK, ROOT, read
 
 import ratt
 import train
-from config import Config
+from config import Config, configure
+from files import UserError
 
 
 @pytest.fixture(autouse=True)
@@ -35,3 +36,12 @@ def test_a_stored_run_that_was_stopped_ends(capsys):
     results = train.run(settings("stopped"), "stopped")
     assert "going on after epoch 4 of fruit" in capsys.readouterr().err
     assert results["after"] == ["pets", "fruit"] and len(results["curves"]) == 16
+
+
+def test_flags_whose_default_has_been_tuned_still_open_the_folder_that_they_began():
+    flags = QUICK | dict(dataset="table", data="first.csv", features="features.npz", preset="small", strategy="replay")
+    begun = train.run(configure(**flags, rehearsals=1), "run")
+    assert configure(**flags).rehearsals == 2 and train.run(configure(**flags), "run") == begun
+    with pytest.raises(UserError, match="--rehearsals 1 there, 2 here"):
+        train.run(configure(**flags, rehearsals=2), "run")
+    assert configure(settings("run"), from_="run").rehearsals == 1

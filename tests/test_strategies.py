@@ -36,11 +36,15 @@ def logits_after_each_task(**flags):
     return found
 
 
-@pytest.mark.parametrize("strategy", ["ratt", "ratt+"])
+@pytest.mark.parametrize(
+    "flags",
+    [dict(strategy="ratt"), dict(strategy="ratt+", first_share=0.6), dict(strategy="ratt+", first_share=1)],
+    ids=lambda flags: "-".join(map(str, flags.values())),
+)
 @pytest.mark.parametrize("decoder", DECODERS)
-def test_old_task_logits_do_not_move_by_a_bit(strategy, decoder, machine, monkeypatch):
+def test_old_task_logits_do_not_move_by_a_bit(flags, decoder, machine, monkeypatch):
     monkeypatch.setattr(tagger, "MOST_EPOCHS", 2)
-    first, second, third = logits_after_each_task(strategy=strategy, decoder=decoder, clip=1, dropout=0.1, **machine)
+    first, second, third = logits_after_each_task(decoder=decoder, clip=1, dropout=0.1, **flags | machine)
     assert torch.equal(first[0], second[0]) and torch.equal(first[0], third[0]) and torch.equal(second[1], third[1])
 
 
