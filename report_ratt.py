@@ -1,8 +1,9 @@
 """The RATT paper's claims, tables and figures, numbered as in its supplement."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -80,13 +81,17 @@ def validation(run: Run) -> np.ndarray:
     return run.matrix("Bleu_4", "val")
 
 
+def measured(
+    groups: dict[str, Group], measure: Callable[[Run], Any], digits: int
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Each group's mean and its text. Means are rounded as they are printed, so a verdict agrees with its evidence."""
+    values = {name: round(float(group.average(measure)), digits) for name, group in groups.items()}
+    return values, {name: f"{NAMES.get(name, name)} {g.cells(measure, digits)[0]}" for name, g in groups.items()}
+
+
 def claims(study: Study) -> Table:
-    final = {s: float(g.average(lambda run: mean(run.final("Bleu_4")))) for s, g in study.methods.items()}
-    lost = {s: float(g.average(lambda run: mean(run.forgetting()))) for s, g in study.methods.items()}
-
-    def listed(values: dict[str, float], names: Sequence[str], digits: int) -> str:
-        return ", ".join(f"{NAMES.get(name, name)} {number(values[name], digits)}" for name in names)
-
+    final, final_text = measured(study.methods, lambda run: mean(run.final("Bleu_4")), 3)
+    lost, lost_text = measured(study.methods, lambda run: mean(run.forgetting()), 1)
     found: dict[str, tuple[bool, str] | None] = dict.fromkeys(
         [
             "RATT does not forget",
@@ -99,23 +104,22 @@ def claims(study: Study) -> Table:
     if "ratt" in lost:
         worst = max((v for v in study.methods["ratt"].average(Run.forgetting) if np.isfinite(v)), default=np.nan)
         evidence = f"its worst task loses {number(worst, 1)}% of test BLEU-4; up to {NO_FORGETTING:g}% counts as none"
-        found["RATT does not forget"] = (worst <= NO_FORGETTING, evidence) if np.isfinite(worst) else None
+        found["RATT does not forget"] = (round(worst, 1) <= NO_FORGETTING, evidence) if np.isfinite(worst) else None
     if len(final) == len(METHODS):
         best = all(final["ratt"] > final[other] for other in METHODS[:3])
-        found["RATT has the best mean final score"] = best, "test BLEU-4: " + listed(final, METHODS, 3)
+        found["RATT has the best mean final score"] = best, "test BLEU-4: " + ", ".join(final_text[s] for s in METHODS)
     for method in ("ewc", "lwf"):
         if np.isfinite([lost.get(method, np.nan), lost.get("ft", np.nan)]).all():
-            evidence = "mean forgetting in %: " + listed(lost, [method, "ft"], 1)
+            evidence = f"mean forgetting in %: {lost_text[method]}, {lost_text['ft']}"
             found[f"{NAMES[method]} forgets less than FT"] = lost[method] < lost["ft"], evidence
     if "ft" in final and len(study.by_layers) == len(MASK_LAYERS):
-        scores = {
-            n: float(mean(validation(g.first)[-1])) for n, g in ({"ft": study.methods["ft"]} | study.by_layers).items()
-        }
+        firsts = {name: Group([g.first]) for name, g in ({"ft": study.methods["ft"]} | study.by_layers).items()}
+        scores, texts = measured(firsts, lambda run: mean(validation(run)[-1]), 3)
         chains = [("ft", "lstm", middle, "all") for middle in MASK_LAYERS[1:3]]
         rises = all(scores[a] < scores[b] for chain in chains for a, b in pairwise(chain))
         found["Each added mask helps"] = (
             rises,
-            "mean final validation BLEU-4, first seed: " + listed(scores, ["ft", *MASK_LAYERS], 3),
+            "mean final validation BLEU-4, first seed: " + ", ".join(texts[name] for name in ("ft", *MASK_LAYERS)),
         )
     rows = [
         [claim, "held" if result[0] else "NOT held", result[1]]
@@ -123,7 +127,8 @@ def claims(study: Study) -> Table:
         else [claim, "not tested", "the runs for it are not here"]
         for claim, result in found.items()
     ]
-    note = "RATT is the published method, --masks soft. Verdicts compare means, with no significance test."
+    note = "RATT is the published method, --masks soft. Verdicts compare means, with no significance test;"
+    note += " ± is the standard deviation over seeds."
     return Table(
         "table_claims", "The paper's claims, computed from these runs", ["claim", "verdict", "evidence"], rows, note
     )

@@ -118,6 +118,7 @@ def scripted(folder, first, last, **flags):
         ({"lwf": 0.45}, [1]),
         ({"ewc": 0.05}, [2]),
         ({"lwf": 0.1}, [3]),
+        ({"lwf": 0.1001}, [3]),  # 75.0% forgotten, as under FT
         ({"lstm+classifier": 0.15}, [4]),
     ],
 )
