@@ -1,15 +1,19 @@
 """The kinds of figure that reports draw. They take numbers and text, and know nothing of runs."""
 
 import math
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
+from matplotlib.textpath import text_to_path
 
 from features import UNREADABLE, read_photo
 
@@ -139,6 +143,22 @@ class Example(NamedTuple):
     columns: Sequence[Sequence[tuple[str, str]]]  # lines of (label, text); a line with no text is a heading
 
 
+@cache
+def letter_width(letter: str) -> float:
+    """In inches, at the captions' size."""
+    return text_to_path.get_text_width_height_descent(letter, FontProperties(size=8), ismath=False)[0] / 72
+
+
+def wrap(text: str, inches: float) -> list[str]:
+    """Lines that fit a width. A no-break space keeps a punctuation token with its word."""
+    text = re.sub(r" ([.,;:!?])(?!\S)", "\N{NO-BREAK SPACE}\\1", text)
+    for letters in range(max(10, int(inches / 0.055)), 9, -1):
+        lines = textwrap.wrap(text, letters, subsequent_indent="   ")
+        if all(sum(map(letter_width, line)) <= inches for line in lines):
+            break
+    return lines or [""]
+
+
 def examples(rows: Sequence[Example]) -> Figure:
     """A photo, or its id where the photo is not at hand, with columns of captions beside it."""
     line, photo_side, width = 0.165, 1.7, 11.0  # inches
@@ -155,8 +175,7 @@ def examples(rows: Sequence[Example]) -> Figure:
     indent = 0.075 * label_letters + 0.12 * bool(label_letters)
 
     def wrapped(label: str, text: str) -> list[str]:
-        letters = max(10, int((column_width - indent * bool(label)) / 0.063))
-        return textwrap.wrap(text, letters, subsequent_indent="   ") or [""]
+        return wrap(text, column_width - 0.15 - indent * bool(label))
 
     heights = [
         0.3 + max(photo_side if row.photo else 0, *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns))

@@ -13,6 +13,7 @@ from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
 
 import compare
 import evaluate
+import figures
 import grid
 import ratt
 import report
@@ -211,3 +212,13 @@ def test_no_percentage_is_taken_of_a_score_that_is_0_but_for_smoothing(trained):
     group = compare.Group([run])
     relative, _ = report_beyond.against_fine_tuning(group, [group])
     assert relative.rows[0][2:5] == ["–", "25", "100"]
+
+
+def test_wrapped_captions_stay_in_their_columns_and_keep_their_full_stops():
+    captions = [f"{'A MAN and WOMAN ' * 3}{'a ' * more}<unk> ." for more in range(30)]
+    column = [("", caption) for caption in captions]
+    figure = figures.examples([figures.Example(1, None, [column, [("FT", "a dog .")], [("FT", "a cat .")]])])
+    *lines, label, _, _, _ = [text for text in figure.texts if text.get_text()]
+    assert max(line.get_window_extent().x1 for line in lines) < label.get_window_extent().x0
+    assert "." not in [line.get_text().strip() for line in lines]
+    assert " ".join(line.get_text() for line in lines).split() == " ".join(captions).split()
