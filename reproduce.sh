@@ -9,7 +9,7 @@
 #   flickr30k  the RATT paper on Flickr30k
 #   scn        the SCN poster on MS-COCO
 #   video      the SCN poster on Youtube2Text (needs --data)
-#   beyond     our additions, on MS-COCO unless --dataset says otherwise
+#   beyond     our additions, on MS-COCO's five tasks and on ten, or on another --dataset
 #   all        coco, scn, beyond and flickr30k; video too if MSVD names its folder
 #   setup      only make the environment
 set -euo pipefail
@@ -73,6 +73,26 @@ beyond() {
         --run "--strategy ratt+" \
         --run "--strategy joint" \
         "$@"
+    if on_cocos_own_tasks "$@"; then
+        grid --kind beyond --dataset coco --tasks "$here/docs/ten_tasks.json" \
+            --run "--strategy ft" \
+            --run "--strategy ratt" \
+            --run "--strategy ratt+" \
+            "$@"
+    fi
+}
+
+on_cocos_own_tasks() {
+    local dataset=coco previous=""
+    for word in "$@"; do
+        case $word in
+            --tasks | --tasks=* | --split | --split=* | --from | --from=* | -h | --help) return 1 ;;
+            --dataset=*) dataset=${word#*=} ;;
+        esac
+        if [ "$previous" = --dataset ]; then dataset=$word; fi
+        previous=$word
+    done
+    [ "$dataset" = coco ]
 }
 
 smoke() {

@@ -35,12 +35,12 @@ def rows_of(path):
         return list(csv.reader(file))
 
 
-def reproduce(*words, launcher=()):
+def reproduce(*words, launcher=(), python=sys.executable):
     done = subprocess.run(
         [*launcher, "bash", ROOT / "reproduce.sh", *map(str, words)],
         capture_output=True,
         text=True,
-        env=os.environ | {"PYTHON": sys.executable},
+        env=os.environ | {"PYTHON": python},
     )
     assert done.returncode == 0, done.stderr
     return done
@@ -63,6 +63,15 @@ def test_smoke_makes_every_item_of_both_papers(tmp_path):
         assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
     for path in tmp_path.glob("reports/*/table*"):
         assert "Not a reproduction" in path.read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    "flags, ten",
+    [("", 1), ("--seeds 3 --dataset coco", 1), ("--dataset flickr30k", 0), ("--dataset=toy", 0), ("--tasks a.json", 0)],
+)
+def test_beyond_adds_ten_tasks_only_to_cocos_own(flags, ten):
+    commands = reproduce("beyond", *flags.split(), python="echo").stdout
+    assert commands.count("--kind beyond") == 1 + ten and commands.count("ten_tasks.json") == ten
 
 
 def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_path):
