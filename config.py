@@ -192,7 +192,7 @@ def preset_values(preset: str, dataset: str, strategy: str) -> dict[str, Any]:
 def tuned_values(config: Config) -> dict[str, Any]:
     """Settings chosen on validation data, which go over the preset's."""
     if config.strategy == "ratt+" and config.preset != "toy":
-        return dict(first_share=1.0, own_scale=10.0)
+        return dict(own="image,recurrent,classifier,bias", first_share=1.0, own_scale=20.0)
     if config.strategy == "replay" and config.preset == "small":
         return dict(rehearsals=2)
     lambdas = SMALL_LAMBDAS.get(config.dataset, {}) if config.preset == "small" else {}
