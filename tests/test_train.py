@@ -100,7 +100,7 @@ RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
 
 @pytest.mark.parametrize("flags", RESUMED, ids=lambda flags: "-".join(map(str, flags.values())))
 def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine, trained, tmp_path, monkeypatch):
-    # Emulated bf16 is slow. A GPU keeps small batches: it sums a large one's embedding gradient in no fixed order.
+    # Emulated bf16 is slow. A GPU keeps small batches: it may sum a large one's gradient in no fixed order.
     if machine == dict(device="cpu", precision="bf16"):
         flags = flags | dict(embedding=8, hidden=8, factors=4, batch=400, max_words=3)
     unbroken, save = outcome(trained(**flags | machine)), RunFolder.save
