@@ -230,7 +230,8 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
             raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
     if earlier:
         return config
-    tuned = replace(config, **{name: value for name, value in tuned_values(config).items() if name not in flags})
+    kept = {*flags, "first_share"} if "later_share" in flags else set(flags)  # or there would be no units to share
+    tuned = replace(config, **{name: value for name, value in tuned_values(config).items() if name not in kept})
     object.__setattr__(tuned, "untuned", config)
     return tuned
 

@@ -45,3 +45,8 @@ def test_flags_whose_default_has_been_tuned_still_open_the_folder_that_they_bega
     with pytest.raises(UserError, match="--rehearsals 1 there, 2 here"):
         train.run(configure(**flags, rehearsals=2), "run")
     assert configure(settings("run"), from_="run").rehearsals == 1
+
+
+def test_asking_for_a_later_share_leaves_units_to_share():
+    assert configure(strategy="ratt+", preset="small").first_share == 1
+    assert configure(strategy="ratt+", preset="small", later_share=0.5).first_share == 0.9
