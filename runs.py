@@ -63,17 +63,19 @@ class RunFolder:
     def captions_file(self, after: str, task: str) -> Path:
         return self.path / "captions" / file_name(after) / f"{file_name(task)}.json"
 
+    def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
+        """Where the stored settings differ from `config`. Paths and the device may change between attempts."""
+        stored = Config.from_saved(self.read("run.json")["config"])
+        return {name: pair for name, pair in differences(stored, config).items() if name not in (*PATHS, "device")}
+
     def settings_for(self, config: Config) -> Config:
         """`config`, unless these same flags began the folder before their defaults were tuned."""
-        if config.untuned and config.untuned != config and self.has("run.json"):
-            stored = Config.from_saved(self.read("run.json")["config"])
-            if differences(stored, config.untuned).keys() <= {*PATHS, "device"}:
-                kept = ", ".join(
-                    f"{flag(name)} {was}" for name, (was, _) in differences(config.untuned, config).items()
-                )
-                say(f"{self.path} keeps the settings that it began with: {kept}")
-                return config.untuned
-        return config
+        untuned = config.untuned or config
+        if untuned == config or not self.has("run.json") or self.other_settings(untuned):
+            return config
+        kept = ", ".join(f"{flag(name)} {was}" for name, (was, _) in differences(untuned, config).items())
+        say(f"{self.path} keeps the settings that it began with: {kept}")
+        return untuned
 
     def check(self, config: Config, data: dict[str, Any] | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
@@ -87,14 +89,10 @@ class RunFolder:
             if names - {"lock", "run.json.partial"}:
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
             return
-        stored = self.read("run.json")
-        changed = [
-            f"{flag(name)} {was} there, {now} here"
-            for name, (was, now) in differences(Config.from_saved(stored["config"]), config).items()
-            if name not in (*PATHS, "device")
-        ]
+        changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
         if data is not None:
-            changed += [f"other {name}" for name in data | stored["data"] if stored["data"].get(name) != data.get(name)]
+            stored = self.read("run.json")["data"]
+            changed += [f"other {name}" for name in data | stored if stored.get(name) != data.get(name)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
 
