@@ -76,6 +76,11 @@ class Study:
         published_tasks = {"coco": COCO_TASKS, "flickr30k": FLICKR30K_TASKS}.get(config.dataset, {})
         self.published = PUBLISHED[config.dataset] if self.tasks == list(published_tasks) else {}
 
+    def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
+        """An ablation's groups after FT, each cut to the one seed that all of them have."""
+        baseline = {"FT": self.methods["ft"]} if "ft" in self.methods else {}
+        return {label: Group([group.first]) for label, group in (baseline | groups).items()}
+
 
 def validation(run: Run) -> np.ndarray:
     return run.matrix("Bleu_4", "val")
@@ -113,13 +118,12 @@ def claims(study: Study) -> Table:
             evidence = f"mean forgetting in %: {lost_text[method]}, {lost_text['ft']}"
             found[f"{NAMES[method]} forgets less than FT"] = lost[method] < lost["ft"], evidence
     if "ft" in final and len(study.by_layers) == len(MASK_LAYERS):
-        firsts = {name: Group([g.first]) for name, g in ({"ft": study.methods["ft"]} | study.by_layers).items()}
-        scores, texts = measured(firsts, lambda run: mean(validation(run)[-1]), 3)
-        chains = [("ft", "lstm", middle, "all") for middle in MASK_LAYERS[1:3]]
+        scores, texts = measured(study.first_seeds(study.by_layers), lambda run: mean(validation(run)[-1]), 3)
+        chains = [("FT", "lstm", middle, "all") for middle in MASK_LAYERS[1:3]]
         rises = all(scores[a] < scores[b] for chain in chains for a, b in pairwise(chain))
         found["Each added mask helps"] = (
             rises,
-            "mean final validation BLEU-4, first seed: " + ", ".join(texts[name] for name in ("ft", *MASK_LAYERS)),
+            "mean final validation BLEU-4, first seed: " + ", ".join(texts[name] for name in ("FT", *MASK_LAYERS)),
         )
     rows = [
         [claim, "held" if result[0] else "NOT held", result[1]]
@@ -256,18 +260,14 @@ def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, h
 
 
 def ablations(study: Study) -> list[Item]:
-    def first_seeds(groups: dict[str, Group]) -> dict[str, Group]:
-        baseline = {"FT": study.methods["ft"]} if "ft" in study.methods else {}
-        return {label: Group([group.first]) for label, group in (baseline | groups).items()}
-
     items = []
     if len(study.by_layers) > 1:
         groups = {f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers}
-        items += comparison(study, first_seeds(groups), "Which layers are masked", 0, 2, "masks")
+        items += comparison(study, study.first_seeds(groups), "Which layers are masked", 0, 2, "masks")
     if len(study.by_s_max) > 1:
         groups = {f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)}
         items += comparison(
-            study, first_seeds(groups), "The masks' steepness", 5 if study.like_flickr else 4, 3, "s_max"
+            study, study.first_seeds(groups), "The masks' steepness", 5 if study.like_flickr else 4, 3, "s_max"
         )
     return items
 
