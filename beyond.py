@@ -72,7 +72,7 @@ class Replay(Strategy):
         for head in earlier:
             features, captions = self.memory[head.name]
             tags = detect(head.tagger, features)
-            examples = Examples(Tokens.of(captions), head.vocabulary, features, tags, self.hardware)
+            examples = Examples(Tokens.of(captions, self.config.tokens), head.vocabulary, features, tags, self.hardware)
             sources.append(Source(head, examples, captions, self.config.rehearsals))
         return sources
 

@@ -56,10 +56,12 @@ class Config:
     tasks: str = setting("", "JSON file: task name -> category names, in order")
     split: str = setting("", "how images go to tasks; karpathy makes one task", *SPLITS["coco"])
     min_count: int = setting(5, "times a word must occur to be in a task's vocabulary", least=1)
+    tokens: int = setting(1, "the rules that cut captions into words", least=1, most=2)
+    images: str = setting("", "a text file of image ids; all other images are left out")
     from_: str = setting("", "a finished run to go on from, with new tasks")
 
     decoder: str = setting("lstm", "the network", *DECODERS)
-    preset: str = setting("paper", "sizes and schedule", "paper", "scn", "small", "toy")
+    preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "toy")
     embedding: int = setting(256, "width of a word's embedding", least=1)
     hidden: int = setting(512, "hidden units", least=1)
     factors: int = setting(512, "scn: factors per gate", least=1)
@@ -115,13 +117,13 @@ class Config:
             parts.append(f"lambda{self.lambda_:g}")
         if self.strategy == "ratt":
             parts.append(self.masks)
-        settings = differences(self, Config()).keys() - {"device"}
+        settings = differences(self, Config()).keys() - {"device", "tokens"}
         code = digest({name: getattr(self, name) for name in settings})
         return file_name("-".join([*parts, f"seed{self.seed}", code[:6]]))
 
 
-PATHS = ("data", "features", "tasks", "from_")
-DATA_SETTINGS = ("dataset", "data", "features", "tasks", "split", "skip_missing")
+PATHS = ("data", "features", "tasks", "images", "from_")
+DATA_SETTINGS = ("dataset", "data", "features", "tasks", "split", "skip_missing", "images")
 STRATEGY_SETTINGS = {  # what only some strategies read
     "ft": (),
     "joint": (),
@@ -139,6 +141,7 @@ FIXED_BY_WEIGHTS = (
 
 PRESETS: dict[str, dict[str, Any]] = {
     "paper": {},
+    "lite": dict(batch=29),
     "small": dict(embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, epochs=5, first_epochs=5),
     "scn": dict(
         embedding=300, init_range=0.05, lr=2e-4, batch=64, clip=5.0, dropout=0.5, first_epochs=20,
@@ -183,7 +186,7 @@ def preset_values(preset: str, dataset: str, strategy: str) -> dict[str, Any]:
     if dataset == "msvd":
         values["tags"] = 300
     lambdas = LAMBDAS.get(preset, LAMBDAS["small"])
-    if preset == "paper":
+    if preset in ("paper", "lite"):
         lambdas = lambdas | AUTHORS_LAMBDAS.get(dataset, {})
     values["lambda_"] = lambdas.get(strategy, 1.0)
     return values
@@ -231,7 +234,9 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     if earlier:
         return config
     kept = {*flags, "first_share"} if "later_share" in flags else set(flags)  # or there would be no units to share
-    tuned = replace(config, **{name: value for name, value in tuned_values(config).items() if name not in kept})
+    tuned = replace(
+        config, **{name: value for name, value in (tuned_values(config) | {"tokens": 2}).items() if name not in kept}
+    )
     object.__setattr__(tuned, "untuned", config)
     return tuned
 

@@ -16,7 +16,7 @@ from config import DATA_SETTINGS, Config
 from data import PARTS, Dataset, Image, Task, read_dataset
 from evaluate import References, bleu, words
 from files import digest, say
-from text import SPECIALS, UNKNOWN, Tokens, tokenize
+from text import SPECIALS, TOKENS, UNKNOWN, Tokens, tokenize
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Part:
     images: list[Image]
     features: Tensor
     rewritten: References | None = None  # the references in the task's vocabulary, once they have been scored
+    rules: int = TOKENS
 
     @property
     def captions(self) -> list[Sequence[str]]:
@@ -33,7 +34,7 @@ class Part:
 
     @cached_property
     def tokens(self) -> Tokens:
-        return Tokens.of(self.captions)
+        return Tokens.of(self.captions, self.rules)
 
     @cached_property
     def references(self) -> References:
@@ -54,7 +55,7 @@ class TaskData:
         else:
             self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
         self.train, self.val, self.test = (
-            Part(task.parts[part], torch.from_numpy(matrix).to(device))
+            Part(task.parts[part], torch.from_numpy(matrix).to(device), rules=task.rules)
             for part, matrix in zip(PARTS, matrices, strict=True)
         )
         self.train.tokens = task.tokens  # the annotation cache has them ready
@@ -76,7 +77,10 @@ class TaskData:
         if part.rewritten is None:
             known = {word: word for word in self.vocabulary}
             part.rewritten = References(
-                [[[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c)] for c in group] for group in part.captions]
+                [
+                    [[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c, part.rules)] for c in group]
+                    for group in part.captions
+                ]
             )
         paper = bleu(part.rewritten.bleu_counts([caption.split() for caption in captions]))[3]
         return part.references.scores([words(caption) for caption in captions]) | {"Bleu_4_paper": float(paper)}
@@ -124,5 +128,8 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        key = [getattr(config, name) for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "device")]
+        key = [
+            getattr(config, name)
+            for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device")
+        ]
         return key + [config.from_] * (config.dataset == "table")  # whose photos keep the earlier run's parts

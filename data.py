@@ -69,10 +69,11 @@ Parts = dict[str, list[Image]]
 class Task:
     name: str
     parts: Parts  # "train", "val" and "test"
+    rules: int = text.TOKENS
 
     @cached_property
     def tokens(self) -> Tokens:
-        return Tokens.of([image.captions for image in self.parts["train"]])
+        return Tokens.of([image.captions for image in self.parts["train"]], self.rules)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -111,10 +112,12 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
         known = config.dataset in ("coco", "flickr30k")
         raise UserError(f"{root} does not exist; name the data with --data{how if known else ''}")
     dataset = READERS[config.dataset](root, config)
+    for task in dataset.tasks:
+        task.rules = config.tokens
     if usable:
         kept = usable(dataset.images())
         dataset.tasks = [
-            Task(task.name, {p: [i for i in task.parts[p] if str(i.id) in kept] for p in PARTS})
+            Task(task.name, {p: [i for i in task.parts[p] if str(i.id) in kept] for p in PARTS}, task.rules)
             for task in dataset.tasks
         ]
     for task, part in product(dataset.tasks, PARTS):
@@ -251,6 +254,9 @@ def read_coco(root: Path, config: Config) -> Dataset:
         names, labels = ([], {}) if whole else read_coco_categories(root / f"annotations/instances_{part}2014.json")
         known += names
         images = read_coco_images(root, f"{part}2014", labels)
+        if config.images:
+            listed = set(read_text(Path(config.images)).split())
+            images = [image for image in images if str(image.id) in listed]
         parts[part] = with_captions(images, f"captions_{part}2014.json")
     if whole:
         note = "No dataset_coco.json: the folder's own train and val files stand in for Karpathy's split."
@@ -270,7 +276,8 @@ def read_coco(root: Path, config: Config) -> Dataset:
 def read_coco_cached(root: Path, config: Config) -> Dataset:
     """Parsing and tokenising all of COCO takes half a minute, so it is done once for these files and this code."""
     files = [*root.glob("*.json"), *root.glob("annotations/*.json"), Path(__file__), Path(text.__file__)]
-    key = digest(str(root), sorted(map(stamp, files)), config.split, config.tasks and stamp(config.tasks))
+    lists = [path and stamp(path) for path in (config.tasks, config.images)]
+    key = digest(str(root), sorted(map(stamp, files)), config.split, config.tokens, lists)
     cached = cache_folder() / "annotations" / f"{key}.pickle"
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.with_suffix(".lock")):
@@ -280,6 +287,7 @@ def read_coco_cached(root: Path, config: Config) -> Dataset:
             with redirect_stderr(io.StringIO()) as said:
                 dataset = read_coco(root, config)
             for task in dataset.tasks:
+                task.rules = config.tokens
                 _ = task.tokens, task.fingerprint
             write_whole(cached, pickle.dumps((dataset, notices := said.getvalue().splitlines())))
     for notice in notices:

@@ -170,7 +170,7 @@ def ensure(config: Config) -> None:
     if config.data != str(root):
         return
     if config.dataset == "coco":
-        whole, photos = config.split == "karpathy", not config.features
+        whole, photos = config.split == "karpathy", not config.features and config.encoder != "boxes"
         download(COCO_ANNOTATIONS + KARPATHY * whole + COCO_PHOTOS * photos + TEST_SERVER * (whole and photos), root)
     if config.dataset == "flickr30k":
         download(FLICKR30K, root)

@@ -3,10 +3,11 @@
 import hashlib
 import io
 import logging
+import math
 import os
 import zipfile
 import zlib
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -23,8 +24,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from data import Image
-from files import UserError, cache_folder, check_format, digest, say, stamp, write_whole
+from data import Image, expecting
+from files import UserError, cache_folder, check_format, digest, read_json, say, stamp, write_whole
 
 FORMAT = 1
 RECIPE = 1  # raise it whenever a photo would get another feature, so that the cache starts anew
@@ -394,11 +395,46 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
     return Features({name: row for row, name in enumerate(vectors)}, np.stack(list(vectors.values())))
 
 
+def _box_rows(path: Path) -> dict[str, np.ndarray]:
+    """Per category: log2(1 + count), then its largest box's 2·sqrt(share of the area) and centre."""
+    keys = "images annotations categories id width height image_id category_id bbox iscrowd"
+    content = read_json(path, frozenset(keys.split()))
+    with expecting(path, "a COCO instances file with boxes"):
+        place = {number: i for i, number in enumerate(sorted(category["id"] for category in content["categories"]))}
+        sizes = {image["id"]: (image["width"], image["height"]) for image in content["images"]}
+        found = defaultdict(list)
+        for box in content["annotations"]:
+            if not box.get("iscrowd"):
+                (x, y, w, h), (width, height) = box["bbox"], sizes[box["image_id"]]
+                size = 2 * math.sqrt(w * h / (width * height))
+                found[box["image_id"], place[box["category_id"]]].append(
+                    (size, (x + w / 2) / width, (y + h / 2) / height)
+                )
+    rows = {str(image): np.zeros((len(place), 4), np.float16) for image in sizes}
+    for (image, category), boxes in found.items():
+        rows[str(image)][category] = math.log2(1 + len(boxes)), *max(boxes)
+    return rows
+
+
+def _from_boxes(config: Config) -> Path:
+    """A cached feature file made from COCO's instance files, with no photo."""
+    if config.dataset != "coco":
+        raise UserError("--encoder boxes reads COCO's instance files, so it needs --dataset coco")
+    sources = [Path(config.data, f"annotations/instances_{part}2014.json") for part in ("train", "val")]
+    path = cache_folder() / "features" / f"boxes-{digest(RECIPE, *map(stamp, sources))}.npz"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            rows = {image: row.flatten() for source in sources for image, row in _box_rows(source).items()}
+            save_npz(path, list(rows), np.stack(list(rows.values())), "boxes")
+    return path
+
+
 def load(config: Config, images: Sequence[Image], device: torch.device) -> Features:
     """The images' features, from wherever the settings say."""
-    if not config.features:
+    if not config.features and config.encoder != "boxes":
         return extract(make_encoder(config.encoder, config, device), images, config.skip_missing)
-    path = Path(config.features)
+    path = Path(config.features) if config.features else _from_boxes(config)
     found = read_npy_folder(path, images) if path.is_dir() else read_npz(path)
     ids = list(dict.fromkeys(str(image.id) for image in images))
     lacking = [f"id {name}: no feature in {path}" for name in ids if name not in found.rows]

@@ -3,13 +3,13 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count
 
 import numpy as np
 
-from files import UserError
+from files import UserError, say
 
 SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
 PAD, START, END, UNKNOWN = range(4)
@@ -20,6 +20,11 @@ MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
 PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
 SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
 TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
+TOKENS = 2  # the rules of `tokenize`. A run keeps those that it began with
+_MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
+                     r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+# Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer: more letters in a row than a word has.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]{7}|[\u0e00-\u109f\u1780-\u17ff]{20}")
 
 STOP_WORDS = frozenset(
     """a about above across after against all along also am among an and another any are around as at
@@ -32,15 +37,37 @@ STOP_WORDS = frozenset(
 )
 
 
-def tokenize(caption: str) -> list[str]:
-    """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed."""
+def tokenize(caption: str, rules: int = TOKENS) -> list[str]:
+    """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed.
+
+    Rules 1 end there. Rules 2 also split off inner full stops and other scripts' punctuation, and keep <unk> whole.
+    """
     line = caption.lower().strip()
     if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
         return line.replace(",", " , ").replace(".", " .").split()
     from nltk import word_tokenize  # half a second to import
 
     line = " ".join(unicodedata.normalize("NFC", line).translate(TYPESET).split())
-    return word_tokenize(line, preserve_line=True)
+    if rules == 1:
+        return word_tokenize(line, preserve_line=True)
+    line = "".join(f" {c} " if not c.isascii() and unicodedata.category(c)[0] == "P" else c for c in line)
+    line = re.sub(r"(?<![\w.])((?:[^\s.]|\.(?=\d))+)\.(?=[\s\"')\]]|$)", r"\1 .", line)  # but not u.s. or ...
+    return " ".join(word_tokenize(line, preserve_line=True)).replace("< unk >", SPECIALS[UNKNOWN]).split()
+
+
+def without_markers(caption: str) -> str:
+    """Drop <start>, <end> and their kin, which other programs put around a caption."""
+    return " ".join(_MARKER.sub(" ", caption).split()) if _MARKER.search(caption) else caption
+
+
+def warn_if_unspaced(captions: Iterable[str], source: object) -> None:
+    if found := next((caption for caption in captions if not caption.isascii() and _UNSPACED.search(caption)), None):
+        say(f"warning: {source}: {found[:30]!r} has no spaces, so it counts as one word; cut the text into words first")
+
+
+def _is_word(token: str) -> bool:
+    """Letters, with the marks and joiners that scripts such as Devanagari write inside a word."""
+    return token[0].isalpha() and all(unicodedata.category(c) in ("Mn", "Mc", "Cf") or c.isalpha() for c in token)
 
 
 def check_length(caption: str, where: str) -> None:
@@ -56,30 +83,32 @@ class Tokens:
     ids: np.ndarray  # (tokens,) places in `words`, caption after caption
     lengths: np.ndarray  # (captions,)
     images: np.ndarray  # (captions,) the image that each describes
+    rules: int = TOKENS
 
     @classmethod
-    def of(cls, captions: Sequence[Sequence[str]]) -> "Tokens":
+    def of(cls, captions: Sequence[Sequence[str]], rules: int = TOKENS) -> "Tokens":
         """From each image's captions."""
         index: dict[str, int] = defaultdict(count().__next__)
         ids: list[int] = []
         lengths = []
         for group in captions:
-            for tokens in map(tokenize, group):
+            for tokens in (tokenize(caption, rules) for caption in group):
                 ids += map(index.__getitem__, tokens)
                 lengths.append(len(tokens))
         images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])
-        return cls(list(index), np.array(ids, np.int32), np.array(lengths), images)
+        return cls(list(index), np.array(ids, np.int32), np.array(lengths), images, rules)
 
     def frequent(self, min_count: int = 1) -> list[str]:
         """The words seen at least `min_count` times, the most frequent first."""
         ranked = sorted(zip((-np.bincount(self.ids)).tolist(), self.words, strict=True))
-        return [word for minus_count, word in ranked if -minus_count >= min_count]
+        return [word for minus_count, word in ranked if -minus_count >= min_count and word not in SPECIALS]
 
     def vocabulary(self, min_count: int) -> list[str]:
         return [*SPECIALS, *self.frequent(min_count)]
 
     def tags(self, most: int) -> list[str]:
-        return [word for word in self.frequent() if word.isalpha() and word not in STOP_WORDS][:most]
+        is_word = str.isalpha if self.rules == 1 else _is_word
+        return [word for word in self.frequent() if is_word(word) and word not in STOP_WORDS][:most]
 
     def encoded(self, vocabulary: Sequence[str], unknown: int = UNKNOWN) -> np.ndarray:
         """(tokens,) places in `vocabulary`."""

@@ -63,6 +63,14 @@ def test_old_task_logits_move_without_all_the_hard_masks(flags):
     assert not torch.equal(first[0], third[0])
 
 
+def test_finished_soft_masks_have_the_steepness_s_max():
+    model = Captioner(configure(masks="soft", s_max=50, embedding=1, hidden=2), choose("cpu"), 3)
+    head = model.add_head("task", SPECIALS, [])
+    head.own["attention"] = torch.tensor([0.02, -0.04, 0.0])
+    masks = model.strategy.units(head)
+    assert [*masks["x"], *masks["h"]] == pytest.approx([0.7310586, 0.1192029, 0.5])  # σ(1), σ(−2), σ(0)
+
+
 def test_gradient_mask_by_hand():
     mask = strategies.gradient_mask(torch.tensor([1.0, 0.25]), torch.tensor([0.0, 0.5, 1.0]))
     assert mask.tolist() == [[1, 0.5, 0], [1, 0.75, 0.75]]

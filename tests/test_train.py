@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -24,6 +25,7 @@ import toy
 import train
 from captioner import STRATEGIES
 from config import DECODERS, configure
+from corpus import Corpus
 from files import UserError
 from record import Record
 from runs import RunFolder
@@ -283,3 +285,18 @@ def test_files_of_a_newer_format_or_damaged_ones_are_named(trained, tmp_path):
     os.truncate(folder.path / "checkpoint.pt", 999)
     with pytest.raises(UserError, match="damaged"):
         folder.load("checkpoint.pt", "cpu")
+
+
+def test_epochs_are_chosen_and_val_is_scored_on_validation_images_alone(trained, tmp_path):
+    """With the test references spoilt, nothing changes but the test scores."""
+    config = configure(**QUICK | dict(epochs=6))
+    corpus = Corpus(config, torch.device("cpu"))
+    for task in corpus.tasks:
+        task.test.images = [image._replace(captions=["nothing at all"]) for image in task.test.images]
+    for select in ("bleu", "loss"):
+        spoilt = train.run(replace(config, select=select), tmp_path / select, corpus)
+        clean = trained(epochs=6, select=select)
+        assert outcome(tmp_path / select)[0]["curves"] == outcome(clean)[0]["curves"]
+        assert outcome(tmp_path / select)[1:] == outcome(clean)[1:]
+        assert spoilt["val"] == read(clean / "results.json")["val"]
+        assert np.max(spoilt["test"]["Bleu_1"]) < 0.001 < 0.1 < np.max(spoilt["val"]["Bleu_4"])
