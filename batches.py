@@ -65,7 +65,8 @@ class Examples:
             return np.full(steps[0] + steps[0] % 2, len(steps))
         exact = (steps > np.arange(steps[0])[:, None]).sum(1)
         if self.hardware.dtype == torch.bfloat16:  # oneDNN builds and keeps a kernel per shape
-            return np.minimum(-(-exact // 16) * 16, len(steps))
+            rows = max(4, len(steps) // 8)
+            return np.minimum(-(-exact // rows) * rows, len(steps))
         return exact
 
     def pack(self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1) -> tuple[Shape, Tensor]:

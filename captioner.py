@@ -76,7 +76,8 @@ class Captioner:
     @torch.no_grad()
     def view(self, head: Head) -> Weights:
         """The weights that caption one task."""
-        return cast(self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head), self.hardware.dtype)
+        weights = self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head)
+        return cast(self.decoder.cut(weights, self.decoder.opened(self.strategy.units(head))), self.hardware.dtype)
 
     def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
         tags = detect(head.tagger, features) if tags is None else tags

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from batches import Batch
 from config import Config
-from recurrence import Factored, Plain, Recurrence, cell, per_gate
+from recurrence import Factored, Plain, Recurrence, _padded, cell, per_gate
 
 Weights = dict[str, Tensor]
 State = dict[str, Tensor]  # what decoding carries along, one row per caption
@@ -73,8 +73,11 @@ class Decoder:
         return -bound, bound
 
     def cut(self, weights: Weights, picks: Mapping[str, Tensor]) -> Weights:
-        """Keep the picked words' rows and the picked tags' columns."""
-        return weights | {name: weights[name].index_select(dim, index) for name, dim, index in self.picked(picks)}
+        """Keep the rows and columns of the picked words, tags or units."""
+        part = dict(weights)
+        for name, dim, index in self.picked(picks):
+            part[name] = part[name].index_select(dim, index)
+        return part
 
     def paste(self, weights: Weights, part: Weights, picks: Mapping[str, Tensor]) -> Weights:
         """The inverse of `cut`: a copy of `weights` with `part` written back."""
@@ -90,6 +93,23 @@ class Decoder:
             for dim, kind in ((-2, role.outputs), (-1, role.inputs))
             if kind in picks
         ]
+
+    @staticmethod
+    def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Picks for `cut` that leave out closed units, which add nothing to any output or gradient.
+
+        Closed means exactly 0: eq. 14 scales a small mask's gradient back up. Some closed units stay, to keep to
+        a few widths (16, 32, 48, 64, 96, 128, ...); on a GPU all do, since its graphs need fixed shapes.
+        """
+        picks = {}
+        for kind, mask in masks.items():
+            if not mask.is_cuda:
+                closed = (mask == 0).view(-1, mask.shape[-1]).all(0)  # a factor's place, in all gates
+                needed = max(1, len(closed) - int(closed.sum()))
+                step = max(16, 2 ** (needed.bit_length() - 2))
+                if (kept := needed + -needed % step) < len(closed):
+                    picks[kind] = closed.argsort(stable=True)[:kept].sort().values
+        return picks
 
     def fold(self, weights: Weights, masks: Mapping[str, Tensor]) -> Weights:
         """Mask units by scaling the columns that read them: W (a ⊙ x) = (W ⊙ a) x."""
@@ -120,14 +140,14 @@ class Decoder:
         context, dtype = self.context(w, batch.features, batch.tags), batch.features.dtype
         dropout = self.config.dropout * training
         words, places = batch.inputs, None
-        if not dropout and not words.is_cuda and dtype != torch.bfloat16:  # shapes are free to vary
+        if not dropout and not words.is_cuda:  # shapes are free to vary
             words, places = words.unique(return_inverse=True)  # three words in four repeat; read each once
         x = F.dropout(F.embedding(words, w["embed"]), dropout).to(dtype)
         rows, sizes, lead = batch.rows, batch.sizes, 0
         if "first_input" in context:  # the image takes a time step of its own
             lead = sizes[0]
             x, sizes = torch.cat([context["first_input"], x]), (lead, *sizes)
-        read = self.read(w, x)
+        read = self.read(w, _padded(x))[: len(x)]
         if places is not None:
             read = read.index_select(0, torch.cat([rows[:lead], places + lead]))
         per_slot = {
@@ -141,7 +161,7 @@ class Decoder:
         return F.dropout(h[lead:], dropout)
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
-        return F.linear(h, w["classifier"], w["classifier_bias"].flatten())
+        return F.linear(_padded(h), w["classifier"], w["classifier_bias"].flatten())[: len(h)]
 
     def logits(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
         """Teacher-forced: (slots, words). A GPU's fast products need a multiple of 8, so it gets impossible words."""
@@ -153,7 +173,7 @@ class Decoder:
     def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
         """The state that reads the start token next."""
         state = self.context(w, features, tags)
-        state["h"] = state["c"] = features.new_zeros(len(features), self.widths["h"])
+        state["h"] = state["c"] = features.new_zeros(len(features), w["classifier"].shape[1])
         return self.advance(w, state, state.pop("first_input")) if "first_input" in state else state
 
     def advance(self, w: Weights, state: State, x: Tensor) -> State:

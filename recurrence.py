@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from files import UserError
+
 aten = torch.ops.aten
+
+
+def _padded(x: Tensor) -> Tensor:
+    """Zero rows up to a multiple of 32 where oneDNN multiplies: it builds a kernel for each new shape, in 5 ms."""
+    return pad(x, (0, 0, 0, -len(x) % 32)) if x.dtype == torch.bfloat16 and not x.is_cuda else x
 
 
 def cell(from_input: Tensor, from_state: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -75,7 +82,7 @@ class Plain:
 
     def gradients(self, d_gates: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         """Of the constructor's arguments, from all steps at once."""
-        return (d_gates.T @ h,)
+        return (_padded(d_gates).T @ _padded(h),)
 
 
 class Factored(Plain):
@@ -98,14 +105,15 @@ class Factored(Plain):
         if not self.d_projected:
             self.d_tagged = torch.zeros_like(self.tagged, dtype=torch.promote_types(dh.dtype, torch.float32))
         d_mixed = per_gate(d_gates, self.u_a)
-        self.d_tagged[: len(dh)].addcmul_(d_mixed, self.projected.pop())
+        self.d_tagged[: len(dh)].addcmul_(d_mixed, self.projected[-1 - len(self.d_projected)])
         self.d_projected.insert(0, d_mixed.mul_(self.tagged[: len(dh)]))
         super().backward(self.d_projected[0], dh)
 
     def gradients(self, d_gates: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         gates = len(self.u_a)
-        d_u_a = by_gate(d_gates, gates).mT @ by_gate(torch.cat(self.mixed), gates)
-        return *super().gradients(torch.cat(self.d_projected), h), self.d_tagged.to(h.dtype), d_u_a
+        d_u_a = by_gate(_padded(d_gates), gates).mT @ by_gate(_padded(torch.cat(self.mixed)), gates)
+        d_projected, self.d_projected = torch.cat(self.d_projected), []  # ready for another backward pass
+        return *super().gradients(d_projected, h), self.d_tagged.to(h.dtype), d_u_a
 
 
 class Recurrence(torch.autograd.Function):
@@ -127,13 +135,15 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise UserError("the decoders have no second derivatives; call backward or grad without create_graph")
         sizes, cs = ctx.sizes, ctx.cs
         dhs = d_outputs[0].clone(memory_format=torch.contiguous_format).split(list(sizes))
         dc, steps = torch.zeros_like(cs[-1]), []
         for t, n in reversed(list(enumerate(sizes))):
             if len(dc) < n:
                 dc = pad(dc, (0, 0, 0, n - len(dc)))
-            d_step, dc = cell_backward(dhs[t], dc, cs[t][:n], cs[t + 1], ctx.gates.pop())
+            d_step, dc = cell_backward(dhs[t], dc, cs[t][:n], cs[t + 1], ctx.gates[t])
             steps.append(d_step)
             if t:
                 ctx.link.backward(d_step, dhs[t - 1][:n])

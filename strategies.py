@@ -299,7 +299,10 @@ class RATT(Strategy):
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()
-        w = cast(self.decoder.fold(lesson.weights, self.by_kind(masks)), self.hardware.dtype)
+        a = self.by_kind(masks)
+        picks = self.decoder.opened(a)
+        a |= {kind: a[kind].index_select(-1, index) for kind, index in picks.items()}
+        w = cast(self.decoder.fold(self.decoder.cut(lesson.weights, picks), a), self.hardware.dtype)
         return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5
 
     @torch.no_grad()

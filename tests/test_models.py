@@ -69,6 +69,17 @@ def test_teacher_forcing_and_decoding_give_the_logits_of_the_equations(kind):
         torch.testing.assert_close(logits[0], row)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "scn-lstm", "scn-rnn"])
+def test_backward_works_twice_and_second_derivatives_are_refused(kind):
+    decoder, weights, features, tags = small(kind)
+    leaves = [w.requires_grad_() for w in weights.values()]
+    batch = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU).batch(np.arange(9))
+    loss = word_loss(decoder.logits(weights, batch), batch)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaves, retain_graph=True) for _ in range(2)))
+    with pytest.raises(UserError, match="no second derivatives"):
+        torch.autograd.grad(loss, leaves, create_graph=True)
+
+
 def test_lstm_equals_the_benchmarks_plain_loop():
     decoder, w, features, tags = small("lstm")
     theirs = plain.PlainLSTM(7, 6, 5, len(VOCABULARY)).double()

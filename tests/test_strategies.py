@@ -135,6 +135,35 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
         torch.testing.assert_close(weight.grad, gradient * (1 - frozen[name]))
 
 
+@pytest.mark.parametrize("masks", ["soft", "hard"])
+@pytest.mark.parametrize("decoder", ["lstm", "lstm-rt2", "scn-lstm"])
+def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decoder, masks, monkeypatch):
+    monkeypatch.setattr(tagger, "MOST_EPOCHS", 2)
+    model, trainer = second_lesson(decoder=decoder, masks=masks, embedding=40, hidden=50, factors=36, lr=1e-3)
+    lesson, examples = trainer.lesson, trainer.lesson.sources[0].examples
+    for attention in model.strategy.by_kind(lesson.head.own["attention"].data).values():
+        attention[..., 1::3] = attention[..., 2::3] = -3  # closed
+        attention[..., 4] = -0.05  # nearly closed: its gradient is tiny until eq. 14 scales it up
+    before, found = trainer.snapshot(), []
+    opened = model.decoder.opened(model.strategy.units(lesson.head))
+    assert set(opened) == set(model.decoder.units) and all(len(kept) <= 32 for kept in opened.values())
+    for _ in ("open units", "all units"):
+        trainer = train.Trainer(model, lesson)
+        trainer.restore(before)
+        loss = model.strategy.loss(lesson, examples.batch(np.arange(20))._replace(progress=torch.tensor(0.9)))
+        slopes = torch.autograd.grad(loss, trainer.parameters)
+        for step in range(4):
+            trainer.step(*examples.pack(np.arange(20) + 20 * step, 0, step, 3))
+        trainer.publish()
+        found.append((loss, slopes, trainer.snapshot(), model.caption(lesson.head, examples.features[:20], 2)))
+        monkeypatch.setattr(model.decoder, "opened", lambda masks: {})
+    (*ours, our_captions), (*full, captions) = found
+    torch.testing.assert_close(ours[:2], full[:2], rtol=1e-4, atol=1e-7)
+    torch.testing.assert_close(ours[1][-1], full[1][-1], rtol=1e-2, atol=1e-20)
+    torch.testing.assert_close(ours[2], full[2], rtol=0, atol=5e-5)
+    assert our_captions == captions
+
+
 @pytest.mark.parametrize(
     "layers, protected",
     [
