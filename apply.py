@@ -3,28 +3,29 @@
 import io
 import json
 import zipfile
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image as PIL
 from torch import Tensor
 
 import features
 import toy
 from captioner import Captioner, caption_together, edit_tags, top_tags
-from config import Config
+from config import Config, _tidied, _varied
 from corpus import Corpus
 from data import Image, clean, read_coco_images
-from files import UserError, digest, say, write_whole
+from files import UserError, _check_replaceable, digest, say, write_whole
 from hardware import Hardware, choose
 from record import Record
-from runs import RunFolder
+from runs import RunFolder, _other_data, _Results
 from tagger import detect
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm")
+_Photo = str | Path | PIL.Image
 
 
 def load_models(run: str | Path, hardware: Hardware) -> list[Captioner]:
@@ -53,14 +54,86 @@ def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str
 
 def encode(model: Captioner, images: Sequence[Image], name: str, skip_missing: bool) -> tuple[list[Image], Tensor]:
     """The images that can be read, and their features."""
-    name = name or model.encoder
-    if not name:
+    return _encode(model, images, _encoder_of(model, name), skip_missing)
+
+
+def _encoder_of(model: Captioner, name: str) -> features.Encoder:
+    if not (name or model.encoder):
         raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
-    found = features.extract(features.make_encoder(name, model.config, model.hardware.device), images, skip_missing)
-    if (width := found.matrix.shape[1]) != model.width:
-        raise UserError(f"the run reads features of width {model.width}, and {name} gives {width}")
+    encoder = features.make_encoder(name or model.encoder, model.config, model.hardware.device)
+    model._check_features("the run", model.width, encoder.name, encoder.fingerprint)
+    return encoder
+
+
+def _encode(
+    model: Captioner, images: Sequence[Image], encoder: features.Encoder, skip_missing: bool
+) -> tuple[list[Image], Tensor]:
+    found = features.extract(encoder, images, skip_missing)
+    model._check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
     kept = [image for image in images if str(image.id) in found.rows]
     return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
+
+
+class _Loaded:
+    """A run's model and encoder, loaded once: what `ratt.load` returns."""
+
+    def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
+        self._models = load_models(run, choose(device, precision))
+        self._encoder = _encoder_of(self._models[0], _tidied({"encoder": encoder})["encoder"])
+        self.tasks = [head.name for head in self._models[0].heads]
+
+    def caption(
+        self,
+        photos: _Photo | Iterable[_Photo],
+        *,
+        task: str = "auto",
+        beam: int | None = None,
+        only_tags: Sequence[str] = (),
+        replace_tags: Sequence[tuple[str, str]] = (),
+        skip_missing: bool = False,
+    ) -> list[dict[str, Any]]:
+        """For each photo: its file, task and caption, the confidence in a guessed task, and any tags."""
+        models, first = self._models, self._models[0]
+        beam = first.config.beam if beam is None else _tidied({"beam": beam})["beam"]
+        heads = first.heads if task == "auto" else [first.head(clean(task))]
+        if (only_tags or replace_tags) and not first.decoder.reads_tags:
+            raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
+        if len(heads) == 1:  # refuse an unknown tag before the photos are read
+            edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
+        if not (read := self._read([photos] if isinstance(photos, _Photo) else list(photos), skip_missing)):
+            return []
+        results, vectors = [dict[str, Any](file=file) for file, _ in read], torch.stack([v for _, v in read])
+
+        routes = first._guessed(vectors) if len(heads) > 1 else iter([(heads[0], list(range(len(read))), [])])
+        for head, places, confidences in routes:
+            own = [model.head(head.name) for model in models]
+            detected = [detect(h.tagger, vectors[places]) for h in own]
+            edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
+            captions = caption_together(models, head.name, vectors[places], beam, edited)
+            for i, tags in enumerate(top_tags(head, detected[0])):
+                guess = {"confidence": round(confidences[i], 3)} if confidences else {}
+                results[places[i]] |= {"task": head.name, **guess, "caption": captions[i]}
+                results[places[i]] |= {"tags": tags} if head.tagger else {}
+        return results
+
+    @torch.no_grad()
+    def _read(self, photos: Sequence[_Photo], skip_missing: bool) -> list[tuple[str | None, Tensor]]:
+        """Each photo's file and feature, in order. Files go through the cache; PIL images cannot."""
+        model, encoder = self._models[0], self._encoder
+        suffixes = VIDEO_SUFFIXES if model.config.dataset == "msvd" else PHOTO_SUFFIXES
+        listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
+        known: dict[str, Tensor] = {}
+        if files := [Image(file, file) for file in listed if isinstance(file, str)]:
+            images, vectors = _encode(model, files, encoder, skip_missing)
+            known = {image.path: vector for image, vector in zip(images, vectors, strict=True)}
+        found: list[tuple[str | None, Tensor]] = []
+        for photo in listed:
+            if isinstance(photo, PIL.Image):
+                [vector] = encoder.encode([encoder.read(photo)]).half().to(model.hardware.device)
+                found.append((getattr(photo, "filename", None) or None, vector))
+            elif photo in known:
+                found.append((photo, known[photo]))
+        return found
 
 
 def caption(
@@ -76,53 +149,31 @@ def caption(
     device: str = "auto",
     precision: str = "auto",
 ) -> list[dict[str, Any]]:
-    """For each photo: its file, task and caption, the confidence in a guessed task, and any tags."""
-    models = load_models(run, choose(device, precision))
-    first = models[0]
-    beam = (first.config if beam is None else replace(first.config, beam=beam)).beam
-    heads = first.heads if task == "auto" else [first.head(clean(task))]
-    if only_tags or replace_tags:
-        if not first.decoder.reads_tags:
-            raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
-        if len(heads) == 1:  # refuse an unknown tag before the photos are read
-            edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
-    suffixes = VIDEO_SUFFIXES if first.config.dataset == "msvd" else PHOTO_SUFFIXES
-    listed = [Image(file, file) for file in list_files(photos, suffixes)]
-    images, vectors = encode(first, listed, encoder, skip_missing)
-
-    results: list[dict[str, Any]] = [{"file": image.path, "task": heads[0].name} for image in images]
-    if len(heads) > 1:
-        confidences, guesses = first.guesser.probabilities(vectors).max(1)
-        for result, confidence, guess in zip(results, confidences.tolist(), guesses.tolist(), strict=True):
-            result |= {"task": heads[guess].name, "confidence": round(confidence, 3)}
-    for head in heads:
-        places = [place for place, result in enumerate(results) if result["task"] == head.name]
-        if not places:
-            continue
-        own = [model.head(head.name) for model in models]
-        detected = [detect(h.tagger, vectors[places]) for h in own]
-        edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
-        captions = caption_together(models, head.name, vectors[places], beam, edited)
-        for place, text, tags in zip(places, captions, top_tags(head, detected[0]), strict=True):
-            results[place] |= {"caption": text} | ({"tags": tags} if head.tagger else {})
-    return results
+    return _Loaded(run, encoder, device, precision).caption(
+        photos, task=task, beam=beam, only_tags=only_tags, replace_tags=replace_tags, skip_missing=skip_missing
+    )
 
 
-def ensemble(
-    runs: Sequence[str | Path], out: str | Path, config: Config, corpus: Corpus | None = None
-) -> dict[str, Any]:
+def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus: Corpus | None = None) -> _Results:
     """Score runs together into a folder that is used like any run's. `config` is the first member's."""
     hardware, folder = choose(config.device, config.precision), RunFolder(out)
-    members = [RunFolder(run) for run in runs]
-    scores = [member.results()["test"] for member in members]
+    results = [RunFolder(run).results() for run in runs]
+    members: dict[str, RunFolder] = {}
+    for member, found in zip(map(RunFolder, runs), results, strict=True):
+        if members.setdefault(digest(found["config"], found["test"]), member) is not member:
+            say(f"warning: {member.path} is a run that was named already; it counts once")
     corpus = corpus or Corpus(config, hardware.device)
-    for member in members:
-        if not corpus.identity().items() <= member.read("run.json")["data"].items():
+    for member in members.values():
+        if set(_other_data(member.read("run.json")["data"], corpus.identity())) - {"--from run", "members"}:
             raise UserError(f"{member.path} was trained on other data than {config.data or 'the toy data'} now holds")
-    with folder.claimed(config, corpus.identity() | {"members": digest(scores)}):
+    with folder.claimed(config, corpus.identity() | {"members": digest([found["test"] for found in results])}):
         if not folder.finished:
-            models = [model for run in runs for model in load_models(run, hardware)]
+            models = [model for member in members.values() for model in load_models(member.path, hardware)]
+            configs = [Config.from_saved(found["config"]) for found in results]
             record = Record(folder, corpus, hardware, None)
+            record.history["differing"] = {
+                name: list(dict.fromkeys(str(c._values().get(name)) for c in configs)) for name in _varied(configs)
+            }
             record.add_row(models, "all")
             first, *others = (model.saved() for model in models)
             folder.save("checkpoint.pt", {"model": first, "others": others, "record": record.history})
@@ -132,12 +183,14 @@ def ensemble(
 
 def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto") -> None:
     """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
+    names = {part: f"captions_{part}_scn_results.json" for part in ("test2014", "val2014")}
+    _check_replaceable(out, set(names.values()))
     models = load_models(run, choose(device))
     first = models[0]
     if len(first.heads) > 1:
         raise UserError(f"{run} has several tasks; the test server takes a run with --split karpathy")
     root = Path(data or first.config.data or toy.folder())
-    listed = {part: read_coco_images(root, part, {}) for part in ("test2014", "val2014")}
+    listed = {part: read_coco_images(root, part, {}) for part in names}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for part, wanted in listed.items():
@@ -146,5 +199,5 @@ def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device
                 raise UserError(f"the test server wants a caption for every photo of {part}; mend those first")
             captions = caption_together(models, first.heads[0].name, vectors, first.config.beam)
             entries = [{"image_id": i.id, "caption": text} for i, text in zip(images, captions, strict=True)]
-            archive.writestr(f"captions_{part}_scn_results.json", json.dumps(entries))
+            archive.writestr(names[part], json.dumps(entries))
     write_whole(out, buffer.getbuffer())

@@ -1,7 +1,9 @@
 """All that a run has learned, and captioning with it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,22 +11,15 @@ from torch import Tensor
 
 from beyond import RATTPlus, Replay, TaskGuesser
 from config import Config
-from files import UserError, nearest
+from files import UserError, _checksum, nearest
 from hardware import Hardware
 from models import Weights, cast, make_decoder
 from search import Member, search
-from strategies import EWC, RATT, Head, Joint, LwF, Strategy
+from strategies import _STRATEGIES, EWC, RATT, Head, Joint, LwF, Strategy
 from tagger import detect
 
-STRATEGIES: dict[str, type[Strategy]] = {
-    "ft": Strategy,
-    "ewc": EWC,
-    "lwf": LwF,
-    "ratt": RATT,
-    "joint": Joint,
-    "ratt+": RATTPlus,
-    "replay": Replay,
-}
+STRATEGIES = _STRATEGIES
+STRATEGIES.update({"ewc": EWC, "lwf": LwF, "ratt": RATT, "joint": Joint, "ratt+": RATTPlus, "replay": Replay})
 
 
 def strategy_class(name: str) -> type[Strategy]:
@@ -33,11 +28,19 @@ def strategy_class(name: str) -> type[Strategy]:
     return STRATEGIES[name]
 
 
+def _captions_as(kind: type[Strategy]) -> str:
+    """The strategy of ours that gives the same captions from the same weights, if one does."""
+    hooks = ("personalise", "units", "by_kind")
+    twins = (name for name in ("ft", "ratt", "ratt+") if issubclass(kind, STRATEGIES[name]))
+    return next((n for n in twins if all(getattr(kind, h, 0) is getattr(STRATEGIES[n], h, 0) for h in hooks)), "")
+
+
 class Captioner:
     """The shared weights, a head per task, the strategy's memory and the task guesser."""
 
     def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
         self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
+        self.encoder_checksum = ""  # where it is known
         self.decoder = make_decoder(config, width)
         self.strategy = strategy_class(config.strategy)(config, self.decoder, hardware)
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
@@ -86,11 +89,34 @@ class Captioner:
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         return caption_together([self], head.name, features, beam, [tags])
 
+    def _guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
+        """Each task that is guessed for some images, with their places and the confidence in each."""
+        confidences, guesses = self.guesser.probabilities(features).max(1)
+        for number in guesses.unique().tolist():
+            places = (guesses == number).nonzero()[:, 0]
+            yield self.heads[number], places.tolist(), confidences[places].tolist()
+
+    def _check_features(self, run: object, width: int, encoder: str, checksum: str) -> None:
+        """Refuse features of another encoder: by its weights where both are known, and otherwise by its name."""
+        if width != self.width:
+            raise UserError(f"{run} reads features of width {self.width}, and these have {width}")
+        ours = self.encoder_checksum
+        if not ours and self.config.dataset != "msvd" and Path(self.encoder).is_file():
+            ours = _checksum(self.encoder)
+        named_alike = not (self.encoder and encoder) or Path(self.encoder).name == Path(encoder).name
+        if not (ours == checksum if ours and checksum else named_alike):
+            raise UserError(
+                f"{run} reads features of {self.encoder} as it was then, and {encoder} has other weights; "
+                "give --encoder the ones that it was trained with"
+            )
+
     def saved(self) -> dict[str, Any]:
         return {
             "config": self.config.saved(),
             "width": self.width,
             "encoder": self.encoder,
+            "encoder_checksum": self.encoder_checksum,
+            "captions_as": _captions_as(type(self.strategy)),
             "names": self.names,
             "weights": self.weights,
             "heads": [vars(head) for head in self.heads],
@@ -100,7 +126,13 @@ class Captioner:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None) -> "Captioner":
-        model = cls(config or Config.from_saved(saved["config"]), hardware, saved["width"], saved["encoder"])
+        """With no `config`, a model to caption with, which needs no user's strategy that captions as one of ours."""
+        if not config and (config := Config.from_saved(saved["config"])).strategy not in STRATEGIES:
+            if not saved.get("captions_as"):
+                raise UserError(f"the run's strategy, {config.strategy}, is not ours; use the script that defines it")
+            config = replace(config, strategy=saved["captions_as"])
+        model = cls(config, hardware, saved["width"], saved["encoder"])
+        model.encoder_checksum = saved.get("encoder_checksum", "")
         model.names, model.weights, model.strategy.memory = saved["names"], saved["weights"], saved["memory"]
         model.heads = [Head(**head) for head in saved["heads"]]
         model.guesser = TaskGuesser(saved["guesser"])

@@ -9,13 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 import features
 from config import DATA_SETTINGS, Config
 from data import PARTS, Dataset, Image, Task, read_dataset
 from evaluate import References, bleu, words
-from files import digest, say
+from files import _checksum, cache_folder, digest, say, stamp, write_whole
+from runs import _TaskSummary, _TestImage
 from text import SPECIALS, TOKENS, UNKNOWN, Tokens, tokenize
 
 
@@ -44,14 +46,26 @@ class Part:
         return float(bleu(self.references.bleu_counts([words(caption) for caption in captions]))[3])
 
 
+def _content(paths: Sequence[str]) -> str:
+    """A checksum of some files. They are read again only when one of them has changed."""
+    cached = cache_folder() / "checksums" / digest(list(map(stamp, paths)))
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(cached.parent / "lock"):
+        if not (cached.exists() and cached.read_bytes()):
+            write_whole(cached, digest(list(map(_checksum, paths))).encode())
+    return cached.read_text()
+
+
 class TaskData:
     def __init__(self, task: Task, found: features.Features, min_count: int, device: torch.device) -> None:
         self.name, self.fingerprint = task.name, task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
         self.feature_checksum: object
+        self._photos = ""
         if found.weights:  # encoded again on another device, the same photos would differ in their last bits
-            sizes = [os.path.getsize(image.path) for part in PARTS for image in task.parts[part]]
-            self.feature_checksum = digest(found.weights, sizes)
+            paths = [image.path for part in PARTS for image in task.parts[part]]
+            self.feature_checksum = digest(found.weights, list(map(os.path.getsize, paths)))
+            self._photos = _content(paths)
         else:
             self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
         self.train, self.val, self.test = (
@@ -85,10 +99,10 @@ class TaskData:
         paper = bleu(part.rewritten.bleu_counts([caption.split() for caption in captions]))[3]
         return part.references.scores([words(caption) for caption in captions]) | {"Bleu_4_paper": float(paper)}
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> _TaskSummary:
         """What a report needs, so that it can be made from the run folder alone."""
         test = [
-            {"id": i.id, "photo": i.path if os.path.exists(i.path) else None, "captions": i.captions}
+            _TestImage(id=i.id, photo=i.path if os.path.exists(i.path) else None, captions=list(i.captions))
             for i in self.test.images
         ]
         counts = {part: len(getattr(self, part).images) for part in PARTS}
@@ -104,7 +118,9 @@ def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, f
         return set(loaded[0].rows)
 
     dataset = read_dataset(config, usable if config.skip_missing else None)
-    return dataset, loaded[0] if loaded else features.load(config, dataset.images(), device)
+    found = loaded[0] if loaded else features.load(config, dataset.images(), device)
+    dataset.tasks = [task._only(found.rows) for task in dataset.tasks]  # a photo that is known to be corrupt
+    return dataset, found
 
 
 class Corpus:
@@ -114,6 +130,7 @@ class Corpus:
         self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
         self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
         self.encoder, self.width = found.encoder, found.matrix.shape[1]
+        self._encoder_checksum = found.checksum
         for task in self.tasks:
             if min(len(task.val.images), len(task.test.images)) == 1:
                 say(f"warning: task {task.name!r} has a single val or test image, whose CIDEr is always 0")
@@ -123,6 +140,7 @@ class Corpus:
             "tasks": [task.name for task in self.tasks],
             "captions": [task.fingerprint for task in self.tasks],
             "features": [task.feature_checksum for task in self.tasks],
+            "photos": [task._photos for task in self.tasks],
         }
 
     @staticmethod

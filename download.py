@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Sequence
 from http.client import HTTPException
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
@@ -74,9 +74,24 @@ def unreachable(remote: Remote, error: object) -> UserError:
     )
 
 
+def _patiently(request: Request) -> Any:
+    """Open an address, waiting for a server that is busy: as long as it asks, or longer each time."""
+    for pause in (5, 15, 45, 120, 300):
+        try:
+            return urlopen(request, timeout=TIMEOUT)
+        except HTTPError as error:
+            if error.code not in (408, 429, 500, 502, 503, 504):
+                raise
+            asked = error.headers.get("Retry-After", "")
+            seconds = min(int(asked), 3600) if asked.isdecimal() else pause
+            say(f"{request.full_url}: {error}; asking again in {seconds} s")
+            time.sleep(seconds)
+    return urlopen(request, timeout=TIMEOUT)
+
+
 def size_of(remote: Remote) -> int:
     try:
-        with urlopen(Request(remote.url, method="HEAD"), timeout=TIMEOUT) as response:
+        with _patiently(Request(remote.url, method="HEAD")) as response:
             return int(response.headers["Content-Length"] or "no size given")
     except (OSError, HTTPException, ValueError) as error:
         raise unreachable(remote, error) from error
@@ -92,16 +107,14 @@ def fetch(remote: Remote, size: int, path: Path) -> None:
         while file.tell() < size:
             cause: object = "the connection closed early"
             try:
-                with urlopen(
-                    Request(remote.url, headers={"Range": f"bytes={file.tell()}-"}), timeout=TIMEOUT
-                ) as response:
+                with _patiently(Request(remote.url, headers={"Range": f"bytes={file.tell()}-"})) as response:
                     if response.status != 206:  # this server can only start over
                         file.seek(file.truncate(0))
                         bar.reset()
                     while block := response.read1(1 << 20):
                         bar.update(file.write(block))
             except (OSError, HTTPException) as error:
-                if isinstance(error, HTTPError) and error.code < 500:
+                if isinstance(error, HTTPError):
                     raise unreachable(remote, error) from error
                 cause = error
             fruitless, furthest = (0, file.tell()) if file.tell() > furthest else (fruitless + 1, furthest)

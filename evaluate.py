@@ -1,13 +1,19 @@
 """Captions to scores: BLEU-1 to 4, ROUGE-L and CIDEr-D, as pycocoevalcap defines them.
 
 python evaluate.py REFERENCES.json RESULTS.json [--meteor]
+
+record.py applies these to a run as it learns; compare.py adds the spread over seeds and images.
 """
 
 import argparse
 import hashlib
 import json
+import re
 import shutil
+import subprocess
 import sys
+import threading
+import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
@@ -18,7 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from files import UserError, exit_status, read_json, say
-from text import SPECIALS, UNKNOWN, check_length, tokenize
+from text import SPLIT_BY_NLTK, TYPESET, check_length, warn_if_unspaced
 
 Sentence = Sequence[str]
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
@@ -27,14 +33,46 @@ PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-",
 NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
 
 
+_PLAIN = re.compile(r"(?:[a-zA-Z ]|, )*+\.?")  # nearly every caption; a split at spaces is many times faster
+_SHORTENED = (  # the abbreviations that keep their full stop
+    "mrs? ms drs? profs? st ste ave blvd rd mt ft jr sr etc vs inc co corp ltd bros univ dept gen gov sgt lt col capt "
+    "rev jan feb mar apr jun jul aug sept? oct nov dec mon tues? wed thu thurs fri calif penn ky fla"
+).replace(" ", "|")
+_SIGNS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_SIGNS |= {"€": "$", "£": "#", "¢": "cents", "½": "1/2", "¼": "1/4", "¾": "3/4"} | dict.fromkeys('".«»', "")
+
+
+@cache
+def _treebank() -> re.Pattern[str]:
+    """The Penn Treebank's tokens as pycocoevalcap's Java tokeniser cuts them; the first pattern that fits wins."""
+    marks = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c) in ("Mn", "Mc"))
+    letter = rf"(?:[^\W\d_½¼¾]|[{marks}])"
+    part, clitic = rf"(?:{letter}|\d)+", rf"(?:[smd]|re|ve|ll)(?!{letter})"
+    patterns = [
+        r"</?[a-z][\w-]*>",  # <start>, <unk>
+        r"(?-i:[A-Z]+(?:[&+][A-Z]+)+)",  # AT&T, but not at&t
+        rf"(?:[a-z](?:\.[a-z])+|{_SHORTENED})\.(?!{letter}{{2}})|[a-z]\.(?= |$)|no\.(?= ?\d)",
+        rf"(?:can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b)|gim(?=me\b)|lem(?=me\b)|[a-z]+?(?=n't\b))|n't\b|'{clitic}",
+        r"'n'|'n\b|'em\b|'till?\b|'cause\b|'t(?=is\b|was\b)|'[2-9]0s|'\d\d(?= |$)|y'(?=[a-z])",
+        rf"[dlo]'(?!{clitic}){part}(?:-{part})*|(?-i:[A-HJ-XZ])'(?!{clitic})[a-z]{{2,}}|[a-z]+[aeiouy]'[aeiou][a-z]*",
+        rf"\d+(?:[.,]\d+)+(?:-{part})+|[-+]?\d*(?:[.:,]\d+)+|[-+]\d+",  # 10:45am is two words, and 5pm one
+        rf"(?={letter}){part}(?:[.!?](?={letter}){part})+",  # www.x.com
+        rf"{part}(?:[-_/]{part})*|[@#]{letter}+",
+        r"[?!]+|\.{3,}|-+|[^\s\u200c\u200d\U00010000-\U0010ffff]",
+    ]
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
 @lru_cache(maxsize=1 << 16)
 def words(caption: str) -> Sentence:
-    """The words that are scored: the tokens without punctuation."""
-    found: list[str] = []
-    for piece in caption.replace("|", " ").split(SPECIALS[UNKNOWN]):
-        stripped = (token.rstrip(".") for token in tokenize(piece))
-        found += [SPECIALS[UNKNOWN], *(word for word in stripped if word not in PUNCTUATION)]
-    return tuple(map(sys.intern, found[1:]))
+    """The words that are scored: pycocoevalcap's tokens, in lower case and without punctuation."""
+    if _PLAIN.fullmatch(caption) and not SPLIT_BY_NLTK.search(caption.lower()):
+        tokens = caption.lower().replace(",", " ").split()
+        tokens[-1:] = _treebank().findall("".join(tokens[-1:]))
+    else:
+        tokens = _treebank().findall(" ".join(unicodedata.normalize("NFC", caption).translate(TYPESET).split()))
+    found = (_SIGNS.get(token, token.lower()) for token in tokens)
+    return tuple(sys.intern(word) for word in found if word not in PUNCTUATION and word.strip(".-"))
 
 
 @cache
@@ -144,11 +182,15 @@ class References:
 
 
 def bleu(counts: np.ndarray) -> np.ndarray:
-    """Corpus BLEU-1 to 4 from `bleu_counts`. The two small terms are the peer's guards against 0."""
-    total = counts.sum(0)
-    precision = (total[:4] + 1e-15) / (total[4:8] + 1e-9)
-    brevity = np.exp(min(0, 1 - (total[9] + 1e-9) / (total[8] + 1e-15)))
-    return brevity * np.cumprod(precision) ** (1 / np.arange(1, 5))
+    """Corpus BLEU-1 to 4 from `bleu_counts`."""
+    return _bleu(counts.sum(0))
+
+
+def _bleu(totals: np.ndarray) -> np.ndarray:
+    """(..., 10) to (..., 4). The two small terms are the peer's guards against 0."""
+    precision = (totals[..., :4] + 1e-15) / (totals[..., 4:8] + 1e-9)
+    brevity = np.exp(np.minimum(0, 1 - (totals[..., 9:] + 1e-9) / (totals[..., 8:9] + 1e-15)))
+    return brevity * np.cumprod(precision, -1) ** (1 / np.arange(1, 5))
 
 
 def rouge_l(result: Sentence, references: Sequence[Sentence], beta: float = 1.2) -> float:
@@ -190,9 +232,17 @@ def meteor(references: Sequence[Sequence[Sentence]], results: Sequence[Sentence]
 
 @cache
 def meteor_process() -> Any:
-    from pycocoevalcap.meteor.meteor import Meteor
+    """pycocoevalcap's scorer, with a Java process that minds neither the locale nor the jar's path."""
+    from pycocoevalcap.meteor import meteor as peer
 
-    return Meteor()
+    folder = Path(peer.__file__).parent
+    plain = ["-Duser.language=en", "-Duser.country=US", "-Duser.language.format=en", "-Duser.country.format=US"]
+    command = ["java", *plain, "-Dfile.encoding=UTF-8", "-Xmx2G", "-jar", peer.METEOR_JAR, "-", "-", "-stdio"]
+    command += ["-l", "en", "-norm", "-a", "data/paraphrase-en.gz"]
+    scorer = peer.Meteor.__new__(peer.Meteor)
+    scorer.lock, pipe = threading.Lock(), subprocess.PIPE
+    scorer.meteor_p = subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+    return scorer
 
 
 def read_captions(path: Path) -> dict[str, list[str]]:
@@ -209,6 +259,7 @@ def read_captions(path: Path) -> dict[str, list[str]]:
         check_length(entry["caption"], f"{path}, entry {number}")
         name = str(int(image) if isinstance(image, float) and image.is_integer() else image)
         captions.setdefault(name.strip(), []).append(entry["caption"])
+    warn_if_unspaced(chain.from_iterable(captions.values()), path)
     return captions
 
 

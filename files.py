@@ -6,11 +6,17 @@ import json
 import os
 import re
 import sys
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from contextvars import ContextVar
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
+
+
+_speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
 
 
 class UserError(Exception):
@@ -19,7 +25,17 @@ class UserError(Exception):
 
 def say(message: str) -> None:
     """Progress and warnings go to standard error, so that standard output holds results only."""
-    print(message, file=sys.stderr, flush=True)
+    print(_speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
+
+
+def _explained(error: Exception) -> str:
+    """One line on a failure that the user can put right. Any other is a bug, and keeps its traceback."""
+    line = " ".join(str(error).splitlines())
+    if isinstance(error, UserError | OSError):
+        return line
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", line):
+        return f"out of memory ({line[:80]}); free the device, or lower --batch, --beam or --jobs"
+    raise error
 
 
 def exit_status(command: Callable[[], None]) -> int:
@@ -27,8 +43,8 @@ def exit_status(command: Callable[[], None]) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is, for terminals that lack a letter
     try:
         command()
-    except (UserError, OSError) as error:
-        say("error: " + " ".join(str(error).splitlines()))
+    except Exception as error:
+        say(f"error: {_explained(error)}")
         return 1
     except KeyboardInterrupt:
         say("interrupted: the same command goes on from here")
@@ -60,6 +76,20 @@ def stamp(path: str | Path) -> str:
     return f"{os.path.abspath(path)}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}"
 
 
+def _checksum(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_replaceable(path: Path, members: set[str]) -> None:
+    """--out may replace only a zip with these very members: what the same command wrote before."""
+    if path.exists():
+        with suppress(zipfile.BadZipFile, IsADirectoryError), zipfile.ZipFile(path) as archive:
+            if set(archive.namelist()) - {"weights.npy"} == members:
+                return
+        raise UserError(f"{path} exists and was not written by this command; remove it, or give another --out")
+
+
 def file_name(name: str) -> str:
     """A user's name as one harmless path component; different names stay different."""
     return re.sub(r'[\x00-\x1f%/\\:*?"<>|]|^\.|[. ]$', lambda m: f"%{ord(m[0]):02X}", name)
@@ -89,12 +119,14 @@ def read_text(path: Path) -> str:
     return decode(path.read_bytes(), path)
 
 
-def decode(content: bytes, source: object) -> str:
+def decode(content: bytes, source: object, encoding: str = "", way_out: str = "") -> str:
     try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{source}, line {line}: not UTF-8 text; save it as UTF-8") from error
+        return content.decode(encoding or "utf-8").removeprefix("\ufeff")
+    except LookupError as error:
+        raise UserError(f"--encoding {encoding}: no such text encoding; try cp1252, utf-16 or gb18030") from error
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise UserError(f"{source}, line {line}: not {encoding or 'UTF-8'} text; save it as UTF-8{way_out}") from error
 
 
 def read_json(path: Path, keep: frozenset[str] | None = None) -> Any:
@@ -116,6 +148,8 @@ def read_json(path: Path, keep: frozenset[str] | None = None) -> Any:
         cause = f"{error.msg}; JSON allows no comments, trailing commas or text around it"
         cause = cause if error.doc.strip() else "the file is empty"
         raise UserError(f"{path}, line {error.lineno}: not valid JSON ({cause})") from error
+    except (RecursionError, ValueError) as error:
+        raise UserError(f"{path} is over the limit of about 900 levels of nesting, or 4,300 digits") from error
 
 
 def check_format(found: object, supported: int, source: Path) -> None:
@@ -124,3 +158,12 @@ def check_format(found: object, supported: int, source: Path) -> None:
             f"{source} has format {found} and this version reads format {supported}; "
             "it comes from a newer version or from another program"
         )
+
+
+def _cores() -> int:
+    """Those that this process may use: its affinity, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # no cgroup v2, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, -(-quota // period))
+    return cores

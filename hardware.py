@@ -2,6 +2,9 @@
 
 import os
 import platform
+import re
+import shutil
+import sys
 from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
@@ -12,6 +15,12 @@ import torch
 from torch import Tensor
 
 from files import UserError
+
+
+_OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
+    f"install the build for CUDA 12.6 with `{sys.executable} -m pip install --force-reinstall torch torchvision "
+    "--index-url https://download.pytorch.org/whl/cu126`, or give --device cpu"
+)
 
 
 class Hardware(NamedTuple):
@@ -50,15 +59,29 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
+def _unused_gpu() -> str:
+    """Why torch cannot use an NVIDIA GPU that this machine has; empty if that is not so."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if hidden or torch.cuda.is_available() or not torch.version.cuda or not shutil.which("nvidia-smi"):
+        return ""
+    build = f"this torch is built for CUDA {torch.version.cuda}, and CUDA 13 needs driver 580 or later"
+    return f"torch cannot use this machine's GPU: {build}; update the driver, or {_OLDER_CUDA}"
+
+
 def choose(device: str = "auto", precision: str = "auto") -> Hardware:
     # Closed masks make denormal numbers, which a CPU handles slowly. Worker threads take this setting
     # from the thread that starts them, so it comes before any other work.
     torch.set_flush_denormal(True)
     if device == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
+        raise UserError(f"--device cuda: {_unused_gpu() or 'torch sees no GPU here; use --device cpu'}")
     place = torch.device("cpu")
     if device != "cpu" and torch.cuda.is_available():
-        place = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        worker = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", 0))
+        place = torch.device("cuda", worker % torch.cuda.device_count())
+        built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+        if built and torch.cuda.get_device_capability(place) < divmod(min(built), 10):
+            name = torch.cuda.get_device_name(place)
+            raise UserError(f"this torch has no code for a GPU as old as the {name}; {_OLDER_CUDA}")
         torch.cuda.set_device(place)
     if precision == "bf16" and not has_bf16(place):
         raise UserError(f"--precision bf16: this {place.type} has no instructions for it; use fp32 or auto")

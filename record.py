@@ -4,25 +4,23 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 import tagger
 from captioner import Captioner, caption_together, edit_tags, top_tags
+from config import _method
 from corpus import Corpus, TaskData
-from evaluate import METRICS, References, words
+from evaluate import References, words
 from files import say, write_json
 from hardware import Hardware
-from runs import RunFolder
+from runs import _KEYS, RunFolder, _History, _Point, _Pooled, _Results, _Row
 
-KEYS = (*METRICS, "Bleu_4_paper")
+KEYS = _KEYS
 
 
 class Record:
-    """`history` holds only numbers and text, and travels in the checkpoint."""
-
-    def __init__(self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: dict[str, Any] | None) -> None:
+    def __init__(self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: _History | None) -> None:
         self.folder, self.corpus, self.hardware = folder, corpus, hardware
-        self.history = history or {"data": {}, "rows": [], "curves": []}
+        self.history: _History = history or {"data": {}, "rows": [], "curves": []}
+        self._decoded: dict[str, list[str]] = {}  # the validation captions of the model as it stands, by task
         self.tasks = []  # those at hand
         for task in corpus.tasks:
             if self.history["data"].setdefault(task.name, task.summary())["fingerprint"] == task.fingerprint:
@@ -35,65 +33,57 @@ class Record:
 
     def validate(self, model: Captioner) -> dict[str, float]:
         """Greedy validation BLEU-4 of every task: one point of the curves."""
-        return {
-            task.name: task.val.bleu_4(model.caption(model.head_or_latest(task.name), task.val.features))
-            for task in self.tasks
-        }
+        self._decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in self.tasks}
+        return {task.name: task.val.bleu_4(self._decoded[task.name]) for task in self.tasks}
 
-    def add_task(self, model: Captioner, after: str, curve: list[dict[str, Any]], best_epoch: int) -> None:
+    def add_task(self, model: Captioner, after: str, curve: list[_Point], best_epoch: int) -> None:
         self.history["curves"] += curve
         self.add_row([model], after, best_epoch)
 
     def add_row(self, models: Sequence[Captioner], after: str, best_epoch: int | None = None) -> None:
         """Score every task with a model, or an ensemble, and write the test captions."""
-        model = models[0]
-        row: dict[str, Any] = {"after": after, "best_epoch": best_epoch}
-        row |= {"val": {}, "test": {}, "test_auto": {}, "guessed_right": {}}
-        given, guessed = [], []
+        row = _Row(after=after, best_epoch=best_epoch, val={}, test={}, test_auto={}, guessed_right={})
+        given, guessed, beam = [], [], models[0].config.beam
         for task in self.tasks:
-            name = model.head_or_latest(task.name).name
-            val, test = (caption_together(models, name, p.features, model.config.beam) for p in (task.val, task.test))
-            auto = list(test)
-            guesses = model.guesser.probabilities(task.test.features).argmax(1)
-            right = torch.zeros_like(guesses, dtype=torch.bool)
-            for number, head in enumerate(model.heads):
-                chosen = guesses == number
-                right |= chosen & (head.name == task.name)
-                if head.name != name and chosen.any():
-                    others = caption_together(models, head.name, task.test.features[chosen], model.config.beam)
-                    for place, caption in zip(chosen.nonzero().flatten().tolist(), others, strict=True):
-                        auto[place] = caption
-            row["val"][task.name], row["test"][task.name] = (task.scores(task.val, val), task.scores(task.test, test))
+            name = models[0].head_or_latest(task.name).name
+            val = self._decoded.pop(task.name, None) or caption_together(models, name, task.val.features, beam)
+            test = caption_together(models, name, task.test.features, beam)
+            auto, row["guessed_right"][task.name] = _without_label(models, task, name, test)
+            row["val"][task.name], row["test"][task.name] = task.scores(task.val, val), task.scores(task.test, test)
             row["test_auto"][task.name] = row["test"][task.name] if auto == test else task.scores(task.test, auto)
-            row["guessed_right"][task.name] = right.float().mean().item()
             entries = [{"image_id": i.id, "caption": c} for i, c in zip(task.test.images, test, strict=True)]
             write_json(self.folder.captions_file(after, task.name), entries)
             given += test
             guessed += auto
-        if len(model.heads) >= len(self.history["data"]):  # the last row
+        if len(models[0].heads) >= len(self.history["data"]):  # the last row
             row["pooled"] = self.pooled(row, given, guessed)
         self.history["rows"].append(row)
 
-    def pooled(self, row: dict[str, Any], given: list[str], guessed: list[str]) -> dict[str, Any]:
+    def pooled(self, row: _Row, given: list[str], guessed: list[str]) -> _Pooled:
         """The scores over all test images together, with and without the task label."""
         everything = References([group for task in self.tasks for group in task.test.references.references])
         right = sum(row["guessed_right"][task.name] * len(task.test.images) for task in self.tasks)
-        scores = {
-            key: everything.scores([words(c) for c in found])
-            for key, found in (("test", given), ("test_auto", guessed))
-        }
-        return scores | {"guessed_right": right / len(given)}
+        test, auto = (everything.scores([words(caption) for caption in found]) for found in (given, guessed))
+        return {"test": test, "test_auto": auto, "guessed_right": right / len(given)}
 
     def finish(self, model: Captioner, members: int = 1) -> None:
         """results.json comes last: it marks the run as finished."""
-        rows, names = self.history["rows"], list(self.history["data"])
+        config, rows, names = model.config, self.history["rows"], list(self.history["data"])
         about = {"tasks": self.history["data"], "encoder": model.encoder, "width": model.width}
         self.folder.write("data.json", self.corpus.about | about)
-        results = {"config": model.config.saved(), "tasks": names, "after": [row["after"] for row in rows]}
-        for part in ("val", "test", "test_auto"):
-            results[part] = {key: [[row[part].get(n, {}).get(key) for n in names] for row in rows] for key in KEYS}
+        val, test, test_auto = (
+            {key: [[row[part].get(name, {}).get(key) for name in names] for row in rows] for key in KEYS}
+            for part in ("val", "test", "test_auto")
+        )
         tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
-        self.folder.write("results.json", results | {
+        decoding, method = [config.beam, config.max_words], _method(config.strategy)
+        results: _Results = {
+            "config": config.saved(),
+            "tasks": names,
+            "after": [row["after"] for row in rows],
+            "val": val,
+            "test": test,
+            "test_auto": test_auto,
             "guessed_right": [[row["guessed_right"].get(name) for name in names] for row in rows],
             "pooled": rows[-1]["pooled"],
             "best_epochs": [row["best_epoch"] for row in rows],
@@ -107,7 +97,23 @@ class Record:
             "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
             "members": members,
             "environment": self.hardware.describe(),
-        })  # fmt: skip
+            "method": {"label": method.label, "ours": method.ours},
+            "decoded_alike": [row.get("decoding", decoding) == decoding for row in rows],
+            "lineage": self.history.get("lineage", ""),
+            "differing": self.history.get("differing", {}),
+        }
+        self.folder.write("results.json", results)
+
+
+def _without_label(models: Sequence[Captioner], task: TaskData, name: str, given: list[str]) -> tuple[list[str], float]:
+    """The test captions with each image's task guessed, and the share guessed right. Head `name` wrote `given`."""
+    captions, right = dict(enumerate(given)), 0
+    for head, places, _ in models[0]._guessed(task.test.features):
+        right += len(places) * (head.name == task.name)
+        if head.name != name:
+            others = caption_together(models, head.name, task.test.features[places], models[0].config.beam)
+            captions |= zip(places, others, strict=True)
+    return list(captions.values()), right / len(given)
 
 
 def units(model: Captioner) -> dict[str, list[list[int]]]:

@@ -1,21 +1,163 @@
-"""The run folder: its files, its lock, and the refusal to mix two runs in it. docs/runs.md has the format."""
+"""The run folder: the types of its files, its lock, and the refusal to mix two runs in it."""
 
 import io
 import pickle
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from types import UnionType
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
 from filelock import FileLock, Timeout
 
-from config import PATHS, Config, differences, flag
+from config import _EDITION, PATHS, Config, differences, flag
+from evaluate import METRICS
 from files import UserError, check_format, file_name, read_json, say, write_json, write_whole
 
 if TYPE_CHECKING:
     import torch
 
 FORMAT = 1
+_KEYS = (*METRICS, "Bleu_4_paper")
+_Scores = dict[str, float]  # by metric
+_Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
+
+
+class _Point(TypedDict):
+    """One epoch of the curves."""
+
+    task: str
+    epoch: int
+    loss: float
+    Bleu_4: dict[str, float]  # greedy, on each task's validation images
+    val_loss: NotRequired[float]
+    seconds: dict[str, float]  # "train" and "validate"
+
+
+class _Pooled(TypedDict):
+    test: _Scores
+    test_auto: _Scores
+    guessed_right: float
+
+
+class _Row(TypedDict):
+    """Every task's scores, after one has been learned."""
+
+    after: str
+    best_epoch: int | None
+    val: dict[str, _Scores]
+    test: dict[str, _Scores]
+    test_auto: dict[str, _Scores]
+    guessed_right: dict[str, float]
+    pooled: NotRequired[_Pooled]  # the last row only
+    decoding: NotRequired[list[int]]  # --beam and --max-words, in a row that an earlier run scored
+
+
+class _TestImage(TypedDict):
+    id: int | str
+    photo: str | None
+    captions: list[str]
+
+
+class _TaskSummary(TypedDict):
+    fingerprint: str
+    images: dict[str, int]
+    vocabulary: list[str]
+    test: list[_TestImage]
+
+
+class _History(TypedDict):
+    """The record so far. It holds only numbers and text, and travels in the checkpoint."""
+
+    data: dict[str, _TaskSummary]
+    rows: list[_Row]
+    curves: list[_Point]
+    lineage: NotRequired[str]  # equal for runs whose earlier runs, under --from, differ in their seeds alone
+    differing: NotRequired[dict[str, list[str]]]  # the settings that an ensemble's members do not share
+
+
+class _Checkpoint(TypedDict):
+    model: dict[str, Any]  # `Captioner.saved`
+    others: list[dict[str, Any]]
+    record: _History
+
+
+class _EpochState(TypedDict, total=False):
+    """epoch.pt: all that an interrupted task goes on from."""
+
+    position: int
+    curve: list[_Point]
+    taggers: list[dict[str, "torch.Tensor"]]
+    parameters: list["torch.Tensor"]
+    adam: tuple[list[list["torch.Tensor"]], list["torch.Tensor"]]  # moments and steps
+    memory: dict[str, Any]  # the strategy's
+    best: list["torch.Tensor"]
+    best_memory: dict[str, Any]
+    best_captions: dict[str, list[str]]
+    best_merit: float
+    best_epoch: int
+
+
+class _Run(TypedDict):
+    config: dict[str, Any]
+    data: dict[str, Any]  # `Corpus.identity`
+
+
+class _Data(TypedDict):
+    tasks: dict[str, _TaskSummary]
+    encoder: str
+    width: int
+    together: dict[str, dict[str, int]]
+    notes: list[str]
+    drawn: dict[str, str]
+
+
+class _Results(TypedDict):
+    config: dict[str, Any]
+    tasks: list[str]
+    after: list[str]
+    val: dict[str, _Matrix]
+    test: dict[str, _Matrix]
+    test_auto: dict[str, _Matrix]
+    guessed_right: _Matrix
+    pooled: _Pooled
+    best_epochs: list[int | None]
+    curves: list[_Point]
+    units: dict[str, list[list[int]]]
+    parameters: dict[str, Any]
+    tagger: dict[str, dict[str, _Scores]]
+    tag_examples: dict[str, list[dict[str, Any]]]
+    members: int
+    environment: dict[str, str]
+    method: NotRequired[dict[str, Any]]  # the strategy's label, and whether it is in neither paper
+    decoded_alike: NotRequired[list[bool]]  # whether each row was decoded as the last was
+    lineage: NotRequired[str]
+    differing: NotRequired[dict[str, list[str]]]
+
+
+def _check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
+    """Refuse JSON that does not fit one of the types above."""
+    outer = get_origin(kind) or (dict if is_typeddict(kind) else kind)
+    allowed = get_args(kind) if outer is UnionType else (outer,)
+    if kind is not Any and not isinstance(value, allowed + (int,) * (float in allowed)):
+        raise UserError(f"{source} is damaged: {place or 'its content'} is missing or of another kind; restore it")
+    if is_typeddict(kind):
+        for key, inner in get_type_hints(kind).items():
+            if key in value or key in kind.__required_keys__:
+                _check_layout(value.get(key, ...), inner, source, f"{place}/{key}")
+    elif outer in (dict, list):
+        for key, item in value.items() if outer is dict else enumerate(value[:20]):
+            _check_layout(item, get_args(kind)[-1], source, f"{place}/{key}")
+
+
+def _other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Where two `Corpus.identity` differ. A folder that has no checksum of its photos is taken at its word."""
+    return [key for key in {**now, **stored} if stored.get(key) != now.get(key) and (key != "photos" or key in stored)]
+
+
+class _Held(UserError):
+    """Another process has the run's lock."""
 
 
 class RunFolder:
@@ -32,32 +174,54 @@ class RunFolder:
     def read(self, name: str) -> dict[str, Any]:
         content = read_json(self.path / name)
         check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, self.path / name)
+        layouts = {"run.json": _Run, "data.json": _Data, "results.json": _Results}
+        _check_layout(content, layouts.get(name, Any), self.path / name)
         return content
 
-    def write(self, name: str, content: dict[str, Any]) -> None:
-        write_json(self.path / name, {"format": FORMAT} | content)
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **content})
 
-    def results(self) -> dict[str, Any]:
+    def results(self) -> _Results:
         if not self.finished:
             cause = "is unfinished; rerun the command that began it" if self.has("run.json") else "is not a run folder"
             raise UserError(f"{self.path} {cause}")
-        return self.read("results.json")
+        results = cast(_Results, self.read("results.json"))
+        parts = results["val"], results["test"], results["test_auto"]
+        matrices = [results["guessed_right"], *(part.get(key, []) for part in parts for key in _KEYS)]
+        if any(not rows or list(map(len, rows)) != [len(results["tasks"])] * len(results["after"]) for rows in matrices):
+            raise UserError(f"{self.path / 'results.json'} is damaged: it lacks some scores; restore it")
+        return results
 
-    def load(self, name: str, device: "torch.device") -> dict[str, Any]:
-        import torch  # reports read run folders without it
-
+    def _intact(self, name: str) -> io.BytesIO:
+        """torch's files are zips, but torch does not look at their checksums."""
+        content = io.BytesIO((self.path / name).read_bytes())
         try:
-            content = torch.load(io.BytesIO((self.path / name).read_bytes()), device, weights_only=True)
-        except (RuntimeError, EOFError, ValueError, pickle.UnpicklingError) as error:
+            with zipfile.ZipFile(content) as archive:
+                if member := archive.testzip():
+                    raise zipfile.BadZipFile(member)
+        except Exception as error:  # a damaged header raises whatever its decoder does
             raise UserError(f"{self.path / name} is damaged; restore it, or train into another --out") from error
-        check_format(content.get("format"), FORMAT, self.path / name)
+        content.seek(0)
         return content
 
-    def save(self, name: str, content: dict[str, Any]) -> None:
+    def load(self, name: str, device: "torch.device") -> Any:
+        """A `_Checkpoint` or an `_EpochState`."""
+        import torch  # counting images and reading results do without it
+
+        try:
+            content = torch.load(self._intact(name), device, weights_only=True)
+        except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
+            if "memory" in str(error):
+                raise
+            raise UserError(f"{self.path / name} is damaged; restore it, or train into another --out") from error
+        check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, self.path / name)
+        return content
+
+    def save(self, name: str, content: _Checkpoint | _EpochState) -> None:
         import torch
 
         buffer = io.BytesIO()
-        torch.save({"format": FORMAT} | content, buffer)
+        torch.save({"format": FORMAT, **content}, buffer)
         write_whole(self.path / name, buffer.getbuffer())
 
     def captions_file(self, after: str, task: str) -> Path:
@@ -65,17 +229,18 @@ class RunFolder:
 
     def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """Where the stored settings differ from `config`. Paths and the device may change between attempts."""
-        stored = Config.from_saved(self.read("run.json")["config"])
-        return {name: pair for name, pair in differences(stored, config).items() if name not in (*PATHS, "device")}
+        changed = differences(Config.from_saved(self.read("run.json")["config"]), config)
+        return {name: pair for name, pair in changed.items() if name not in (*PATHS, "encoding", "device")}
 
     def settings_for(self, config: Config) -> Config:
-        """`config`, unless these same flags began the folder before their defaults were tuned."""
-        untuned = config.untuned or config
-        if untuned == config or not self.has("run.json") or self.other_settings(untuned):
-            return config
-        kept = ", ".join(f"{flag(name)} {was}" for name, (was, _) in differences(untuned, config).items())
-        say(f"{self.path} keeps the settings that it began with: {kept}")
-        return untuned
+        """`config`, unless these same flags began the folder under an earlier edition of the defaults."""
+        if self.has("run.json") and self.other_settings(config):
+            for then in map(config._in_edition, range(_EDITION, 0, -1)):
+                if not self.other_settings(then):
+                    kept = ", ".join(f"{flag(name)} {was}" for name, (was, _) in differences(then, config).items())
+                    say(f"{self.path} keeps the settings that it began with: {kept}")
+                    return then
+        return config
 
     def check(self, config: Config, data: dict[str, Any] | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
@@ -91,8 +256,7 @@ class RunFolder:
             return
         changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
         if data is not None:
-            stored = self.read("run.json")["data"]
-            changed += [f"other {name}" for name in data | stored if stored.get(name) != data.get(name)]
+            changed += [f"other {name}" for name in _other_data(self.read("run.json")["data"], data)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
 
@@ -108,4 +272,7 @@ class RunFolder:
                     self.write("run.json", {"config": config.saved(), "data": data})
                 yield
         except Timeout as error:
-            raise UserError(f"another process is writing {self.path}; wait for it, or give another --out") from error
+            raise _Held(
+                f"another process is writing {self.path}; if none is, this file system kept a killed job's lock: "
+                f"delete {self.path / 'lock'}"
+            ) from error

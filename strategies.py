@@ -6,7 +6,7 @@ Equation numbers are those of the RATT supplement.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from batches import Batch, Examples, Shape
-from config import Config
+from config import Config, Method, _declare
 from hardware import Hardware, Replayed
 from models import Decoder, Weights, cast, word_loss
 from text import PAD
@@ -44,7 +44,17 @@ class Source:
 
 @dataclass
 class Lesson:
-    """The learning of one task (of all, under joint training)."""
+    """The learning of one task (of all, under joint training).
+
+    A word has three numbers. Say a task with "dog" is replayed beside a new one with "bus":
+
+        shared weights    a  dog  cat  bus  red     rows 0 to 4
+        Head.picks        0   1                     the old task's rows; the new task's are [0, 3, 4]
+        Lesson.picks      0   1        3    4       the rows copied into `weights`: no task here has "cat"
+        Lesson.within     0   1                     the old task's rows in that copy; the new task's are [0, 2, 3]
+
+    A batch counts words within its own task, so "bus" is its word 1.
+    """
 
     sources: list[Source]  # the new task's first
     earlier: list[Head]
@@ -71,15 +81,22 @@ class Lesson:
 class Strategy:
     """Fine-tuning. Every other method overrides some of these hooks, listed in the order they are called.
 
-    On a GPU `loss` and `adjust` are recorded once and replayed, so they may change only tensors, in place,
-    and may not read a tensor's value in Python.
+    On a GPU `loss`, `adjust` and `stepped` are recorded once and replayed, so they may change only tensors,
+    in place, and may not read a tensor's value in Python, unless `graphs` is off.
     """
 
+    method: ClassVar[Method]  # a user's strategy that sets this is ready for --strategy
     all_at_once = False
+    graphs = True
+
+    def __init_subclass__(cls) -> None:
+        if "method" in vars(cls):
+            _declare(cls.method)
+            _STRATEGIES[cls.method.name] = cls
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         self.config, self.decoder, self.hardware = config, decoder, hardware
-        self.memory: dict[str, Any] = {}  # saved with the run after each task: tensors, numbers and text
+        self.memory: dict[str, Any] = {}  # tensors, numbers and text; saved and restored with the weights
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         """A new task's own parameters. Those that require a gradient are trained."""
@@ -102,6 +119,9 @@ class Strategy:
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Change the gradients before Adam sees them."""
 
+    def stepped(self, lesson: Lesson) -> None:
+        """After Adam's step, while the gradients are still there."""
+
     def end(self, lesson: Lesson, weights: Weights) -> None:
         """Once the best epoch is restored. `weights` are the shared weights, whole."""
 
@@ -115,6 +135,26 @@ class Strategy:
 
     def task_weights(self, lesson: Lesson, batch: Batch) -> Weights:
         return cast(self.decoder.cut(lesson.weights, lesson.within[batch.source]), self.hardware.dtype)
+
+    def recall(self, lesson: Lesson, key: str = "") -> Weights:
+        """What `keep` has under `key`, in the shapes of `lesson.weights`; 0 wherever nothing was kept."""
+        return self.decoder.cut(self._whole(lesson, key), lesson.picks)
+
+    def keep(self, lesson: Lesson, values: Weights, key: str = "") -> None:
+        """Remember a tensor per weight. The rows of words that this lesson lacks stay as they were."""
+        pasted = self.decoder.paste(self._whole(lesson, key), values, lesson.picks)
+        self.memory |= {key + name: tensor for name, tensor in pasted.items()}
+
+    def _whole(self, lesson: Lesson, key: str) -> Weights:
+        whole = {name: self.memory.get(key + name, torch.zeros_like(w)) for name, w in lesson.weights.items()}
+        for name, dim, index in self.decoder.picked(lesson.picks):
+            shape = list(whole[name].shape)
+            shape[dim] = max(shape[dim], int(index.max()) + 1)
+            whole[name] = grown(whole[name], torch.empty(shape, device="meta"))
+        return whole
+
+
+_STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # `captioner.STRATEGIES`, which adds the others
 
 
 class Joint(Strategy):
@@ -133,17 +173,16 @@ def grown(old: Tensor, like: Tensor) -> Tensor:
 
 
 class EWC(Strategy):
-    """Elastic weight consolidation: the loss gains λ/2 · Σ F (θ − θ*)²."""
-
-    def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
-        # New words and tags have F = 0, so they are not penalised (§2.1).
-        self.memory = {name: grown(self.memory.get(name, w * 0), w) for name, w in weights.items()}
-        return {}
+    """Elastic weight consolidation (§2.1). New words and tags have F = 0, so they are not penalised."""
 
     def begin(self, lesson: Lesson) -> None:
-        fisher = self.decoder.cut(self.memory, lesson.picks)
-        self.anchor = [weight.detach().clone() for weight in lesson.weights.values()]
-        self.stiffness = [self.config.lambda_ * fisher[name] for name in lesson.weights]
+        self.anchor = [weight.detach().clone() for weight in lesson.weights.values()]  # θ*
+        self.stiffness = [self.config.lambda_ * fisher for fisher in self.recall(lesson).values()]  # λ F
+
+    def _penalty(self, lesson: Lesson) -> Tensor:
+        """What the loss gains: λ/2 · Σ_i F_i (θ_i − θ*_i)². Training needs only its gradient, below."""
+        terms = zip(self.stiffness, lesson.weights.values(), self.anchor, strict=True)
+        return torch.stack([(stiffness * (w - anchor) ** 2).sum() for stiffness, w, anchor in terms]).sum() / 2
 
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
@@ -156,9 +195,7 @@ class EWC(Strategy):
         examples = lesson.sources[0].examples
         drawn = torch.randperm(len(examples))[: self.config.fisher_captions].numpy()
         fisher = self.fisher(lesson.weights, examples, drawn)
-        before = self.decoder.cut(self.memory, lesson.picks)
-        summed = {name: before[name] + fisher[name] for name in fisher}
-        self.memory = self.decoder.paste(self.memory, summed, lesson.picks)
+        self.keep(lesson, {name: before + fisher[name] for name, before in self.recall(lesson).items()})
 
     def fisher(self, weights: Weights, examples: Examples, captions: np.ndarray) -> Weights:
         """The mean over captions of the squared gradient of one caption's log-likelihood."""
@@ -183,6 +220,16 @@ class EWC(Strategy):
         """(slots, 1) a word drawn from each row's distribution."""
         below = log_p.exp().cumsum(1)
         return torch.searchsorted(below, torch.rand_like(below[:, :1]) * below[:, -1:])
+
+
+def _distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
+    """Eq. 4 for each slot: −Σ_w γ(p_teacher)_w · log γ(p_student)_w, where γ(p) ∝ p^(1/T).
+
+    From logits of shape (slots, old words) to (slots,).
+    """
+    if temperature != 1:
+        student, teacher = student / temperature, teacher / temperature
+    return -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
 
 
 class LwF(Strategy):
@@ -213,11 +260,9 @@ class LwF(Strategy):
         return batch.mean(torch.cat([self.slot_losses(w, *piece) for piece in zip(*pieces, strict=True)]))
 
     def slot_losses(self, w: Weights, ours: Tensor, theirs: Tensor, targets: Tensor) -> Tensor:
-        logits = self.decoder.classify(w, ours)
-        student, teacher = logits[:, : self.known], self.decoder.classify(self.teacher, theirs)
-        if self.config.temperature != 1:
-            student, teacher = student / self.config.temperature, teacher / self.config.temperature
-        distillation = -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
+        logits = self.decoder.classify(w, ours)  # (slots, all words)
+        old = logits[:, : self.known], self.decoder.classify(self.teacher, theirs)
+        distillation = _distillation(*old, self.config.temperature)
         return F.cross_entropy(logits[:, self.first :], targets, reduction="none") + self.config.lambda_ * distillation
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
@@ -232,18 +277,21 @@ def annealed(progress: Tensor, s_max: float) -> Tensor:
 
 
 def compensation(attention: Tensor, s: Tensor, s_max: float) -> Tensor:
-    """The factor on the gradient of A that undoes the annealing's effect on it (eq. 14-15)."""
+    """Eq. 14-15: the gradient of A_i is multiplied by s_max (cosh(s A_i) + 1) / (s (cosh A_i + 1)). (units,)"""
     return s_max * ((s * attention).clamp(-50, 50).cosh() + 1) / (s * (attention.cosh() + 1))
 
 
 def price(used: Tensor) -> Tensor:
-    """What each unit adds to its fraction in eq. 5 when it is taken. With no free unit, nothing."""
+    """Eq. 5 has, for a_x and for a_h, the fraction Σ_i a_i^t (1 − a_i^{<t}) / Σ_i (1 − a_i^{<t}).
+
+    That is `a @ price(used)`, where `used` is a^{<t} and all are (units,). With no free unit it is 0.
+    """
     free = 1 - used
     return free / free.sum() if free.any() else free
 
 
 def gradient_mask(outputs: Tensor, inputs: Tensor) -> Tensor:
-    """B of eq. 6-13: a weight is frozen as far as earlier tasks use both of its ends."""
+    """Eq. 6-13: a weight's gradient is multiplied by B_ij = 1 − min(a_i^{<t}, a_j^{<t}). (outputs, inputs)"""
     return 1 - torch.minimum(outputs.unsqueeze(-1), inputs.unsqueeze(-2))
 
 
@@ -298,7 +346,7 @@ class RATT(Strategy):
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         self.s = annealed(batch.progress, self.config.s_max)
-        masks = (self.s * lesson.head.own["attention"]).sigmoid()
+        masks = (self.s * lesson.head.own["attention"]).sigmoid()  # a = σ(s A)
         a = self.by_kind(masks)
         picks = self.decoder.opened(a)
         a |= {kind: a[kind].index_select(-1, index) for kind, index in picks.items()}

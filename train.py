@@ -13,14 +13,14 @@ from torch.optim.adam import adam
 
 import tagger
 from batches import Examples, Shape
-from captioner import Captioner, strategy_class
+from captioner import Captioner, _captions_as, strategy_class
 from config import Config
 from corpus import Corpus, TaskData
 from files import UserError, digest, say, seed_for, write_whole
 from hardware import Hardware, Replayed, choose
 from models import word_loss
 from record import Record
-from runs import RunFolder
+from runs import RunFolder, _Checkpoint, _EpochState, _History, _Point, _Results
 from strategies import Lesson, Source
 from text import PAD
 
@@ -84,6 +84,7 @@ class Trainer:
             self.parameters, gradients, self.moments[0], self.moments[1], [], self.steps, fused=True,
             lr=self.model.config.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
         )  # fmt: skip
+        self.model.strategy.stepped(self.lesson)
         for w in self.parameters:
             w.grad = None
 
@@ -138,70 +139,134 @@ def epochs_of(config: Config, position: int) -> int:
     return config.epochs if position or strategy_class(config.strategy).all_at_once else config.first_epochs
 
 
-def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]) -> None:
-    """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
-    config, folder, position = model.config, record.folder, len(model.heads)
-    state = folder.load("epoch.pt", model.hardware.device) if folder.has("epoch.pt") else {}
+def _copied(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_copied, value))
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _refilled(now: Any, saved: Any) -> Any:
+    """`saved`, in the tensors and containers of `now` where they fit, since a strategy may hold on to those."""
+    if isinstance(now, Tensor) and isinstance(saved, Tensor) and (now.shape, now.dtype) == (saved.shape, saved.dtype):
+        now.detach().copy_(saved)
+    elif isinstance(now, dict) and isinstance(saved, dict):
+        items = {key: _refilled(now.get(key), value) for key, value in saved.items()}
+        now.clear()
+        now.update(items)
+    elif isinstance(now, list) and isinstance(saved, list):
+        now[:] = map(_refilled, now + [None] * len(saved), saved)
+    else:
+        return saved
+    return now
+
+
+def _begin(model: Captioner, tasks: Sequence[TaskData], folder: RunFolder) -> tuple[Trainer, _EpochState]:
+    """A trainer at the start of the tasks or, if they were interrupted, after their last finished epoch."""
+    position = len(model.heads)
+    state: _EpochState = folder.load("epoch.pt", model.hardware.device) if folder.has("epoch.pt") else {}
     if state.get("position") != position:
         state = {"position": position, "curve": [], "best_merit": -math.inf}
-    lesson = prepare(model, tasks, state.get("taggers", ()))
-    trainer = Trainer(model, lesson)
-    step = Replayed(trainer.step)
+    trainer = Trainer(model, prepare(model, tasks, state.get("taggers", ())))
+    state["taggers"] = [head.tagger for head in model.heads[position:]]
     if curve := state["curve"]:
         say(f"going on after epoch {len(curve)} of {curve[0]['task']}")
         trainer.restore(state["parameters"])
         trainer.moments, trainer.steps = state["adam"]
-    name, epochs = "all" if model.strategy.all_at_once else tasks[0].name, epochs_of(config, position)
+        _refilled(model.strategy.memory, state.get("memory", model.strategy.memory))
+    return trainer, state
 
-    for epoch in range(len(curve), epochs):
+
+def _close_epoch(trainer: Trainer, state: _EpochState, merit: float, record: Record) -> None:
+    """Save the epoch, also as the best if it is."""
+    memory = trainer.model.strategy.memory
+    state |= {"parameters": trainer.snapshot(), "adam": (trainer.moments, trainer.steps), "memory": memory}
+    if merit > state["best_merit"]:
+        state |= {"best": state["parameters"], "best_memory": _copied(memory), "best_captions": record._decoded}
+        state |= {"best_merit": merit, "best_epoch": len(state["curve"]) - 1}
+    record.folder.save("epoch.pt", state)
+
+
+def _end_on_best(trainer: Trainer, state: _EpochState, tasks: Sequence[TaskData], record: Record) -> None:
+    model, strategy = trainer.model, trainer.model.strategy
+    if model.config.select == "bleu" and state["best_merit"] < 1e-3:
+        name = state["curve"][0]["task"]
+        say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
+    trainer.restore(state["best"])
+    trainer.publish()
+    _refilled(strategy.memory, state.get("best_memory", strategy.memory))
+    torch.manual_seed(seed_for(model.config.seed, "end", state["position"]))
+    before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
+    strategy.end(trainer.lesson, model.weights)
+    unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
+    reusable = unchanged and model.config.beam == 1 and _captions_as(type(strategy))
+    record._decoded = state.get("best_captions", {}) if reusable else {}
+    for head, task in zip(model.heads[state["position"] :], tasks, strict=True):
+        head.own = {key: value.detach() for key, value in head.own.items()}
+        model.guesser.add(task.train.features)
+
+
+def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]) -> None:
+    """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
+    config, name = model.config, "all" if model.strategy.all_at_once else tasks[0].name
+    trainer, state = _begin(model, tasks, record.folder)
+    step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
+    epochs = epochs_of(config, state["position"])
+    for epoch in range(len(state["curve"]), epochs):
         if config.patience and epoch and epoch - state["best_epoch"] > config.patience:
             break
         began = time.perf_counter()
         loss = trainer.epoch(epoch, step)
         trainer.publish()
         trained = time.perf_counter()
-        bleu = record.validate(model)
-        point = {"task": name, "epoch": epoch + 1, "loss": loss, "Bleu_4": bleu}
-        merit = mean_bleu = float(np.mean([bleu[task.name] for task in tasks]))
+        point = _Point(task=name, epoch=epoch + 1, loss=loss, Bleu_4=record.validate(model), seconds={})
+        bleu = float(np.mean([point["Bleu_4"][task.name] for task in tasks]))
         if config.select == "loss":
-            point["val_loss"] = val_loss = float(np.mean([validation_loss(model, task) for task in tasks]))
-            merit = -val_loss
-        curve.append(point | {"seconds": {"train": trained - began, "validate": time.perf_counter() - trained}})
-        state |= {"parameters": trainer.snapshot(), "adam": (trainer.moments, trainer.steps)}
-        if merit > state["best_merit"]:
-            state |= {"best": state["parameters"], "best_merit": merit, "best_epoch": epoch}
-        folder.save("epoch.pt", state | {"taggers": [head.tagger for head in model.heads[position:]]})
+            point["val_loss"] = float(np.mean([validation_loss(model, task) for task in tasks]))
+        point["seconds"] = {"train": trained - began, "validate": time.perf_counter() - trained}
+        state["curve"].append(point)
+        _close_epoch(trainer, state, bleu if config.select == "bleu" else -point["val_loss"], record)
         seconds = time.perf_counter() - began
-        say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {mean_bleu:.3f}, {seconds:.1f} s")
-        on_epoch(sum(len(source.examples) for source in lesson.sources[: len(tasks)]), seconds)
-
-    if config.select == "bleu" and state["best_merit"] < 1e-3:
-        say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
-    trainer.restore(state["best"])
-    trainer.publish()
-    torch.manual_seed(seed_for(config.seed, "end", position))
-    model.strategy.end(lesson, model.weights)
-    for head, task in zip(model.heads[position:], tasks, strict=True):
-        head.own = {key: value.detach() for key, value in head.own.items()}
-        model.guesser.add(task.train.features)
-    record.add_task(model, name, curve, state["best_epoch"] + 1)
+        say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {bleu:.3f}, {seconds:.1f} s")
+        on_epoch(sum(len(source.examples) for source in trainer.lesson.sources[: len(tasks)]), seconds)
+    _end_on_best(trainer, state, tasks, record)
+    record.add_task(model, name, state["curve"], state["best_epoch"] + 1)
 
 
-def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, dict[str, Any]]:
+def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, _History]:
     """The model and record of the run that --from names, checked against the new data."""
     earlier = RunFolder(config.from_)
     earlier.results()
-    saved = earlier.load("checkpoint.pt", hardware.device)
+    saved: _Checkpoint = earlier.load("checkpoint.pt", hardware.device)
     if saved["others"]:
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(saved["model"], hardware, config)
-    if model.width != corpus.width:
-        raise UserError(f"{earlier.path} reads features of width {model.width}, and these have {corpus.width}")
-    if model.encoder and corpus.encoder and Path(model.encoder).name != Path(corpus.encoder).name:
-        raise UserError(f"{earlier.path} reads features of {model.encoder}, and these are of {corpus.encoder}")
+    model._check_features(earlier.path, corpus.width, corpus.encoder, corpus._encoder_checksum)
     if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
         raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
     return model, saved["record"]
+
+
+def _inherit(history: _History, config: Config, folder: RunFolder) -> None:
+    """Take over the earlier run's captions, and note what a report must know of that run."""
+    for file in Path(config.from_).glob("captions/*/*.json"):
+        write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
+    begun = RunFolder(config.from_).read("run.json")
+    earlier = Config.from_saved(begun["config"])
+    history["lineage"] = digest(history.get("lineage", ""), earlier._experiment(), begun["data"].get("features"))
+    for row in history["rows"]:
+        row.setdefault("decoding", [earlier.beam, earlier.max_words])
+    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
+        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")
+
+
+def _warn_if_brief(config: Config, tasks: Sequence[TaskData]) -> None:
+    """Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all."""
+    task = min(tasks, key=lambda task: len(task.train.tokens.lengths))
+    steps = config.epochs * math.ceil(len(task.train.tokens.lengths) / config.batch)
+    if steps * config.lr < 0.4 and config.preset not in ("few", "toy"):
+        say(f"warning: task {task.name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
 
 
 def run(
@@ -209,36 +274,43 @@ def run(
     out: str | Path | None = None,
     corpus: Corpus | None = None,
     on_epoch: Callable[[int, float], None] = lambda captions, seconds: None,
-) -> dict[str, Any]:
+) -> _Results:
     """Train, or go on training, into a run folder; return the content of its results.json."""
     folder = RunFolder(out or Path("runs", config.name()))
-    config = folder.settings_for(config)
-    all_at_once = strategy_class(config.strategy).all_at_once
+    asked, config = config, folder.settings_for(config)
+    strategy_class(config.strategy)
     folder.check(config)
     hardware = choose(config.device, config.precision)
-    corpus = corpus or Corpus(config, hardware.device)
-    identity = corpus.identity()
-    model, history = Captioner(config, hardware, corpus.width, corpus.encoder), None
+    corpus = corpus if corpus and asked.tokens == config.tokens else Corpus(config, hardware.device)
+
+    identity, history = corpus.identity(), None
+    model = Captioner(config, hardware, corpus.width, corpus.encoder)
+    model.encoder_checksum = corpus._encoder_checksum
     if config.from_:
         model, history = go_on_from(config, corpus, hardware)
         identity["--from run"] = digest(history)
+
     if folder.finished:
         folder.check(config, identity)
-        say(f"{folder.path} is finished")
-        return folder.results()
-
-    with folder.claimed(config, identity):
         if folder.has("checkpoint.pt"):
-            saved = folder.load("checkpoint.pt", hardware.device)
-            model, history = Captioner.from_saved(saved["model"], hardware, config), saved["record"]
-        elif config.from_:
-            for file in Path(config.from_).glob("captions/*/*.json"):
-                write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
-        record = Record(folder, corpus, hardware, history)
-        todo = [task for task in corpus.tasks if task.name not in {head.name for head in model.heads}]
-        for tasks in [todo] if all_at_once and todo else [[task] for task in todo]:
-            learn(model, tasks, record, on_epoch)
-            folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
-        (folder.path / "epoch.pt").unlink(missing_ok=True)
-        record.finish(model)
+            folder._intact("checkpoint.pt")
+        say(f"{folder.path} is finished")
+    else:
+        with folder.claimed(config, identity):
+            if folder.has("checkpoint.pt"):
+                saved: _Checkpoint = folder.load("checkpoint.pt", hardware.device)
+                model, history = Captioner.from_saved(saved["model"], hardware, config), saved["record"]
+            elif history:
+                _inherit(history, config, folder)
+            _learn_the_rest(model, Record(folder, corpus, hardware, history), on_epoch)
     return folder.results()
+
+
+def _learn_the_rest(model: Captioner, record: Record, on_epoch: Callable[[int, float], None]) -> None:
+    if todo := [task for task in record.corpus.tasks if task.name not in {head.name for head in model.heads}]:
+        _warn_if_brief(model.config, todo)
+        for tasks in [todo] if model.strategy.all_at_once else [[task] for task in todo]:
+            learn(model, tasks, record, on_epoch)
+            record.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
+    (record.folder.path / "epoch.pt").unlink(missing_ok=True)
+    record.finish(model)
