@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import compare
-from config import DATA_SETTINGS, Config, configure, flag, unread_settings
+from config import _SETTINGS, DATA_SETTINGS, Config, configure, flag, unread_settings
 from data import PARTS, Image, read_dataset
 from files import UserError, exit_status, say
 from page import Table
@@ -36,7 +36,7 @@ class Parser(argparse.ArgumentParser):
 
     def add_settings(self, only: Collection[str] | None = None) -> "Parser":
         """A flag per field of `Config`. One that is not given stays absent, for the preset to fill."""
-        for spec in fields(Config):
+        for spec in _SETTINGS.values():
             if only is None or spec.name in only:
                 how: dict[str, Any] = {"action": "store_true"}
                 if spec.type is not bool:
@@ -50,7 +50,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def given(args: argparse.Namespace) -> dict[str, Any]:
-    return {spec.name: getattr(args, spec.name) for spec in fields(Config) if hasattr(args, spec.name)}
+    return {spec.name: getattr(args, spec.name) for spec in _SETTINGS.values() if hasattr(args, spec.name)}
 
 
 def make_config(flags: dict[str, Any]) -> Config:
