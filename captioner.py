@@ -126,8 +126,9 @@ class Captioner:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None) -> "Captioner":
-        """With no `config`, a model to caption with, which needs no user's strategy that captions as one of ours."""
-        if not config and (config := Config.from_saved(saved["config"])).strategy not in STRATEGIES:
+        """Captioning does without the class of a user's strategy, if that captions as one of ours does."""
+        config = config or Config.from_saved(saved["config"])
+        if config.strategy not in STRATEGIES:
             if not saved.get("captions_as"):
                 raise UserError(f"the run's strategy, {config.strategy}, is not ours; use the script that defines it")
             config = replace(config, strategy=saved["captions_as"])

@@ -53,6 +53,7 @@ class Config:
     own: str = setting(",".join(OWN_PARTS), f"ratt+: what a task adapts, of {','.join(OWN_PARTS)}")
     first_share: float = setting(0.9, "ratt+: share of the units for the first task", least=0.1, most=1)
     later_share: float = setting(0.25, "ratt+: share of the free units for each later task", most=1)
+    weight_share: float = setting(1.0, "ratt+: share of the free weights that a task takes", least=0.01, most=1)
     own_scale: float = setting(2.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
     dataset: str = setting("toy", "toy, coco, flickr30k, msvd or table", group="data")
@@ -119,7 +120,9 @@ class Config:
         if unknown := saved.keys() - {*names, "added"}:
             raise UserError(f"the run has the setting {flag(min(unknown))}; upgrade to open it")
         values = {names[name]: value for name, value in saved.items() if name in names}
-        if odd := [name for name, v in values.items() if isinstance(v, str) != (_SETTINGS[name].type is str) or v is None]:
+        if odd := [
+            name for name, v in values.items() if isinstance(v, str) != (_SETTINGS[name].type is str) or v is None
+        ]:
             raise UserError(f"the run's stored {flag(odd[0])} is damaged; restore the file")
         return cls(**values, _added=tuple(saved.get("added", {}).items()))
 
@@ -155,7 +158,7 @@ PATHS = ("data", "photos", "features", "tasks", "images", "from_")
 DATA_SETTINGS = (*PATHS[:-1], "dataset", "encoding", "split", "order", "skip_missing")
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
-    *("strategy", "masks", "s_max", "mask_layers", "own_scale"),
+    *("strategy", "masks", "s_max", "mask_layers", "own_scale", "weight_share"),
     *("decoder", "embedding", "hidden", "factors", "tokens"),
 )
 
@@ -188,7 +191,13 @@ _declare(  # here and not beside their classes, so that counting images and read
     Method("ewc", "EWC", ("lambda_", "fisher_captions"), cost=1.1),
     Method("lwf", "LwF", ("lambda_", "temperature"), cost=2),
     Method("ratt", "RATT", ("lambda_", "masks", "s_max", "mask_layers"), cost=0.6),
-    Method("ratt+", "RATT+", ("budget", "own", "first_share", "later_share", "own_scale"), ours=True, cost=1.2),
+    Method(
+        "ratt+",
+        "RATT+",
+        ("budget", "own", "first_share", "later_share", "weight_share", "own_scale"),
+        ours=True,
+        cost=1.2,
+    ),
     Method("replay", "Replay", ("memory", "rehearsals"), ours=True, cost=1.2),
 )
 

@@ -156,7 +156,9 @@ def _ordered(tasks: Sequence[Task], order: str) -> list[Task]:
 def _listed(config: Config) -> set[str]:
     """The ids in --images: one a line, or numbers with spaces or commas between them."""
     lines = filter(None, map(str.strip, read_text(Path(config.images)).splitlines()))
-    return {name for line in lines for name in (re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line])}
+    return {
+        name for line in lines for name in (re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line])
+    }
 
 
 def _cleaned(groups: Parts, config: Config, source: str) -> Parts:
@@ -428,7 +430,9 @@ def read_msvd(root: Path, config: Config) -> Dataset:
     for one, other in combinations(PARTS, 2):
         if both := {clip.path for clip in parts[one]} & {clip.path for clip in parts[other]}:
             first = Path(min(both)).stem
-            say(f"warning: {len(both)} clip(s) are in both {one} and {other} (the first: {first}), which inflates scores")
+            say(
+                f"warning: {len(both)} clip(s) are in both {one} and {other} (the first: {first}), which inflates scores"
+            )
     return Dataset([Task("all", _cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
 
 
@@ -475,7 +479,9 @@ def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
     )
 
 
-def _records(path: Path, lines: list[str], start: int, separator: str, header: list[str]) -> Iterator[tuple[int, list[str]]]:
+def _records(
+    path: Path, lines: list[str], start: int, separator: str, header: list[str]
+) -> Iterator[tuple[int, list[str]]]:
     """Each row's line and cells. Files with tabs or bars are often written without quoting, so a stray quote is text."""
     [image], at = _columns(header)["image"], start + 1
 
@@ -498,7 +504,7 @@ def _records(path: Path, lines: list[str], start: int, separator: str, header: l
 def _swallows(lines: Sequence[str], separator: str, width: int, image: int) -> bool:
     """Whether the lines of one quoted record are rather rows of their own: two have all cells, and a like image."""
     rows = [cells for line in lines if len(cells := line.split(separator)) >= width]
-    kinds = [os.path.splitext(cells[image].strip(" \r\n\""))[1].lower() for cells in rows]
+    kinds = [os.path.splitext(cells[image].strip(' \r\n"'))[1].lower() for cells in rows]
     return len(rows) > 1 and (all(kinds[:2]) or not any(kinds) and len(rows) == len(lines))
 
 
@@ -518,7 +524,9 @@ def _table(path: Path, encoding: str = "") -> tuple[list[str], dict[str, list[st
         widths.setdefault(min(len(cells), used), line)
         if len(widths) > 1:
             counts = " and ".join(f"{width} in line {line}" for width, line in widths.items())
-            raise UserError(f"{where}: rows differ in their number of cells ({counts}); add a missing {separator!r}, or {how}")
+            raise UserError(
+                f"{where}: rows differ in their number of cells ({counts}); add a missing {separator!r}, or {how}"
+            )
         rows[where] = cells + [""] * len(header)
     return header, rows
 
@@ -567,7 +575,11 @@ def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
     copies = {}
     for image in (image for image in images if drawn and image.path not in drawn):
         here = os.path.isfile(image.path)
-        twins = [old for old in by_name[os.path.basename(image.path)] if old.endswith(os.sep + os.path.normpath(str(image.id)))]
+        twins = [
+            old
+            for old in by_name[os.path.basename(image.path)]
+            if old.endswith(os.sep + os.path.normpath(str(image.id)))
+        ]
         parts = [by_content.get(here and _checksum(image.path) or "")]
         parts += [drawn[old] for old in twins if not (here and os.path.isfile(old))]
         if part := next(filter(None, parts), None):
@@ -635,7 +647,9 @@ def read_table(path: Path, config: Config) -> Dataset:
     drawn = _earlier_parts(config, [image for images in tasks.values() for image in images])
     if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
         first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
-        say(f"warning: {len(crossing)} photo(s) are in other parts than in {config.from_}, which inflates scores (the first: {first})")
+        say(
+            f"warning: {len(crossing)} photo(s) are in other parts than in {config.from_}, which inflates scores (the first: {first})"
+        )
     return Dataset([Task(name, _draw_parts(name, images, drawn, given)) for name, images in tasks.items()], drawn=drawn)
 
 

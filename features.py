@@ -212,7 +212,10 @@ class _Transformers(ResNet):
 
     @cached_property
     def files(self) -> list[Path]:
-        return [self.weights_file, *(_model_file(self.name, f"{name}.json") for name in ("config", "preprocessor_config"))]
+        return [
+            self.weights_file,
+            *(_model_file(self.name, f"{name}.json") for name in ("config", "preprocessor_config")),
+        ]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -227,7 +230,7 @@ class _Transformers(ResNet):
             raise UserError(f"the encoder {self.name} needs transformers: pip install transformers") from error
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        folder, safely = self.files[0].parent, {"trust_remote_code": False, "local_files_only": True}
+        folder, safely = self.files[0].parent, dict[str, Any](trust_remote_code=False, local_files_only=True)
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
             model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **safely)
@@ -437,7 +440,9 @@ def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
     if matrix.ndim != 2 or len(matrix) != len(ids) or not matrix.size or matrix.dtype.kind not in "fiub":
         raise UserError(f"{source}: needs a row of numbers for each of its {len(ids)} ids, not {matrix.shape}")
     if matrix.shape[1] > _MAX_WIDTH:
-        raise UserError(f"{source}: a feature has {matrix.shape[1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them")
+        raise UserError(
+            f"{source}: a feature has {matrix.shape[1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them"
+        )
     matrix = matrix if matrix.dtype == np.float16 else matrix.astype(np.float32, copy=False)
     extremes = torch.stack([torch.from_numpy(matrix).amin(1), torch.from_numpy(matrix).amax(1)]).float()
     if len(bad := (~(extremes.abs() <= _MAX_VALUE).all(0)).nonzero()):
@@ -475,7 +480,9 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
         nested = [folder / f"{name}.npy" for name in names]
         if path := next(filter(Path.is_file, nested), files.get(Path(image.path).stem)):
             if owners.setdefault(path, image.path) != image.path:
-                raise UserError(f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy")
+                raise UserError(
+                    f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy"
+                )
             try:
                 frames = np.atleast_2d(np.load(path)).astype(np.float32)
             except (ValueError, EOFError) as error:

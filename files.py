@@ -15,7 +15,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-
 _speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
 
 

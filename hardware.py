@@ -14,8 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from files import UserError
-
+from files import UserError, _cores, say
 
 _OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
     f"install the build for CUDA 12.6 with `{sys.executable} -m pip install --force-reinstall torch torchvision "
@@ -68,15 +67,25 @@ def _unused_gpu() -> str:
     return f"torch cannot use this machine's GPU: {build}; update the driver, or {_OLDER_CUDA}"
 
 
+@cache
+def _settle(device: str) -> None:
+    """Once in a process."""
+    if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys() and _cores() < (os.cpu_count() or 1):
+        torch.set_num_threads(min(torch.get_num_threads(), _cores()))  # torch does not see a container's quota
+    if device == "auto" and (why := _unused_gpu()):
+        say(f"warning: {why}")
+
+
 def choose(device: str = "auto", precision: str = "auto") -> Hardware:
     # Closed masks make denormal numbers, which a CPU handles slowly. Worker threads take this setting
     # from the thread that starts them, so it comes before any other work.
     torch.set_flush_denormal(True)
+    _settle(device)
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError(f"--device cuda: {_unused_gpu() or 'torch sees no GPU here; use --device cpu'}")
     place = torch.device("cpu")
     if device != "cpu" and torch.cuda.is_available():
-        worker = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", 0))
+        worker = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
         place = torch.device("cuda", worker % torch.cuda.device_count())
         built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
         if built and torch.cuda.get_device_capability(place) < divmod(min(built), 10):

@@ -13,7 +13,7 @@ from html import escape
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from files import write_whole
+from files import UserError, write_whole
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -126,16 +126,37 @@ class Picture:
 Item = Table | Picture
 
 
+_HEAD = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+)
+
+
+def _own_files(out: Path) -> set[Path]:
+    """Those of an earlier report in `out`, which its page lists. Another program's page is refused."""
+    page = (out / "index.html").read_text("utf-8", "replace") if (out / "index.html").exists() else None
+    if page is not None and not (page.startswith(_HEAD) and "tr:nth-child(even)" in page):
+        raise UserError(f"{out / 'index.html'} was not written by this command; give another --out")
+    return {path for name in re.findall(r'<section id="(\w+)"', page or "") for path in _files_of(out, name)}
+
+
+def _files_of(out: Path, name: str) -> list[Path]:
+    return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
+
+
 def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path:
     """`label` says how the runs fall short of a reproduction. It goes on the page and into every table."""
-    parts = [f"<h1>{escape(title)}</h1>"] + [f'<p class="warning">{escape(label)}</p>'] * bool(label)
-    for item in items:
-        note = f"{item.note} {label.split(':')[0]}." if label else item.note
-        parts.append(
-            f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{item.save(out, label)}\n'
-            f'<p class="note">{escape(note.strip())}</p></section>'
-        )
-    head = f'<meta charset="utf-8"><meta name="viewport" content="width=device-width"><title>{escape(title)}</title>'
-    html = f'<!doctype html>\n<html lang="en"><head>{head}<style>{STYLE}</style></head><body>\n'
-    write_whole(out / "index.html", (html + "\n".join(parts) + "\n</body></html>\n").encode())
+    earlier = _own_files(out)
+    if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
+        raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"
+    top += f'<p class="warning">{escape(label)}</p>\n' * bool(label)
+    for whole in (False, True):  # the headings first, so that an interrupted report's files are listed too
+        parts = []
+        for item in items:
+            note = f"{item.note} {label.split(':')[0]}." if label else item.note
+            body = f'{item.save(out, label)}\n<p class="note">{escape(note.strip())}</p>' if whole else "unfinished"
+            parts.append(f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{body}</section>\n')
+        write_whole(out / "index.html", (top + "".join(parts) + "</body></html>\n").encode())
     return out / "index.html"

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib
@@ -11,9 +12,9 @@ import report_beyond
 import report_ratt
 import report_scn
 from compare import Group, Run, check_comparable, group_runs, overview, shown, task_by_task
-from config import PAPER_ENCODER, PATHS, STRATEGY_SETTINGS, configure, differences, flag
+from config import PAPER_ENCODER, PATHS, STRATEGY_SETTINGS, Config, _defaults, _method, flag, unread_settings
 from files import UserError, say
-from page import Item, Table, write_page
+from page import Item, Table, _own_files, write_page
 
 TITLES = {
     "paper": "RATT",
@@ -30,14 +31,15 @@ FULL_SIZE = {
     ("msvd", ""): 1200,
 }
 NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
+_EXPERIMENT = {"dataset", "split", "strategy", "decoder", "tokens", "encoding"}  # which one it is, not how it departs
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
-    if runs[0].config.dataset == "table":
+    if runs[0].config.dataset not in DATASETS.keys() - {"table"}:
         return "scores"
     if len(runs[0].tasks) == 1:
         return "scn"
-    return "beyond" if any(run.config.strategy in ("ratt+", "replay") for run in runs) else "paper"
+    return "beyond" if any(_method(run.config.strategy).ours for run in runs) else "paper"
 
 
 def departures(run: Run, kind: str) -> list[str]:
@@ -55,13 +57,13 @@ def departures(run: Run, kind: str) -> list[str]:
         found.append(f"{Path(config.video_encoder).name} stands in for C3D")
     if config.preset != preset:
         found.append(f"--preset {config.preset}")
-    same = {name: getattr(config, name) for name in ("dataset", "data", "split", "strategy", "decoder", "preset")}
-    swept = {"s_max"} if config.s_max in report_ratt.S_MAX.get(config.dataset, ()) else set()
-    changed = differences(config, configure(**same)).keys() & differences(
-        config, configure(None, **same | {"preset": preset})
-    )
-    changed -= NOT_A_DEPARTURE | swept | ({"first_epochs"} if "epochs" in changed else set())
-    return found + [f"{flag(name)} {shown(getattr(config, name))}" for name in sorted(changed)]
+    values = config._values()
+    usual = [Config()._values() | _defaults(values | {"preset": name}) for name in (config.preset, preset)]
+    changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
+    changed -= NOT_A_DEPARTURE | _EXPERIMENT | unread_settings(config.strategy)
+    changed -= {"s_max"} if config.s_max in report_ratt.S_MAX.get(config.dataset, ()) else set()
+    changed -= {"first_epochs"} if "epochs" in changed else set()
+    return found + [f"{flag(name)} {shown(values[name])}" for name in sorted(changed)]
 
 
 def scores(groups: Sequence[Group]) -> list[Item]:
@@ -81,13 +83,14 @@ def validation_table(groups: Sequence[Group]) -> Table:
 
 def provenance(groups: Sequence[Group]) -> list[Item]:
     runs = [run for group in groups for run in group.runs]
-    special = {name.rstrip("_") for names in STRATEGY_SETTINGS.values() for name in names}
+    special = {name for names in STRATEGY_SETTINGS.values() for name in names}
+    special |= {name for run in runs for name, _ in run.config._added}
     facts = [
         run.results["environment"] | {"encoder": run.data["encoder"], "feature width": run.data["width"]}
         for run in runs
     ]
     settings = [
-        {flag(name): value for name, value in run.config.saved().items() if name not in special} for run in runs
+        {flag(name): value for name, value in run.config._values().items() if name not in special} for run in runs
     ]
     rows = [
         [name, ", ".join(dict.fromkeys(shown(one[name]) for one in table))]
@@ -95,19 +98,37 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
         for name in table[0]
         if any(one[name] != "" for one in table)
     ]
-    listed = [
-        [
-            g.label,
-            " ".join(f"{flag(n)} {shown(getattr(g.config, n))}" for n in STRATEGY_SETTINGS.get(g.config.strategy, ())),
-            run.folder.path.name,
-        ]
-        for g in groups
-        for run in g.runs
-    ]
+    listed = []
+    for group in groups:
+        own = dict.fromkeys([*STRATEGY_SETTINGS.get(group.config.strategy, ()), *dict(group.config._added)])
+        flags = " ".join(f"{flag(name)} {shown(group.config._values().get(name))}" for name in own)
+        listed += [[group.label, flags, run.folder.path.name] for run in group.runs]
     return [
         Table("table_runs", "The runs", ["method", "its settings", "folder"], listed),
         Table("table_settings", "Hardware, versions, data and settings", ["what", "value"], rows),
     ]
+
+
+def _of_kind(kind: str, runs: Sequence[Run]) -> list[Item]:
+    """With several task orders: the summary over them, then each order's own tables and figures."""
+    make = {"paper": report_ratt.items, "scn": report_scn.items, "beyond": report_beyond.items}.get(kind, scores)
+    orders = list(dict.fromkeys(tuple(run.tasks) for run in runs))
+    groups = group_runs(runs)
+    if len(orders) == 1:
+        return make(groups)
+    summary = overview(groups)
+    seen = [sorted({orders.index(tuple(run.tasks)) + 1 for run in group.runs}) for group in groups]
+    rows = [[row[0], " ".join(map(str, own)), *row[1:]] for row, own in zip(summary.rows, seen, strict=True)]
+    note = "Test scores. ± is the standard deviation over a method's runs: its orders and seeds."
+    items: list[Item] = [
+        Table(summary.name, "Over the task orders", ["method", "orders", *summary.header[1:]], rows, note)
+    ]
+    for number, order in enumerate(orders, 1):
+        some = [replace(group, runs=[run for run in group.runs if tuple(run.tasks) == order]) for group in groups]
+        for item in make([group for group in some if group.runs]):
+            title = f"Order {number} ({', '.join(order)}). {item.title}"
+            items.append(replace(item, name=f"{item.name}_order{number}", title=title))
+    return items
 
 
 def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
@@ -119,20 +140,19 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
         raise UserError("the poster's tables need runs on one task; use --split karpathy, or another --kind")
     if first.config.data and out.resolve().is_relative_to(first.config.data):
         raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
+    _own_files(out)
     reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
     label = f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
-    if (kind, first.config.dataset) == ("scores", "table"):  # nobody would take it for one
+    dataset = first.config.dataset
+    if (kind, dataset) == ("scores", "table"):  # nobody would take it for one
         label = ""
     say(f"writing the report to {out}")
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
-        makers = {"paper": report_ratt.items, "scn": report_scn.items, "beyond": report_beyond.items}
-        items = makers.get(kind, scores)(groups)
+        items = _of_kind(kind, runs)
+        items += [make(groups) for make in (report_beyond._transfer, report_beyond._costs, report_beyond._variety)]
         items += [validation_table(groups), *provenance(groups)]
-        page = write_page(out, f"{TITLES[kind]} on {DATASETS[first.config.dataset]}", label, items)
-    headlines = [
-        item
-        for item in items
-        if isinstance(item, Table) and item.name in ("table_claims", "table_overview", "table_poster")
-    ]
-    return "\n\n".join([*(table.text() for table in headlines), *filter(None, [label]), f"report: {page}"]) + "\n"
+        page = write_page(out, f"{TITLES[kind]} on {DATASETS.get(dataset, dataset)}", label, items)
+    shown_too = {"table_overview", "table_poster"} | ({"table_claims"} if dataset != "toy" else set())
+    headlines = [item.text() for item in items if isinstance(item, Table) and item.name in shown_too]
+    return "\n\n".join([*headlines, *filter(None, [label]), f"report: {page}"]) + "\n"

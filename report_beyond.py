@@ -1,13 +1,15 @@
-"""Tables and figures for our own additions: ratt+, replay, and captioning without the task label."""
+"""Tables that are in neither paper: transfer and costs, scores against a model per task, and guessed tasks."""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 import figures
-from compare import Group, Run, overview, percent, with_mean
+from compare import Group, Run, mean, overview, percent, with_mean
 from page import Item, Picture, Table
 from report_ratt import units_taken
+from text import SPECIALS, UNKNOWN
 
 KEYS = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}
 
@@ -52,8 +54,68 @@ def parameters(groups: Sequence[Group]) -> Table:
     for group in groups:
         shared, own = group.first.results["parameters"].values()
         rows.append([group.label, f"{shared:,}", f"{max(own):,}", f"{100 * max(own) / shared:.1f}"])
-    note = "Every run also stores the task guesser's sums, and replay its images; neither is counted."
+    note = "The table of costs counts all else that a run keeps."
     return Table("table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note)
+
+
+def _transfer(groups: Sequence[Group]) -> Table:
+    def measures(run: Run) -> list[object]:
+        found: list[object] = []
+        for key in KEYS:
+            before = run.matrix(key).diagonal(1) if len(run.results["after"]) > 1 else np.array([np.nan])
+            found += [run.final(key).mean(), mean((run.final(key) - run.fresh(key)) * run._earlier), before.mean()]
+        return found
+
+    header = ["method", *(f"{name} {measure}" for name in KEYS.values() for measure in ("ACC", "BWT", "FWT"))]
+    note = (
+        "As Lopez-Paz and Ranzato (2017) define them, with R[i, j] the test score on task j after task i, and T tasks. "
+        "ACC is the mean of R[T, j], BWT of R[T, j] - R[j, j] for j < T, and FWT of R[j - 1, j] for j > 1: we take an "
+        "untrained model's score, which they subtract, as 0."
+    )
+    rows = [[group.label, *group.cells(measures)] for group in groups]
+    return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note)
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
+    return value.nbytes if isinstance(value, torch.Tensor) else len(value.encode()) if isinstance(value, str) else 8
+
+
+def _kept(run: Run) -> np.ndarray:
+    """Bytes: the shared weights; then, per task, the columns of `_costs`."""
+    if not run.folder.has("checkpoint.pt"):
+        return np.full(7, np.nan)
+    saved = run.folder.load("checkpoint.pt", torch.device("cpu"))
+    models = [saved["model"], *saved["others"]]
+    heads = [head for model in models for head in model["heads"]]
+    parts = [[head["own"] for head in heads], [model["memory"] for model in models], [h["tagger"] for h in heads]]
+    parts += [[model["guesser"] for model in models], [[h["vocabulary"], h["tags"], h["picks"]] for h in heads]]
+    each = [_bytes(part) / len(run.tasks) for part in parts]
+    return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])
+
+
+def _costs(groups: Sequence[Group]) -> Table:
+    def minutes(run: Run) -> float:
+        return sum(sum(point["seconds"].values()) for point in run.results["curves"]) / 60 or np.nan
+
+    rows = [[g.label, *g.cells(minutes, 1), *Group([g.first]).cells(lambda run: _kept(run) / 1e3, 0)] for g in groups]
+    header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
+    note = (
+        "Minutes of training and validation. The rest is kB, for the first seed; after the shared weights, it is per "
+        "task. Own: masks and low-rank changes. Memory: the Fisher information, replay's images and the like."
+    )
+    return Table("table_costs", "Time, and all the bytes kept", header, rows, note)
+
+
+def _variety(groups: Sequence[Group]) -> Table:
+    def shares(run: Run) -> np.ndarray:
+        written = [captions for captions in map(run.captions, run.tasks) if captions]
+        each = [[len(set(w)) / len(w), np.mean([SPECIALS[UNKNOWN] in c.split() for c in w])] for w in written]
+        return 100 * np.array(each or [[np.nan] * 2]).mean(0)
+
+    header, rows = ["method", "% distinct", "% with <unk>"], [[g.label, *g.cells(shares, 1)] for g in groups]
+    return Table("table_variety", "The final test captions", header, rows, "Means over the tasks.")
 
 
 def items(groups: Sequence[Group]) -> list[Item]:

@@ -9,7 +9,7 @@ import numpy as np
 
 import figures
 from compare import NAMES, SPREAD, Group, Run, mean, number, overview, with_mean
-from config import MASK_LAYERS, differences, preset_values
+from config import MASK_LAYERS, _defaults, differences
 from data import COCO_TASKS, FLICKR30K_TASKS
 from evaluate import meteor_obstacle
 from page import Item, Picture, Table
@@ -41,6 +41,34 @@ PUBLISHED = {
 }  # fmt: skip
 
 
+def _published_ratt(groups: Sequence[Group]) -> Group | None:
+    def closeness(group: Group) -> tuple[bool, int, bool]:
+        usual = _defaults(group.config._values()).get("s_max", 400)
+        return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
+
+    return max(
+        (g for g in groups if (g.config.strategy, g.config.masks) == ("ratt", "soft")), key=closeness, default=None
+    )
+
+
+def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict[Any, Group]:
+    """The groups that differ from `ratt` in one setting at most, by its value."""
+    alike = [g for g in groups if ratt and differences(g.config, ratt.config).keys() <= {setting, "seed", "device"}]
+    return {getattr(g.config, setting): g for g in alike}
+
+
+def _best_baselines(groups: Sequence[Group]) -> dict[str, Group]:
+    """Of each baseline's settings, those with the best validation score."""
+    ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final("Bleu_4", "val")))))
+    return {g.config.strategy: g for g in ranked if g.config.strategy in METHODS[:3]}
+
+
+def _short(group: Group) -> str:
+    """The label, without what only tells RATT from its ablations."""
+    details = [text for name, text in group._details.items() if name not in ("mask_layers", "s_max")]
+    return ", ".join([NAMES[group.config.strategy], *details])
+
+
 class Study:
     """Sorts groups of runs into the paper's comparisons."""
 
@@ -48,33 +76,16 @@ class Study:
         self.run = groups[0].first
         self.tasks, config = self.run.tasks, self.run.config
         self.like_flickr = config.dataset == "flickr30k" or (config.dataset != "coco" and config.split == "incremental")
-        soft = [g for g in groups if g.config.strategy == "ratt" and g.config.masks == "soft"]
-        usual = preset_values(config.preset, config.dataset, "ratt").get("s_max", 400)
-        ratt = max(
-            soft, key=lambda g: (g.config.mask_layers == "all", len(g.runs), g.config.s_max == usual), default=None
-        )
-
-        def varying(setting: str) -> list[Group]:
-            return [
-                g for g in soft if ratt and differences(g.config, ratt.config).keys() <= {setting, "seed", "device"}
-            ]
-
-        self.by_layers = {g.config.mask_layers: g for g in varying("mask_layers")}
-        self.by_s_max = {g.config.s_max: g for g in varying("s_max")}
-        ablations = [g for g in (*self.by_layers.values(), *self.by_s_max.values()) if g is not ratt]
-        self.main = {"RATT" if g is ratt else g.label: g for g in groups if all(g is not a for a in ablations)}
-        self.sequential = {
-            label: g for label, g in self.main.items() if len(g.first.results["after"]) == len(self.tasks)
-        }
-        self.methods = {"ratt": ratt} if ratt else {}
-        for strategy in METHODS[:3]:
-            if same := [g for g in self.sequential.values() if g.config.strategy == strategy]:
-                self.methods[strategy] = max(
-                    same, key=lambda g: float(g.average(lambda run: mean(run.final("Bleu_4", "val"))))
-                )
-        self.top = max(float(np.nanmax(g.average(validation))) for g in groups)
         published_tasks = {"coco": COCO_TASKS, "flickr30k": FLICKR30K_TASKS}.get(config.dataset, {})
         self.published = PUBLISHED[config.dataset] if self.tasks == list(published_tasks) else {}
+        self.top = max(float(np.nanmax(g.average(validation))) for g in groups)
+
+        ratt = _published_ratt(groups)
+        self.by_layers, self.by_s_max = (_ablation(groups, ratt, setting) for setting in ("mask_layers", "s_max"))
+        ablations = [g for g in (*self.by_layers.values(), *self.by_s_max.values()) if g is not ratt]
+        self.main = {_short(g) if g is ratt else g.label: g for g in groups if all(g is not a for a in ablations)}
+        self.sequential = {name: g for name, g in self.main.items() if len(g.first.results["after"]) == len(self.tasks)}
+        self.methods = _best_baselines(list(self.sequential.values())) | ({"ratt": ratt} if ratt else {})
 
     def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
         """An ablation's groups after FT, each cut to the one seed that all of them have."""
@@ -89,53 +100,57 @@ def validation(run: Run) -> np.ndarray:
 def measured(
     groups: dict[str, Group], measure: Callable[[Run], Any], digits: int
 ) -> tuple[dict[str, float], dict[str, str]]:
-    """Each group's mean and its text. Means are rounded as they are printed, so a verdict agrees with its evidence."""
+    """Each group's mean, rounded as it is printed, and its text."""
     values = {name: round(float(group.average(measure)), digits) for name, group in groups.items()}
     return values, {name: f"{NAMES.get(name, name)} {g.cells(measure, digits)[0]}" for name, g in groups.items()}
 
 
+def _judged(what: str, drawn: np.ndarray, digits: int, above: float = 0, sign: int = 1) -> tuple[str, str]:
+    """The verdict on "sign · drawn > above", and its evidence. `drawn` is a value, then its bootstrap draws."""
+    if not np.isfinite(drawn[0]) or np.isnan(drawn).mean() > 0.025:
+        return "cannot tell", f"{what}: undefined, as a score is 0 or missing"
+    low, high = np.nanpercentile(drawn[1:], [2.5, 97.5])
+    least, most = sorted([sign * low, sign * high])
+    verdict = "held" if least > above else "contradicted" if most < above else "cannot tell"
+    return verdict, f"{what} {number(drawn[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
+
+
+def _comparisons(study: Study) -> dict[str, list[tuple[str, str]]]:
+    """Each claim's comparisons, as verdict and evidence; none where a run is lacking."""
+    methods = {_short(g): g for g in study.methods.values()}
+    ft, ewc, lwf, ratt = (_short(study.methods[s]) if s in study.methods else "" for s in METHODS)
+
+    def gaps(groups: dict[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
+        if not {name for pair in pairs for name in pair} <= groups.keys():
+            return []
+        drawn = {name: mean(groups[name]._drawn(measure)) for pair in pairs for name in pair}
+        digits, sign = (3, 1) if measure == "BLEU-4" else (1, -1)
+        return [_judged(f"{measure}, {a} - {b}", drawn[a] - drawn[b], digits, 0, sign) for a, b in pairs]
+
+    worst = [np.fmax.reduce(methods[ratt]._drawn("forgetting"), -1)] if ratt else []
+    chains = [("all", middle, "lstm", "FT") for middle in MASK_LAYERS[1:3]]
+    steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
+    return {
+        "RATT does not forget": [_judged("forgetting, worst task", w, 1, -NO_FORGETTING, -1) for w in worst],
+        "RATT has the best mean final score": gaps(methods, "BLEU-4", [(ratt, other) for other in (ft, ewc, lwf)]),
+        "EWC forgets less than FT": gaps(methods, "forgetting", [(ewc, ft)]),
+        "LwF forgets less than FT": gaps(methods, "forgetting", [(lwf, ft)]),
+        "Each added mask helps": gaps(study.first_seeds(study.by_layers), "BLEU-4", steps),
+    }
+
+
 def claims(study: Study) -> Table:
-    final, final_text = measured(study.methods, lambda run: mean(run.final("Bleu_4")), 3)
-    lost, lost_text = measured(study.methods, lambda run: mean(run.forgetting()), 1)
-    found: dict[str, tuple[bool, str] | None] = dict.fromkeys(
-        [
-            "RATT does not forget",
-            "RATT has the best mean final score",
-            "EWC forgets less than FT",
-            "LwF forgets less than FT",
-            "Each added mask helps",
-        ]
+    rows = []
+    for claim, found in _comparisons(study).items():
+        verdict = min((v for v, _ in found), key=["contradicted", "cannot tell", "held"].index, default="not tested")
+        rows.append([claim, verdict, "; ".join(evidence for _, evidence in found) or "the runs for it are not here"])
+    note = (
+        "RATT is the published method, --masks soft. Figures are means over the tasks' test data. The 95% intervals "
+        "are from a paired bootstrap over test images and seeds; with one seed, they lack the spread over seeds. "
+        f"A claim holds if all its intervals lie on its side. Forgetting is in %, and up to {NO_FORGETTING:g} is none."
     )
-    if "ratt" in lost:
-        worst = max((v for v in study.methods["ratt"].average(Run.forgetting) if np.isfinite(v)), default=np.nan)
-        evidence = f"its worst task loses {number(worst, 1)}% of test BLEU-4; up to {NO_FORGETTING:g}% counts as none"
-        found["RATT does not forget"] = (round(worst, 1) <= NO_FORGETTING, evidence) if np.isfinite(worst) else None
-    if len(final) == len(METHODS):
-        best = all(final["ratt"] > final[other] for other in METHODS[:3])
-        found["RATT has the best mean final score"] = best, "test BLEU-4: " + ", ".join(final_text[s] for s in METHODS)
-    for method in ("ewc", "lwf"):
-        if np.isfinite([lost.get(method, np.nan), lost.get("ft", np.nan)]).all():
-            evidence = f"mean forgetting in %: {lost_text[method]}, {lost_text['ft']}"
-            found[f"{NAMES[method]} forgets less than FT"] = lost[method] < lost["ft"], evidence
-    if "ft" in final and len(study.by_layers) == len(MASK_LAYERS):
-        scores, texts = measured(study.first_seeds(study.by_layers), lambda run: mean(validation(run)[-1]), 3)
-        chains = [("FT", "lstm", middle, "all") for middle in MASK_LAYERS[1:3]]
-        rises = all(scores[a] < scores[b] for chain in chains for a, b in pairwise(chain))
-        found["Each added mask helps"] = (
-            rises,
-            "mean final validation BLEU-4, first seed: " + ", ".join(texts[name] for name in ("FT", *MASK_LAYERS)),
-        )
-    rows = [
-        [claim, "held" if result[0] else "NOT held", result[1]]
-        if result
-        else [claim, "not tested", "the runs for it are not here"]
-        for claim, result in found.items()
-    ]
-    note = "RATT is the published method, --masks soft. Verdicts compare means, with no significance test;"
-    note += " ± is the standard deviation over seeds."
-    return Table(
-        "table_claims", "The paper's claims, computed from these runs", ["claim", "verdict", "evidence"], rows, note
-    )
+    title = "The paper's claims, computed from these runs"
+    return Table("table_claims", title, ["claim", "verdict", "evidence"], rows, note)
 
 
 def task_tables(run: Run) -> list[Item]:
@@ -146,22 +161,10 @@ def task_tables(run: Run) -> list[Item]:
         [a, *(f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})" for b in known)]
         for a in known
     ]
-    items: list[Item] = [
-        Table(
-            "table_tasks",
-            "Images and vocabulary per task",
-            ["task", "train", "val", "test", "words"],
-            counts,
-            "Words include the four special tokens.",
-        ),
-        Table(
-            "table1_word_overlap",
-            "Table 1. Word overlap between tasks",
-            ["", *known],
-            overlaps,
-            "Percentages are of the row's task.",
-        ),
-    ]
+    header, notes = ["task", "train", "val", "test", "words"], "Words include the four special tokens."
+    items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
+    notes = "Percentages are of the row's task."
+    items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *known], overlaps, notes))
     if together := run.data["together"]:
         items.append(
             Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(together))
@@ -187,37 +190,15 @@ def main_tables(study: Study) -> list[Item]:
         if key == "METEOR" and meteor_obstacle():
             notes["CIDEr"] = "METEOR is left out: it needs Java and pycocoevalcap."
             continue
-        rows = []
+        rows, lost = [], key == "forgetting"
         for label, group in study.main.items():
-            lost = key == "forgetting"
-            rows.append(
-                [
-                    label,
-                    *(
-                        group.cells(lambda run: with_mean(run.forgetting(), mean), 1)
-                        if lost
-                        else group.score_cells(key)
-                    ),
-                ]
-            )
-            if key in study.published and study.methods.get(group.config.strategy) is group:
-                theirs = np.array(study.published[key])[:, METHODS.index(group.config.strategy)]
-                rows.append(
-                    [
-                        f"{NAMES[group.config.strategy]}, published",
-                        *(number(v, 1 if lost else 3) for v in with_mean(theirs, mean)),
-                    ]
-                )
-        note = f"{notes.get(key, '')} {SPREAD}".strip()
-        tables.append(
-            Table(
-                f"table_main_{key.lower()}",
-                f"{title}, on test data after the last task",
-                ["method", *study.tasks, "mean"],
-                rows,
-                note,
-            )
-        )
+            cells = group.cells(lambda run: with_mean(run.forgetting(), mean), 1) if lost else group.score_cells(key)
+            rows.append([label, *cells])
+            if key in study.published and study.methods.get(strategy := group.config.strategy) is group:
+                theirs = with_mean(np.array(study.published[key])[:, METHODS.index(strategy)], mean)
+                rows.append([f"{NAMES[strategy]}, published", *(number(v, 1 if lost else 3) for v in theirs)])
+        title, note = f"{title}, on test data after the last task", f"{notes.get(key, '')} {SPREAD}".strip()
+        tables.append(Table(f"table_main_{key.lower()}", title, ["method", *study.tasks, "mean"], rows, note))
     return tables
 
 
@@ -295,14 +276,8 @@ def caption_examples(study: Study) -> list[Item]:
     if rows:
         figure = 11 if study.like_flickr else 10
         note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
-        items.append(
-            Picture(
-                f"fig{figure}_captions",
-                f"Figure {figure}. Captions right after each task, and at the end",
-                figures.examples(rows),
-                note,
-            )
-        )
+        title = f"Figure {figure}. Captions right after each task, and at the end"
+        items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
     if {"FT", "RATT"} <= shown.keys() and (ft := shown["FT"].per_image[-1]) and (ratt := shown["RATT"].per_image[-1]):
         gap = ft[1] - ratt[1]
         worst = figures.examples([example(last, int(place), [last]) for place in np.argsort(-gap, kind="stable")[:3]])
@@ -326,14 +301,9 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
     label, run = next(iter(masked.items()))
     panels = {f"{label}, {kind}": np.array(masks) for kind, masks in run.results["units"].items()}
     note = "First seed. x is the LSTM's input and h its output; a unit counts as used where its mask is above a half."
+    title = "Units that each task took + shares with earlier ones (ours)"
     return [
-        Table(
-            "table_units",
-            "Units that each task took + shares with earlier ones (ours)",
-            ["method", "units", *run.tasks, "left free"],
-            rows,
-            note,
-        ),
+        Table("table_units", title, ["method", "units", *run.tasks, "left free"], rows, note),
         Picture("fig_units", "The units of each task (ours)", figures.unit_use(panels, run.tasks), note),
     ]
 

@@ -45,7 +45,10 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
     if group.config.dataset == "msvd":  # the clip feature is joined to the frames'
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
-    return f"{name} ({group.label})" if sum(row_key(other) == row_key(group) for other in groups) > 1 else name
+    plain = len({other.label.split(",")[0] for other in groups}) == 1 and all(
+        other._details.keys() <= {"decoder", "members"} and "+" not in other.label for other in groups
+    )
+    return name if plain and sum(row_key(g) == row_key(group) for g in groups) == 1 else f"{name} ({group.label})"
 
 
 def poster_table(groups: Sequence[Group]) -> Table:

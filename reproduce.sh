@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
 # The runs behind each table and figure. Rerun a command to go on where it stopped.
 #
-#   bash reproduce.sh TARGET [flags passed on to every run, such as --preset small --seeds 3]
+#   bash reproduce.sh TARGET [--jobs N] [--seeds N] [--only ratt-soft] [flags passed on to every run]
 #
-#   smoke      everything below on toy data, in a few minutes
+#   smoke      every method and report on toy data, in a few minutes: does the install work?
 #   test       the tests (flags go to pytest)
+#   lite       the RATT paper's schedule on a quarter of MS-COCO, with no photos; checked against stored scores
 #   coco       the RATT paper on MS-COCO
 #   flickr30k  the RATT paper on Flickr30k
 #   scn        the SCN poster on MS-COCO
@@ -15,7 +16,7 @@
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-grid() { "$python" "$here/ratt.py" grid "$@"; }
+grid() { "$python" "$here/ratt.py" grid --jobs 0 "$@"; }
 
 # --run is repeated for each of --seeds; --once is not. Runs with equal settings are done once.
 paper() {
@@ -35,6 +36,11 @@ mask_ablation=(
     --once "$soft --mask-layers lstm+classifier"
     --once "$soft --mask-layers lstm+embedding"
 )
+
+lite() {
+    paper --run "--strategy ratt+" --dataset coco --preset lite --encoder boxes \
+        --images "$here/docs/lite_images.txt" --stored "$here/docs/scores.json" "$@"
+}
 
 coco() {
     paper --dataset coco "${mask_ablation[@]}" \
@@ -73,85 +79,84 @@ beyond() {
         --run "--strategy ratt+" \
         --run "--strategy joint" \
         "$@"
-    if on_cocos_own_tasks "$@"; then
-        grid --kind beyond --dataset coco --tasks "$here/docs/ten_tasks.json" \
-            --run "--strategy ft" \
-            --run "--strategy ratt" \
-            --run "--strategy ratt+" \
-            "$@"
-    fi
-}
-
-on_cocos_own_tasks() {
-    local dataset=coco previous=""
-    for word in "$@"; do
-        case $word in
-            --tasks | --tasks=* | --split | --split=* | --from | --from=* | -h | --help) return 1 ;;
-            --dataset=*) dataset=${word#*=} ;;
-        esac
-        if [ "$previous" = --dataset ]; then dataset=$word; fi
-        previous=$word
-    done
-    [ "$dataset" = coco ]
+    local ten=$(printf %q "$here/docs/ten_tasks.json")
+    grid --kind beyond --needs "--dataset coco --split disjoint --from '' --order '' --tasks $ten" \
+        --run "--strategy ft" \
+        --run "--strategy ratt" \
+        --run "--strategy ratt+" \
+        "$@"
 }
 
 smoke() {
-    local toy=(--dataset toy --preset toy)
+    local toy=(--dataset toy --preset toy --stored "$here/docs/scores.json")
     scn "${toy[@]}" --epochs 3 "$@"
     paper "${toy[@]}" --split incremental --epochs 3 --once "$soft --s-max 50" "$@"
     beyond "${toy[@]}" "$@"
     paper "${toy[@]}" "${mask_ablation[@]}" --once "$soft --s-max 50" "$@"
+    echo "The install works. Toy shapes say nothing about the papers' claims: for those, run reproduce.sh lite."
 }
 
 # Flickr30k comes last, since it stops until its photos have been put in place.
 all() {
-    case " $* " in *" --data"[\ =]* | *" --features"[\ =]*)
-        echo "error: all spans several datasets; give --data and --features to one target at a time" >&2
-        exit 1 ;;
-    esac
-    coco "$@"
+    coco --shared "$@"
     scn "$@"
     beyond "$@"
     if [ -n "${MSVD:-}" ]; then video --data "$MSVD" "$@"; else echo "video is left out: set MSVD to its folder" >&2; fi
     flickr30k "$@"
 }
 
-has_packages() {
-    "$1" - 2>/dev/null <<'END'
-import importlib.util, sys
-needed = "torch torchvision numpy nltk pytest matplotlib tqdm huggingface_hub safetensors PIL filelock".split()
-sys.exit(sys.version_info < (3, 11) or not all(map(importlib.util.find_spec, needed)))
+# Prints those of pyproject.toml's requirements that a Python lacks, or has in too old a version.
+lacking() {
+    "$1" - "$here/pyproject.toml" 2>/dev/null <<'END'
+import re, sys, tomllib
+from importlib.metadata import distributions
+numbers = lambda version: [int(n) for n in re.findall(r"\d+", version.split("+")[0])]
+project = tomllib.load(open(sys.argv[1], "rb"))["project"]
+for wanted in project["dependencies"] + project["optional-dependencies"]["test"]:
+    name, least = wanted.split(">=")
+    if numbers(next((found.version for found in distributions(name=name)), "")) < numbers(least):
+        print(wanted)
 END
 }
 
-venv_is_ready() { [ ! -e "$here/.venv/unfinished" ] && has_packages "$here/.venv/bin/python"; }
+is_ready() { local lacks; lacks=$(lacking "$1") && [ -z "$lacks" ]; }
+
+# A new .venv that borrows the Python's own torch and torchvision if they will do, and otherwise has the pinned ones.
+install() {
+    local lacks wanted=(-r "$here/requirements.txt") borrow=false
+    if lacks=$(lacking "$python") && [[ $lacks != *torch* ]] && "$python" -c 'import torchvision' 2>/dev/null; then
+        borrow=true wanted=($lacks)
+    elif ! "$python" -c 'import sys; v = sys.version_info[:3]; sys.exit(not (3, 11) <= v < (3, 15) or v == (3, 14, 1))'; then
+        echo "error: the pinned packages need Python 3.11 to 3.14, but not 3.14.1; name one with PYTHON=python3.12" >&2
+        exit 1
+    fi
+    echo "installing ${wanted[*]} into $here/.venv" >&2
+    "$python" -m venv --clear "$here/.venv" && touch "$here/.venv/unfinished"
+    if $borrow; then
+        "$python" -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
+            >"$("$venv" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+    fi
+    "$venv" -m pip install "${wanted[@]}" >&2
+    rm "$here/.venv/unfinished"
+}
+
+venv_is_ready() { [ ! -e "$here/.venv/unfinished" ] && is_ready "$venv"; }
 
 # The Python at hand if it has the packages; otherwise .venv, which is made if need be.
 setup() {
-    python=${PYTHON:-python3}
-    has_packages "$python" && return
-    if venv_is_ready; then python=$here/.venv/bin/python; return; fi
-    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
-        echo "error: this needs Python 3.11 or later; name one with PYTHON=python3.12" >&2
-        exit 1
-    fi
-    {
+    python=${PYTHON:-python3} venv=$here/.venv/bin/python
+    is_ready "$python" && return
+    venv_is_ready || {
         "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)' # of several workers, one installs
-        if ! venv_is_ready; then
-            echo "installing requirements.txt into $here/.venv" >&2
-            mkdir -p "$here/.venv" && touch "$here/.venv/unfinished"
-            "$python" -m venv "$here/.venv"
-            "$here/.venv/bin/python" -m pip install -r "$here/requirements.txt" >&2
-            rm "$here/.venv/unfinished"
-        fi
+        venv_is_ready || install
     } 9>"$here/.venv.lock"
-    python=$here/.venv/bin/python
+    python=$venv
 }
 
 target=${1:-}
 case $target in
-    smoke | test | coco | flickr30k | scn | video | beyond | all | setup) shift ;;
-    *) sed -n '2,14s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
+    smoke | test | lite | coco | flickr30k | scn | video | beyond | all | setup) shift ;;
+    *) sed -n '2,15s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
 esac
 setup
 case $target in

@@ -32,7 +32,7 @@ class _Point(TypedDict):
     loss: float
     Bleu_4: dict[str, float]  # greedy, on each task's validation images
     val_loss: NotRequired[float]
-    seconds: dict[str, float]  # "train" and "validate"
+    seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
 
 
 class _Pooled(TypedDict):
@@ -147,8 +147,8 @@ def _check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
             if key in value or key in kind.__required_keys__:
                 _check_layout(value.get(key, ...), inner, source, f"{place}/{key}")
     elif outer in (dict, list):
-        for key, item in value.items() if outer is dict else enumerate(value[:20]):
-            _check_layout(item, get_args(kind)[-1], source, f"{place}/{key}")
+        for name, item in value.items() if outer is dict else enumerate(value):
+            _check_layout(item, get_args(kind)[-1], source, f"{place}/{name}")
 
 
 def _other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -188,7 +188,9 @@ class RunFolder:
         results = cast(_Results, self.read("results.json"))
         parts = results["val"], results["test"], results["test_auto"]
         matrices = [results["guessed_right"], *(part.get(key, []) for part in parts for key in _KEYS)]
-        if any(not rows or list(map(len, rows)) != [len(results["tasks"])] * len(results["after"]) for rows in matrices):
+        if any(
+            not rows or list(map(len, rows)) != [len(results["tasks"])] * len(results["after"]) for rows in matrices
+        ):
             raise UserError(f"{self.path / 'results.json'} is damaged: it lacks some scores; restore it")
         return results
 

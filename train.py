@@ -210,7 +210,9 @@ def _end_on_best(trainer: Trainer, state: _EpochState, tasks: Sequence[TaskData]
 def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]) -> None:
     """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
     config, name = model.config, "all" if model.strategy.all_at_once else tasks[0].name
+    called = time.perf_counter()
     trainer, state = _begin(model, tasks, record.folder)
+    preparing = time.perf_counter() - called
     step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
     epochs = epochs_of(config, state["position"])
     for epoch in range(len(state["curve"]), epochs):
@@ -230,7 +232,9 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
         seconds = time.perf_counter() - began
         say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {bleu:.3f}, {seconds:.1f} s")
         on_epoch(sum(len(source.examples) for source in trainer.lesson.sources[: len(tasks)]), seconds)
+    ended = time.perf_counter()
     _end_on_best(trainer, state, tasks, record)
+    state["curve"][-1]["seconds"]["other"] = preparing + time.perf_counter() - ended
     record.add_task(model, name, state["curve"], state["best_epoch"] + 1)
 
 
