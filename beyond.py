@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from batches import Batch, Examples
 from models import Weights, cast, word_loss
@@ -13,19 +12,13 @@ from tagger import detect
 from text import Tokens
 
 
-POWER = 1.0
-
-
 class RATTPlus(RATT):
     """RATT with allotted masks, where each later task has its own biases and low-rank changes to the matrices."""
 
     IMAGE_RANK = 3  # times the others' rank: all that a task sees of a photo passes through this one matrix
-    _SHARED = frozenset({"image", "input", "input_a", "recurrent", "recurrent_a", "classifier"})
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         own = {"attention": self.allotted(len(earlier))}
-        if self.config.weight_share < 1:
-            own["bounds"] = self._bounds(earlier, len(picks["word"]))
         if not earlier:  # nothing is frozen yet
             return own
         adapted = {
@@ -55,53 +48,12 @@ class RATTPlus(RATT):
         places = [((torch.arange(s[-1]) + 0.5) / s[-1]).expand(s).flatten() for s in self.shapes.values()]
         return (taken - torch.cat(places)).sign().to(self.hardware.device)
 
-    def _bounds(self, earlier: list[Head], words: int) -> Tensor:
-        """Every entry of a matrix has a fixed lot in [0, 1), and task t trains those between bounds t and t + 1.
-
-        A task's captions grow about as the square of its words, and so does its share of the free entries.
-        """
-        bounds = earlier[-1].own["bounds"] if earlier else torch.zeros(1, device=self.hardware.device)
-        size = (words * len(earlier) / sum(len(head.vocabulary) for head in earlier)) ** 2 if earlier else 1
-        return torch.cat([bounds, 1 - (1 - bounds[-1:]) * (1 - self.config.weight_share) ** min(size, 3)])
-
-    def _owners(self, weights: Weights, head: Head) -> Weights:
-        """For each entry of the shared matrices, the task that has it; one more than this task, if none has yet."""
-        owners = {}
-        for name in weights.keys() & self._SHARED if "bounds" in head.own else ():
-            w = weights[name]
-            rows, columns = (torch.arange(size, device=w.device) for size in w.flatten(0, -2).shape)
-            rows = head.picks["word"] if name == "classifier" else rows
-            lots = (rows[:, None] * 49_471 + columns * 37_345) % 65_536 / 65_536  # evenly spread, and needs no storing
-            owners[name] = torch.bucketize(lots, head.own["bounds"][1:], right=True).view_as(w)
-        return owners
-
-    def _gains(self, weights: Weights, head: Head) -> Weights:
-        """0 for a free entry. The others count the more, the fewer their task has, so that all tasks learn as fast."""
-        shares = head.own.get("bounds", torch.zeros(1)).diff()
-        gains = F.pad(shares.clamp(min=0.02) ** -POWER, (0, 1))
-        return {name: gains[owners] for name, owners in self._owners(weights, head).items()}
-
-    @torch.no_grad()
-    def begin(self, lesson: Lesson) -> None:
-        super().begin(lesson)
-        self.gains = self._gains(lesson.weights, lesson.head)
-        for name, owners in self._owners(lesson.weights, lesson.head).items():
-            if name in self.protection:  # what the task may train starts at 0, so it begins as the last one ended
-                self.protection[name][owners == len(lesson.earlier)] = 1
-                lesson.weights[name] *= 1 - self.protection[name]
-            elif not lesson.earlier:
-                lesson.weights[name] *= self.config.weight_share ** (POWER - 0.5)
-
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        w = cast(self._changed(lesson.weights, lesson.head, self.gains), self.hardware.dtype)
+        w = cast(self.personalise(lesson.weights, lesson.head), self.hardware.dtype)
         return word_loss(self.decoder.logits(w, batch, training=True), batch)
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
-        return self._changed(weights, head, self._gains(weights, head))
-
-    def _changed(self, weights: Weights, head: Head, gains: Weights) -> Weights:
         """The changes go in before the masks, or they would read units that later tasks go on to train."""
-        weights = weights | {name: weights[name] * gain for name, gain in gains.items()}
         changed = dict(weights)
         for name, w in weights.items():
             if name in head.own:
@@ -109,7 +61,7 @@ class RATTPlus(RATT):
             elif f"{name}.up" in head.own:
                 up, down = head.own[f"{name}.up"], head.own[f"{name}.down"]
                 changed[name] = w.flatten(0, -2).addmm(up, down, alpha=self.config.own_scale).view_as(w)
-        return changed if self.config.first_share == 1 else super().personalise(changed, head)
+        return super().personalise(changed, head)
 
 
 class Replay(Strategy):

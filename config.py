@@ -53,7 +53,6 @@ class Config:
     own: str = setting(",".join(OWN_PARTS), f"ratt+: what a task adapts, of {','.join(OWN_PARTS)}")
     first_share: float = setting(0.9, "ratt+: share of the units for the first task", least=0.1, most=1)
     later_share: float = setting(0.25, "ratt+: share of the free units for each later task", most=1)
-    weight_share: float = setting(1.0, "ratt+: share of the free weights that a task takes", least=0.01, most=1)
     own_scale: float = setting(2.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
     dataset: str = setting("toy", "toy, coco, flickr30k, msvd or table", group="data")
@@ -158,7 +157,7 @@ PATHS = ("data", "photos", "features", "tasks", "images", "from_")
 DATA_SETTINGS = (*PATHS[:-1], "dataset", "encoding", "split", "order", "skip_missing")
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
-    *("strategy", "masks", "s_max", "mask_layers", "own_scale", "weight_share"),
+    *("strategy", "masks", "s_max", "mask_layers", "own_scale"),
     *("decoder", "embedding", "hidden", "factors", "tokens"),
 )
 
@@ -194,7 +193,7 @@ _declare(  # here and not beside their classes, so that counting images and read
     Method(
         "ratt+",
         "RATT+",
-        ("budget", "own", "first_share", "later_share", "weight_share", "own_scale"),
+        ("budget", "own", "first_share", "later_share", "own_scale"),
         ours=True,
         cost=1.2,
     ),

@@ -430,9 +430,7 @@ def read_msvd(root: Path, config: Config) -> Dataset:
     for one, other in combinations(PARTS, 2):
         if both := {clip.path for clip in parts[one]} & {clip.path for clip in parts[other]}:
             first = Path(min(both)).stem
-            say(
-                f"warning: {len(both)} clip(s) are in both {one} and {other} (the first: {first}), which inflates scores"
-            )
+            say(f"warning: {len(both)} clip(s) are in both {one} and {other}, which inflates scores; one is {first}")
     return Dataset([Task("all", _cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
 
 
@@ -482,7 +480,7 @@ def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
 def _records(
     path: Path, lines: list[str], start: int, separator: str, header: list[str]
 ) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line and cells. Files with tabs or bars are often written without quoting, so a stray quote is text."""
+    """Each row's line and cells. Files with tabs or bars often have no quoting, so there a stray quote is text."""
     [image], at = _columns(header)["image"], start + 1
 
     while at < len(lines):
@@ -647,9 +645,8 @@ def read_table(path: Path, config: Config) -> Dataset:
     drawn = _earlier_parts(config, [image for images in tasks.values() for image in images])
     if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
         first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
-        say(
-            f"warning: {len(crossing)} photo(s) are in other parts than in {config.from_}, which inflates scores (the first: {first})"
-        )
+        count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
+        say(f"warning: {count}, which inflates scores (the first: {first})")
     return Dataset([Task(name, _draw_parts(name, images, drawn, given)) for name, images in tasks.items()], drawn=drawn)
 
 
