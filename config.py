@@ -169,6 +169,7 @@ class Method(NamedTuple):
     label: str
     reads: tuple[str, ...] = ()  # of the settings that only some strategies read
     settings: Mapping[str, Field[Any]] = {}  # further ones, each made by `setting`
+    defaults: Mapping[str, Any] = {}  # such as its λ; ours are in `_DEFAULTS`, since they vary with preset and data
     ours: bool = False  # in neither paper
     cost: float = 1  # of a run, against fine-tuning's; a grid starts the longest first
 
@@ -248,7 +249,7 @@ def _defaults(run: Mapping[str, Any], edition: int = _EDITION) -> dict[str, Any]
         pairs = zip(("preset", "dataset", "strategy"), where.split(), strict=True)
         if since <= edition and all(names == "*" or run[key] in names.split(",") for key, names in pairs):
             found |= values
-    return found
+    return found | dict(_method(run["strategy"]).defaults)
 
 
 def flag(name: str) -> str:

@@ -1,7 +1,15 @@
-"""The decoders.
+"""The decoders. Their time loop is in recurrence.py, their input in batches.py, and decoding in search.py.
 
-A decoder holds no weights. It names them, says which units each one joins, and computes with whichever
-it is handed: cut to one task's words and tags, with any masks already folded in.
+A decoder holds no weights. It names them, says which units each one joins, and computes with whichever it is handed:
+cut to one task's words and tags, with any masks already folded in. tests/plain.py has them one gate at a time.
+
+Every decoder is this loop, with x_t (embedding,) and h_t, c_t (hidden,), and no masks but under RATT:
+
+    x_t     = a_x ⊙ embed[word_t]                 `fold` puts the masks into the weights that read x and h
+    i,f,g,o = drive(x_t) + link(h_{t-1})          LSTM: W x_t + b + U h_{t-1}; for SCN's eq. 8, see `SCN`
+    c_t     = σ(f) ⊙ c_{t-1} + σ(i) ⊙ tanh g      `recurrence.cell`
+    h_t     = a_h ⊙ σ(o) ⊙ tanh c_t
+    p_t     = softmax(classifier h_t + bias)      (the task's words,)
 """
 
 from collections.abc import Mapping
@@ -120,7 +128,13 @@ class Decoder:
         }
 
     def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
-        """All that depends on the image alone."""
+        """All that depends on the image alone, a row per caption. `outputs` and `advance` know these keys:
+
+        first_input  (embedding)      x of a step before the start token: the LSTM's image
+        first_step   (gates·hidden)   added to the gates at the first step: SCN's C v
+        every_step   (gates·hidden)   added to the gates at each step: lstm-rt2's tags
+        input_tags   (gates·factors)  SCN's W_b s; recurrent_tags is its U_b s
+        """
         raise NotImplementedError
 
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
@@ -137,28 +151,26 @@ class Decoder:
 
     def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
         """Teacher-forced h: (slots, hidden)."""
-        context, dtype = self.context(w, batch.features, batch.tags), batch.features.dtype
-        dropout = self.config.dropout * training
+        context, dropout = self.context(w, batch.features, batch.tags), self.config.dropout * training
+        lead = batch.sizes[0] if "first_input" in context else 0  # the slots of the image's own time step
+        rows = torch.cat([batch.rows[:lead], batch.rows])  # (lead + slots,) each slot's caption
+        per_slot = {name: F.embedding(rows, context[name]) for name in context.keys() & {"every_step", "input_tags"}}
+        from_input = self.drive(w, self._read_all(w, batch, context, dropout), per_slot)  # (lead + slots, gates·hidden)
+        if "first_step" in context:
+            from_input = from_input.index_add_(0, rows[: batch.sizes[0]], context["first_step"])
+        sizes = (lead, *batch.sizes) if lead else batch.sizes
+        h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
+        return F.dropout(h[lead:], dropout)
+
+    def _read_all(self, w: Weights, batch: Batch, context: State, dropout: float) -> Tensor:
+        """`read` of the image, if it takes a step, and then of each slot's word."""
         words, places = batch.inputs, None
         if not dropout and not words.is_cuda:  # shapes are free to vary
             words, places = words.unique(return_inverse=True)  # three words in four repeat; read each once
-        x = F.dropout(F.embedding(words, w["embed"]), dropout).to(dtype)
-        rows, sizes, lead = batch.rows, batch.sizes, 0
-        if "first_input" in context:  # the image takes a time step of its own
-            lead = sizes[0]
-            x, sizes = torch.cat([context["first_input"], x]), (lead, *sizes)
-        read = self.read(w, _padded(x))[: len(x)]
-        if places is not None:
-            read = read.index_select(0, torch.cat([rows[:lead], places + lead]))
-        per_slot = {
-            name: F.embedding(torch.cat([rows[:lead], rows]), context[name])
-            for name in context.keys() & {"every_step", "input_tags"}
-        }
-        from_input = self.drive(w, read, per_slot)
-        if "first_step" in context:
-            from_input = from_input.index_add_(0, rows[: sizes[0]], context["first_step"])
-        h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
-        return F.dropout(h[lead:], dropout)
+        x = F.dropout(F.embedding(words, w["embed"]), dropout).to(batch.features.dtype)
+        x = torch.cat([context["first_input"], x]) if "first_input" in context else x
+        read, lead = self.read(w, _padded(x))[: len(x)], len(x) - len(words)
+        return read if places is None else read.index_select(0, torch.cat([batch.rows[:lead], places + lead]))
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
         return F.linear(_padded(h), w["classifier"], w["classifier_bias"].flatten())[: len(h)]
@@ -232,7 +244,14 @@ class LSTM(Decoder):
 
 
 class SCN(Decoder):
-    """Each gate is W_a (W_b s ⊙ W_c x) + U_a (U_b s ⊙ U_c h) + b, plus C v at first (poster, eq. 8-9)."""
+    """The poster's eq. 8-9, for each gate, with the tags s (tags,) and the feature v (width,):
+
+        x̃ = W_b s ⊙ W_c x_{t-1}                       (factors,)  `context` times `read`, in `drive`
+        h̃ = U_b s ⊙ U_c h_{t-1}                       (factors,)  `recurrence.Factored`
+        gate = W_a x̃ + U_a h̃ + b + 1(t = 1) C v       (hidden,)
+
+    W is "input", U "recurrent" and C "image".
+    """
 
     link = Factored
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import QUICK, ROOT
 
+import evaluate
 import hardware
 import train
 from config import configure
@@ -16,7 +17,7 @@ hardware.choose("cpu")  # as every command does before torch starts its threads
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RATT_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for name in ("RANK", "WORLD_SIZE", "SLURM_ARRAY_TASK_ID", "RATT_MIRROR"):
+        for name in ("RANK", "WORLD_SIZE", "RATT_MIRROR", *(name for name in os.environ if name.startswith("SLURM_"))):
             patch.delenv(name, raising=False)
         yield
 
@@ -43,6 +44,12 @@ def trained(tmp_path_factory):
         return out
 
     return folder
+
+
+@pytest.fixture
+def no_meteor(monkeypatch):
+    """METEOR is slow to start, and has a test of its own."""
+    monkeypatch.setattr(evaluate, "find_spec", lambda name: None)
 
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

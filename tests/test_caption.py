@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
 import torch
-from helpers import outcome, read
+from helpers import ROOT, outcome, read
+from PIL import Image as PIL
 
 import apply
 import ratt
@@ -56,6 +59,7 @@ def test_scores_without_the_label_are_those_of_the_guessed_tasks_captions(traine
     monkeypatch.setattr("beyond.TaskGuesser.probabilities", lambda self, features: torch.ones(len(features), 1))
     results = read(trained(seed=77) / "results.json")  # every photo is taken for the first task's
     assert results["test_auto"]["CIDEr"][-1] == results["test"]["CIDEr"][0] != results["test"]["CIDEr"][-1]
+    assert results["pooled"]["test_auto"]["CIDEr"] != results["pooled"]["test"]["CIDEr"]
 
 
 def test_a_folder_is_captioned_whole_and_bad_requests_name_the_way_out(trained, tmp_path, capsys):
@@ -95,10 +99,10 @@ def test_editing_a_tag_changes_the_caption(trained, capsys):
     assert " green " in caption and "red (" in tags
 
 
-def test_an_ensemble_of_copies_scores_and_captions_like_its_member(trained, tmp_path):
+def test_an_ensemble_counts_a_run_once_and_then_captions_like_it(trained, tmp_path):
     folder = trained(**SCN)
     assert ratt.main(["ensemble", str(folder), str(folder), "--out", str(tmp_path), "--device", "cpu"]) == 0
-    assert outcome(tmp_path)[1] == outcome(folder)[1] and read(tmp_path / "results.json")["members"] == 2
+    assert outcome(tmp_path)[1] == outcome(folder)[1] and read(tmp_path / "results.json")["members"] == 1
     photos = [toy.folder() / "test2014"]
     assert apply.caption(tmp_path, photos, precision="fp32") == apply.caption(folder, photos, precision="fp32")
     with pytest.raises(UserError, match="other data"):
@@ -113,3 +117,35 @@ def test_the_test_servers_zip_has_a_caption_for_every_val_and_test_image(trained
         "captions_val2014_scn_results.json": list(range(480, 660)),
         "captions_test2014_scn_results.json": list(range(660, 672)),
     }
+
+
+def test_out_replaces_only_what_the_same_command_wrote(trained, tmp_path, capsys):
+    folder = shutil.copytree(trained(**SCN), tmp_path / "run")
+    before = (folder / "checkpoint.pt").read_bytes()
+    for words in (["submit", str(folder)], ["features"]):
+        assert ratt.main([*words, "--out", str(folder / "checkpoint.pt")]) == 1
+        assert "was not written by this command" in capsys.readouterr().err
+        assert [ratt.main([*words, "--out", str(tmp_path / words[0])]) for _ in range(2)] == [0, 0]
+    assert (folder / "checkpoint.pt").read_bytes() == before
+
+
+def test_load_captions_paths_and_pil_images_as_the_command_does(trained, tmp_path):
+    folder = shutil.copytree(trained(**GOOD), tmp_path / "run")
+    photos = photos_of(folder, "curves")[:3]
+    expected, loaded = apply.caption(folder, photos), ratt.load(folder)
+    shutil.rmtree(folder)
+    assert loaded.caption([photos[0], PIL.open(photos[1]), photos[2]]) == expected
+    assert loaded.caption(PIL.open(photos[0]).copy()) == [expected[0] | {"file": None}]
+
+
+def test_the_package_works_beside_a_users_own_modules(trained, tmp_path):
+    (tmp_path / "ratt_captioning").symlink_to(ROOT)
+    for name in ("config", "data", "evaluate"):
+        (tmp_path / f"{name}.py").write_text("MINE = True")
+    folder = trained(**GOOD)
+    code = f"""import config, ratt_captioning
+print(ratt_captioning.load({str(folder)!r}).caption({photos_of(folder, "signs")[0]!r})[0]["task"])
+import data, evaluate
+assert config.MINE and data.MINE and evaluate.MINE"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "signs\n"), done.stderr

@@ -1,22 +1,27 @@
 """Tokens, the two splits, and the readers on clean and on real-life files."""
 
+import csv
+import io
 import json
 import os
 import random
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 from helpers import ROOT, command, read, write_table
 from nltk import word_tokenize
 
 import data
+import evaluate
 import ratt
 import toy
-from config import configure
+from config import configure, differences
 from files import UserError, file_name
 from text import MAX_TOKENS, SPECIALS, Tokens, tokenize
 
@@ -54,7 +59,16 @@ def test_tokens_equal_nltks_on_random_text():
     ]
     for _ in range(4000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 7)))
-        assert tokenize(text) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
+        assert tokenize(text, 1) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
+        assert "." in text.rstrip(" \n.") or ".." in text or "".join(tokenize(text)) == "".join(tokenize(text, 1))
+
+
+def test_inner_full_stops_and_other_scripts_marks_are_split_off_under_the_new_rules_only():
+    text = "A bus. A u.s. flag of 2.5 m."
+    assert " ".join(tokenize(text)) == "a bus . a u.s. flag of 2.5 m ."
+    assert " ".join(tokenize(text, 1)) == "a bus. a u.s. flag of 2.5 m ."
+    assert tokenize("बिल्ली सोती है।") == ["बिल्ली", "सोती", "है", "।"]
+    assert set(Tokens.of([["बिल्ली सोती।"]]).tags(9)) == {"बिल्ली", "सोती"}
 
 
 def test_typeset_and_decomposed_text_gives_the_same_tokens():
@@ -266,6 +280,9 @@ SAVED_AS = {
     "windows paths": lambda text: text.replace("photos/", ".\\photos\\"),
     "extra column": lambda text: text.replace("\n", ",more\n"),
     "header repeated": lambda text: text.replace("photos/art0.jpg", "image,caption,task\nphotos/art0.jpg"),
+    "other names": lambda text: text.replace("image,caption,task", "File Name,text,task_name"),
+    "markers": lambda text: text.replace(',"C', ',"<START> C').replace('",', ' endseq",'),
+    "bars": lambda text: text.replace(',"C', '| "C').replace('",', '"| ').replace("e,caption,", "e| caption| "),
     "line break in a cell": lambda text: text.replace("Café, ", "Café,\n"),
 }
 
@@ -281,7 +298,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
 @pytest.mark.parametrize(
     "content, message",
     [
-        (b"file,text\na,b", "no header row"),
+        (b"one,other\na,b", "no header row"),
         (b"image,caption,task\n", "no rows"),
         (b"image,caption,task\na,x,t\nb,caf\xe9,t", "line 3: not UTF-8"),
         (b"image,caption,task\na,a dog, running,t", "line 2: more cells than columns"),
@@ -291,7 +308,11 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
         (b"image,caption,task,split\na,x,t,train\na,y,t,test", "line 3: a is in test here and in train above"),
         (b"image,caption,task,split\na,x,t,", "line 2: the split '' is not"),
         (b"image,caption,task\na,x,t\nb,x,t\nc,x,t\nd,x,t.", "line 5: task 't.' has 1 image"),
-        (b"image,caption,task,split\na,x,t,train\nb,x,t,train\nc,x,t,test", "task 't' has no val images"),
+        (b"image,caption,task,split\na,x,t,train\nb,x,t,test\nc,x,t,test", "task 't' has no val images"),
+        (b"image,task,caption,note\na,t,x,\nb,t,A wet, red dog,\nc,t,x", "line 3: more cells|line 4: rows differ"),
+        (b"image,caption\na,x\nb x\nc,x", "line 3: rows differ"),
+        (b'image,caption\na.jpg,"A 5 inch\nb.jpg,x\nc.jpg,a 7"', "line 2: a quotation mark"),
+        (b'{"image": "a", "caption": "x"}', "JSON Lines"),
         (b"image,caption,task\na," + b"word " * (MAX_TOKENS + 1) + b",t", "line 2: a caption has 251 words"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -338,7 +359,9 @@ def test_presets_and_flags():
     ["--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .",
      "--nope", "--dataset coco --data nowhere", "--dataset coco", "--encoder a --features b",
      "--features nowhere.npz --dataset toy",
-     "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json", "--own imag"],
+     "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json", "--own imag",
+     "--beam 10000000000000", "--hidden 99999", "--max-words 9999", "--budget 99", "--order blocks,curves",
+     "grid --run '--lambda", "grid --run= --only nope", "grid --run= --shared --data .", "grid --run= --jobs -1"],
 )  # fmt: skip
 def test_bad_input_gives_one_line_and_leaves_nothing(flags, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -352,3 +375,110 @@ def test_a_name_that_the_terminal_cannot_show_is_no_crash(tmp_path):
     table = write_table(tmp_path / "t.csv", [(image, caption, "café") for image, caption, _ in ROWS])
     done = command("split", "--dataset", "table", "--data", table, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert done.returncode == 0 and "caf\\xe9" in done.stdout
+
+
+def captions_in(tmp_path, content, **flags):
+    (tmp_path / "t.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    tasks = tasks_of(dataset="table", data=tmp_path / "t.txt", **flags)
+    return {image.id: image.captions for parts in tasks.values() for images in parts.values() for image in images}
+
+
+@pytest.mark.parametrize(
+    "header, row",
+    [
+        ("image,Caption 1,Caption 2", "{0},a café,b"),
+        (",file_name,captions", """7,{0},"['a café', 'b']\""""),
+        ("image_name| comment_number| comment", "{0}| 0| a café\n{0}| 1| b"),
+        ("filepath\ttext", "{0}\ta café\n{0}\t[CLS] b [SEP]"),
+    ],
+)
+def test_tables_as_public_datasets_write_them(tmp_path, header, row):
+    text, expected = "\n".join([header, *map(row.format, "xyz")]), dict.fromkeys("xyz", ["a café", "b"])
+    assert captions_in(tmp_path, text) == captions_in(tmp_path, text.encode("cp1252"), encoding="cp1252") == expected
+    with pytest.raises(UserError, match="line 2: not UTF-8.*--encoding cp1252"):
+        captions_in(tmp_path, text.encode("cp1252"))
+
+
+def test_stray_quotes_in_a_tab_separated_file_are_text(tmp_path):
+    found = captions_in(tmp_path, 'image\tcaption\na.jpg\t"Stop sign\nb.jpg\tx\nc.jpg\ta 7 inch nail"\n')
+    assert found == {"a.jpg": ['"Stop sign'], "b.jpg": ["x"], "c.jpg": ['a 7 inch nail"']}
+
+
+def test_a_split_under_another_name_is_followed_and_a_lacking_part_is_drawn(tmp_path, capsys):
+    rows = [(i, "x", "test" if i < 3 else "train", "猫がソファーで寝ています") for i in range(13)]
+    path = write_table(tmp_path / "t.csv", rows, ("image", "caption", "Subset", "caption2"))
+    parts = tasks_of(dataset="table", data=path)["all"]
+    assert [image.id for image in parts["test"]] == ["0", "1", "2"] and len(parts["val"]) == 1
+    said = capsys.readouterr().err
+    assert "has no val images in the table" in said and "cut the text into words" in said
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_table_written_by_csv_comes_back_whole_or_is_refused(tmp_path, seed):
+    rng, whole = random.Random(seed), 0
+    pieces = ["a", "dog", "é", " ", " ", ",", ";", "\t", "|", '"', "'", "\n", "\r\n", "\\", "x.jpg", "\u2028"]
+    for _ in range(100):
+        rows = [(f"{i}.jpg", "a" + "".join(rng.choices(pieces, k=rng.randint(0, 6)))) for i in range(4)]
+        buffer, quoting = io.StringIO(), rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+        csv.writer(buffer, delimiter=rng.choice(",;\t|"), quoting=quoting).writerows([("image", "caption"), *rows])
+        with suppress(UserError):
+            assert captions_in(tmp_path, buffer.getvalue()) == {i: [" ".join(c.split())] for i, c in rows}, rows
+            whole += 1
+    assert whole > 90
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_no_damaged_file_or_odd_text_gives_a_traceback(tmp_path, seed):
+    rng, path, refused = random.Random(seed), tmp_path / "file", 0
+    junk = [b'"', b",", b"\n", b"\0", b"\xff", b"[", b"{}", b"null", b"1e999", b"\\ud800", "।".encode(), b"[" * 2000]
+    scored = b'[{"image_id": 1, "caption": "a b"}, {"image_id": 2, "caption": "c"}]'
+    readers = {
+        b"image,caption,split\na,x,train\nb,['y'],val\nc,z,test": lambda: tasks_of(dataset="table", data=path),
+        b'{"a": ["ball"], "b": ["square"]}': lambda: data.read_task_file(path, ["ball", "square"]),
+        scored: lambda: evaluate.score_files(path, path),
+    }
+    for clean, reader in list(readers.items()) * 60:
+        start = rng.randrange(len(clean))
+        path.write_bytes(clean[:start] + rng.choice(junk) + clean[start + rng.randint(0, 6) :])
+        try:
+            reader()
+        except UserError:
+            refused += 1
+        text = "".join(chr(rng.choice([32, 46, 39, rng.randrange(128), rng.randrange(0x3000)])) for _ in range(12))
+        assert all(word.strip() for word in (*tokenize(text), *evaluate.words(text)))
+    assert 60 < refused < 180
+
+
+def test_images_and_order_keep_each_task_as_it_is(tmp_path):
+    plain = tasks_of(split="incremental")
+    turned = tasks_of(split="incremental", order="Signs, blocks,curves")
+    assert list(turned) == ["signs", "blocks", "curves"] and turned == plain
+    (tmp_path / "ids.txt").write_text("\n".join(map(str, range(0, 660, 2))))
+    for parts in tasks_of(images=tmp_path / "ids.txt").values():
+        assert {image.id % 2 for images in parts.values() for image in images} == {0}
+        assert len(parts["val"]) - len(parts["test"]) in (0, 1)  # halved after the others have left
+
+
+def test_lite_is_the_papers_schedule_on_the_listed_images():
+    assert differences(configure(dataset="coco", preset="lite"), configure(dataset="coco")) == {
+        "preset": ("lite", "paper"),
+        "batch": (29, 128),
+    }
+    assert len(set((ROOT / "docs/lite_images.txt").read_text().split())) == 29_937
+
+
+def test_each_lambda_is_the_one_in_the_manuals_table():
+    table = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (.*) \|$", (ROOT / "docs/method.md").read_text("utf-8"), re.M)
+    assert len(table) == 6
+    for preset, dataset, values in table:
+        found = [configure(preset=preset, dataset=dataset, strategy=s).lambda_ for s in ("ewc", "lwf", "ratt")]
+        assert found == [float(value.strip("* ").replace(",", "")) for value in values.split("|")]
+
+
+def test_a_dry_run_prints_the_settings_and_flags_with_no_effect_are_named(capsys):
+    assert ratt.main(["--dataset", "flickr30k", "--strategy", "lwf", "--s-max", "9", "--dry-run"]) == 0
+    out, err = capsys.readouterr()
+    assert "--lambda 2.0" in out.splitlines() and "--s-max" not in out
+    assert err == "warning: --s-max has no effect with --strategy lwf\n"
+    assert ratt.main(["grid", "--strategy", "ft", "--run", "--lambda 1", "--only", "nope"]) == 1
+    assert "--lambda has no effect with --strategy ft" in capsys.readouterr().err

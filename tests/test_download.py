@@ -9,6 +9,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from helpers import as_flags
 
 import download
 import ratt
@@ -38,6 +39,8 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def do_GET(self):
+        if status := next(self.server.busy, None):
+            return self.send_error(status)
         start = int(self.headers["Range"][6:-1]) * self.server.resumes
         self.server.starts.append(start)
         self.do_HEAD(start)
@@ -51,6 +54,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.limits, server.starts, server.resumes = {"photos.zip": ZIP}, iter([]), [], True
+        server.busy = iter([])
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setenv("RATT_MIRROR", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -120,7 +124,14 @@ def test_too_little_disk_or_an_absent_file_is_found_before_fetching(server, tmp_
     assert not server.starts
 
 
-def test_coco_with_no_data_is_fetched_and_trained_on(server, tmp_path, monkeypatch):
+def test_a_busy_server_is_waited_for(server, tmp_path, capsys):
+    server.busy = iter([429, 503])
+    download.download([REMOTE], tmp_path)
+    assert visible(tmp_path) == FILES and capsys.readouterr().err.count("asking again") == 2
+
+
+@pytest.mark.parametrize("encoder", ["pixels", "boxes"])
+def test_coco_with_no_data_is_fetched_and_trained_on(encoder, server, tmp_path, monkeypatch):
     source = toy.folder()
     for group in ("COCO_ANNOTATIONS", "COCO_PHOTOS"):
         remotes = []
@@ -131,28 +142,16 @@ def test_coco_with_no_data_is_fetched_and_trained_on(server, tmp_path, monkeypat
         monkeypatch.setattr(download, group, remotes)
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
     (tmp_path / "tasks.json").write_text('{"round": ["ball"]}')
-    flags = [
-        "--dataset",
-        "coco",
-        "--preset",
-        "toy",
-        "--encoder",
-        "pixels",
-        "--epochs",
-        "1",
-        "--tasks",
-        str(tmp_path / "tasks.json"),
-    ]
+    flags = as_flags(dict(dataset="coco", preset="toy", encoder=encoder, epochs=1, tasks=tmp_path / "tasks.json"))
     assert ratt.main(["grid", "--run", "--strategy ft", *flags, "--out", str(tmp_path / "runs")]) == 0
-    assert visible(download_folder("coco")) == {
-        name: content for name, content in visible(source).items() if "test2014" not in name
-    }
+    wanted = {name: content for name, content in visible(source).items() if "test2014" not in name}
+    assert visible(download_folder("coco")) == {n: c for n, c in wanted.items() if encoder == "pixels" or ".json" in n}
 
 
 def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(server, tmp_path, monkeypatch, capsys):
     server.files = {"annotations.zip": ZIP, "train.txt": b"1", "val.txt": b"2", "test.txt": b"3"}
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
-    assert ratt.main(["download", "--dataset", "flickr30k"]) == 1
+    assert ratt.main(["download", "--dataset", "flickr30k", "--encoder", "pixels"]) == 1
     root = download_folder("flickr30k")
     assert {path.name: path.read_bytes() for path in root.glob("[!.]*")} == server.files
     assert str(root / "flickr30k-images") in capsys.readouterr().err.splitlines()[-1]

@@ -83,7 +83,7 @@ ODD = 'A "caf\u00e9"\r\n||| at\u2028St. Mark\u2019s...'
 
 
 def test_a_caption_is_scored_as_its_words():
-    assert words(ODD) == ("a", "café", "at", "st", "mark", "'s")
+    assert words(ODD) == ("a", "café", "|", "|", "|", "at", "st.", "mark", "'s")
     assert words("a <unk> on a <unk> .") == ("a", "<unk>", "on", "a", "<unk>")
 
 
@@ -137,7 +137,8 @@ def test_bad_results_give_one_line(files, capsys, results, message):
 def test_meteor_scores_odd_captions_as_their_words(files):
     if evaluate.meteor_obstacle():
         pytest.skip(evaluate.meteor_obstacle())
-    done = command(*files([(1, ODD), (2, "two ||| dogs\nrun on grass")]), "--meteor", script="evaluate.py")
+    german = os.environ | {"JAVA_TOOL_OPTIONS": "-Duser.language=de -Duser.country=DE"}
+    done = command(*files([(1, ODD), (2, "two dogs\nrun on grass")]), "--meteor", script="evaluate.py", env=german)
     assert json.loads(done.stdout)["METEOR"] == 1
 
 
@@ -150,3 +151,18 @@ def test_no_nltk_data_is_needed_and_meteor_without_java_gives_the_way_out(files,
         done.returncode == 1
         and done.stderr == "error: METEOR needs Java: install a Java runtime, or leave out --meteor\n"
     )
+
+
+def test_words_equal_the_java_tokenisers():
+    if evaluate.meteor_obstacle():
+        pytest.skip(evaluate.meteor_obstacle())
+    from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
+
+    texts = [
+        "<start> A bus. It's 7:30pm at the B&B (St. John's) <end>",
+        "बिल्ली सोती है।",
+        "Two cats don't eat $3.50 hot-dogs/buns; they cannot.",
+        'A "U.S." flag & 1,000 kids... wow!',
+    ]
+    theirs = PTBTokenizer().tokenize({0: [{"caption": text} for text in texts]})[0]
+    assert [" ".join(words(text)) for text in texts] == theirs

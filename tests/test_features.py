@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import struct
 import zlib
 
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, as_flags, command, outcome, read
+from helpers import QUICK, as_flags, command, outcome, read, toy_rows, write_table
 from PIL import Image as PIL
 from PIL import ImageCms
 from safetensors.torch import save_file
@@ -164,6 +165,9 @@ def test_a_feature_file_trains_like_the_photos_and_remembers_its_encoder(trained
     [
         (dict(ids=["1", "2"], features=[[0.0, 1], [1, np.nan]]), "NaN or infinity .the first: id 2"),
         (dict(ids=[1, 2], features=np.array([[-np.inf, 1], [1, 1]], "f2")), "NaN or infinity .the first: id 1"),
+        (dict(ids=["1", "2"], features=[[0.0], [1e20]]), "beyond ±1e.09"),
+        (dict(ids=["1", "2"], features=np.zeros((2, 100_352), "f2")), "the limit is 32,768"),
+        (dict(ids=[[1], [1]], features=[[0.0], [1]]), "twice"),
         (dict(ids=["1", "1"], features=[[0.0], [1]]), "twice"),
         (dict(ids=["1", "2"], features=[[0.0]]), "a row of numbers for each"),
         (dict(ids=["1"], features=[[0.0]]), "1 of 2 images .*id 2: no feature"),
@@ -235,3 +239,72 @@ def test_video_files_go_through_both_networks(msvd, tmp_path, capsys):
     os.truncate(msvd / "YouTubeClips/clip_1.avi", 100)
     assert ratt.main(["features", *as_flags(flags), "--out", str(tmp_path / "f.npz")]) == 1
     assert "clip_1.avi" in capsys.readouterr().err
+
+
+def test_box_features_by_hand(tmp_path):
+    boxes = [(7, [0, 0, 10, 10], 0), (7, [50, 10, 50, 10], 0), (7, [0, 0, 100, 80], 1)]
+    content = {
+        "images": [{"id": 1, "width": 100, "height": 80}],
+        "categories": [{"id": 7}, {"id": 2}],
+        "annotations": [{"image_id": 1, "category_id": c, "bbox": box, "iscrowd": crowd} for c, box, crowd in boxes],
+    }
+    (tmp_path / "annotations").mkdir()
+    for part in ("train", "val"):
+        (tmp_path / f"annotations/instances_{part}2014.json").write_text(json.dumps(content))
+    found = features.load(configure(dataset="coco", data=tmp_path, encoder="boxes"), [Image(1, "")], CPU)
+    assert found.matrix[0].tolist() == pytest.approx([0, 0, 0, 0, np.log2(3), 0.5, 0.75, 0.1875], abs=1e-3)
+
+
+def test_any_decoders_error_and_32_bit_pixels_can_be_skipped(photos, monkeypatch):
+    PIL.new("F", (4, 4), 0.5).save(photos[0].path, "TIFF")
+    with pytest.raises(UserError, match="0.jpg: 32-bit pixels"):
+        features.extract(Counting(), photos[:2], False)
+    read_photo = features.read_photo
+    monkeypatch.setattr(features, "read_photo", lambda path: {}["exif"] if path == photos[5].path else read_photo(path))
+    assert len(features.extract(Counting(), photos, True).rows) == 18
+
+
+def test_cocos_known_corrupt_photo_passes_with_a_note(photos, tmp_path, capsys):
+    (tmp_path / features._KNOWN_CORRUPT).write_bytes(b"junk")
+    found = features.extract(Counting(), [*photos, Image(167126, str(tmp_path / features._KNOWN_CORRUPT))], False)
+    assert len(found.rows) == 20 and "known to be corrupt" in capsys.readouterr().err
+
+
+def test_an_emptied_cache_file_is_made_again(photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path / "cache"))
+    first = features.extract(Counting(), photos, False).of(photos)
+    for shard in tmp_path.glob("cache/features/*/*.npz"):
+        shard.write_bytes(b"")
+    assert np.array_equal(features.extract(encoder := Counting(), photos, False).of(photos), first) and encoder.encoded
+
+
+def test_two_photos_never_share_one_npy_file(tmp_path):
+    images = [Image(name, name) for name in ("a/001.jpg", "b/001.jpg")]
+    np.save(tmp_path / "001.npy", [1.0])
+    with pytest.raises(UserError, match="fits both a/001.jpg and b/001.jpg"):
+        features.read_npy_folder(tmp_path, images)
+    for value, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        np.save(tmp_path / name / "001.npy", [value])
+    assert features.read_npy_folder(tmp_path, images).of(images).tolist() == [[0], [1]]
+
+
+def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights(tmp_path, capsys):
+    transformers = pytest.importorskip("transformers")
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.1, 0.2, 0.3])
+    rows = toy_rows(["blocks"], 10)
+    for name, pools in (("a/vit", False), ("b/vit", True)):
+        model = transformers.ViTModel(transformers.ViTConfig(**sizes), add_pooling_layer=pools).eval()
+        model.save_pretrained(tmp_path / name), processor.save_pretrained(tmp_path / name)
+        output = model(**processor(PIL.open(rows[0][0]), return_tensors="pt"))
+        expected = output.pooler_output if pools else output.last_hidden_state[:, 0]
+        encoder = features.make_encoder(str(tmp_path / name), configure(), CPU)
+        found = features.extract(encoder, [Image(0, rows[0][0])], False).matrix
+        np.testing.assert_allclose(found, expected.detach(), rtol=2e-3, atol=1e-4)
+    flags = dict(dataset="table", data=write_table(tmp_path / "t.csv", rows), encoder=tmp_path / "a/vit")
+    assert ratt.main(as_flags(QUICK | flags | dict(out=tmp_path / "run"))) == 0
+    moved = shutil.move(tmp_path / "a/vit", tmp_path / "elsewhere")
+    caption = ["caption", str(tmp_path / "run"), rows[0][0], "--encoder"]
+    assert [ratt.main([*caption, str(folder)]) for folder in (moved, tmp_path / "b/vit")] == [0, 1]
+    assert "has other weights" in capsys.readouterr().err

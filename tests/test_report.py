@@ -1,20 +1,17 @@
-"""Reports, and the grid of runs behind them."""
+"""Reports: verdicts, labels, tables and their files."""
 
-import csv
-import os
 import re
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import pytest
-from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
+from helpers import QUICK, as_flags, read, rows_of, toy_rows, write_table
 
 import compare
 import evaluate
 import figures
-import grid
+import page
 import ratt
 import report
 import report_beyond
@@ -23,133 +20,126 @@ from config import MASK_LAYERS, PAPER_ENCODER, configure
 from files import UserError
 from page import Table
 
-
-@pytest.fixture(autouse=True)
-def no_meteor(monkeypatch):
-    """METEOR is slow to start, and has a test of its own."""
-    monkeypatch.setattr(evaluate, "find_spec", lambda name: None)
+pytestmark = pytest.mark.usefixtures("no_meteor")
 
 
-def rows_of(path):
-    with open(path, encoding="utf-8-sig", newline="") as file:
-        return list(csv.reader(file))
+class Scripted(compare.Run):
+    """A run that writes a reference caption for a share of the test images, and nonsense for the rest.
+
+    The share is 0.9 right after a task, and `last` for earlier tasks at the end. `draw` picks the images.
+    """
+
+    def __init__(self, folder, last, draw=0, **flags):
+        super().__init__(folder)
+        self.config, self.last, self.draw = configure(**flags), last, draw
+        scores = [[evaluate.bleu(self._scored(task, after)[0])[3] for task in self.tasks] for after in self.tasks]
+        self.results["val"]["Bleu_4"] = self.results["test"]["Bleu_4"] = scores
+
+    def test_images(self, task):
+        return [{"captions": [f"one two three four {i}"]} for i in range(200)]
+
+    def captions(self, task, after=None):
+        share = 0.9 if task == (after or self.tasks[-1]) else self.last
+        good = np.random.default_rng(self.draw).permutation(200) < 200 * share
+        return [f"one two three four {i}" if right else "a b c d e" for i, right in enumerate(good)]
 
 
-def reproduce(*words, launcher=(), python=sys.executable):
-    done = subprocess.run(
-        [*launcher, "bash", ROOT / "reproduce.sh", *map(str, words)],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"PYTHON": python},
-    )
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def test_smoke_makes_every_item_of_both_papers(tmp_path):
-    done = reproduce("smoke", *as_flags(QUICK | dict(epochs=1, out=tmp_path)))
-    made = {path.name for path in tmp_path.glob("reports/*/*")}
-    assert {int(re.match(r"fig(\d*)", name)[1] or 0) for name in made if name.endswith(".png")} == set(range(13))
-    assert {
-        "table1_word_overlap.tex",
-        "table_tasks.md",
-        "table_units.csv",
-        "table_poster.md",
-        "table_task_auto.md",
-    } <= made
-    assert {"fig_tag_editing.pdf", "fig_tags_and_features.pdf", "fig_position.pdf", "test_server.zip"} <= made
-    assert "RATT does not forget" in done.stdout and "estimate: about" in done.stderr and "is finished" in done.stderr
-    for page in tmp_path.glob("reports/*/index.html"):
-        assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
-    for path in tmp_path.glob("reports/*/table*"):
-        assert "Not a reproduction" in path.read_text("utf-8")
+def verdicts(runs):
+    return [row[1] for row in report_ratt.claims(report_ratt.Study(compare.group_runs(runs))).rows]
 
 
 @pytest.mark.parametrize(
-    "flags, ten",
-    [("", 1), ("--seeds 3 --dataset coco", 1), ("--dataset flickr30k", 0), ("--dataset=toy", 0), ("--tasks a.json", 0)],
-)
-def test_beyond_adds_ten_tasks_only_to_cocos_own(flags, ten):
-    commands = reproduce("beyond", *flags.split(), python="echo").stdout
-    assert commands.count("--kind beyond") == 1 + ten and commands.count("ten_tasks.json") == ten
-
-
-def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = reproduce("beyond", *as_flags(QUICK | dict(dataset="toy", epochs=1, out=tmp_path)), launcher=torchrun)
-    assert "3 of them for worker 0 of 2" in done.stderr and "2 of them for worker 1 of 2" in done.stderr
-    assert len(set(re.findall(r"run \d of \d: (\S+)", done.stderr))) == len(list(tmp_path.glob("*/results.json"))) == 5
-    [overview] = tmp_path.glob("reports/*/table_overview.csv")
-    assert len(rows_of(overview)) == 1 + 5
-
-
-def test_a_slurm_array_shares_the_seeds_and_its_last_worker_reports(tmp_path, monkeypatch):
-    for name, value in dict(MIN=4, MAX=5, COUNT=2).items():
-        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
-    flags = [
-        "grid",
-        "--run",
-        "--strategy ft",
-        "--once",
-        "--strategy ft --s-max 9",
-        "--seeds",
-        "3",
-        *as_flags(QUICK),
-        "--out",
-        str(tmp_path),
-    ]
-    for job, finished in ((5, 1), (4, 3)):
-        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(job))
-        assert not (tmp_path / "reports").exists()
-        assert ratt.main(flags) == 0 and len(list(tmp_path.glob("*/results.json"))) == finished
-    scores = [np.mean(read(path)["test"]["CIDEr"][-1]) for path in tmp_path.glob("*/results.json")]
-    [overview] = tmp_path.glob("reports/*/table_overview.csv")
-    assert rows_of(overview)[1][5] == f"{np.mean(scores):.3f} ± {np.std(scores, ddof=1):.3f}"
-    monkeypatch.setenv("SLURM_ARRAY_TASK_MAX", "9")
-    with pytest.raises(UserError, match="gaps"):
-        grid.worker()
-
-
-def scripted(folder, first, last, **flags):
-    """A run whose three tasks score `first` when learned; the two earlier ones end at `last`."""
-    run = compare.Run(folder)
-    run.config = configure(**flags)
-    for part in ("val", "test"):
-        run.results[part]["Bleu_4"] = [[first, 0, 0], [last, first, 0], [last, last, first]]
-    return run
-
-
-@pytest.mark.parametrize(
-    "change, failing",
+    "change, others",
     [
-        ({}, []),
-        ({"all": 0.38}, [0]),
-        ({"lwf": 0.45}, [1]),
-        ({"ewc": 0.05}, [2]),
-        ({"lwf": 0.1}, [3]),
-        ({"lwf": 0.1001}, [3]),  # 75.0% forgotten, as under FT
-        ({"lstm+classifier": 0.15}, [4]),
+        ({}, {}),
+        ({"all": 0.8}, {0: "contradicted"}),
+        ({"all": 0.885}, {0: "cannot tell"}),
+        ({"lwf": 1}, {1: "contradicted"}),
+        ({"ewc": 0.1}, {2: "contradicted"}),
+        ({"lwf": 0.2}, {3: "cannot tell"}),
+        ({"lstm+classifier": 0.3}, {4: "contradicted"}),
     ],
 )
-def test_each_claim_is_computed_from_the_soft_runs_and_can_fail(trained, change, failing):
-    ends = {
-        "ft": 0.1,
-        "ewc": 0.2,
-        "lwf": 0.3,
-        "lstm": 0.2,
-        "lstm+classifier": 0.25,
-        "lstm+embedding": 0.3,
-        "all": 0.4,
-    } | change
-    runs = [scripted(trained(), 0.4, ends[name], strategy=name) for name in ("ft", "ewc", "lwf")]
-    runs += [scripted(trained(), 0.4, ends[name], masks="soft", mask_layers=name) for name in MASK_LAYERS]
-    runs.append(scripted(trained(), 0.9, 0.9, masks="hard"))
-    verdicts = [row[1] for row in report_ratt.claims(report_ratt.Study(compare.group_runs(runs))).rows]
-    assert verdicts == ["NOT held" if place in failing else "held" for place in range(5)]
-    assert {row[1] for row in report_ratt.claims(report_ratt.Study(compare.group_runs(runs[-1:]))).rows} == {
-        "not tested"
-    }
+def test_each_claim_is_computed_from_the_soft_runs_and_can_fail(trained, change, others):
+    ends = dict(ft=0.2, ewc=0.5, lwf=0.4, lstm=0.4, all=0.9) | dict.fromkeys(MASK_LAYERS[1:3], 0.6) | change
+    runs = [Scripted(trained(), ends[name], strategy=name) for name in ("ft", "ewc", "lwf")]
+    runs += [Scripted(trained(), ends[name], masks="soft", mask_layers=name) for name in MASK_LAYERS]
+    hard = Scripted(trained(), 0.1, masks="hard")
+    assert verdicts([*runs, hard]) == [others.get(place, "held") for place in range(5)]
+    assert set(verdicts([hard])) == {"not tested"}
+
+
+def test_the_bootstrap_is_paired_and_covers_seeds(trained):
+    def ewc_against_ft(*shares, draw=0):
+        runs = [Scripted(trained(), 0.5, strategy="ft", seed=seed) for seed in range(len(shares))]
+        return verdicts(runs + [Scripted(trained(), x, draw, strategy="ewc", seed=i) for i, x in enumerate(shares)])[2]
+
+    assert ewc_against_ft(0.53) == ewc_against_ft(0.7, 0.6, 0.7) == "held"
+    assert ewc_against_ft(0.53, draw=1) == "cannot tell"  # the same gap, on other images
+    assert ewc_against_ft(0.9, 0.3, 0.6) == "cannot tell"
+
+
+def test_labels_name_all_that_differs_and_only_seeds_are_pooled(trained, tmp_path):
+    assert ratt.main(["features", "--out", str(tmp_path / "f.npz")]) == 0
+    stored = dict(np.load(tmp_path / "f.npz"))
+    np.savez(tmp_path / "g.npz", **stored | {"features": -stored["features"]})
+
+    def labels(*folders):
+        return [group.label for group in compare.group_runs([compare.Run(folder) for folder in folders])]
+
+    assert labels(trained(), trained(seed=1)) == ["RATT hard (ours)"]
+    assert labels(trained(strategy="ft"), trained(epochs=6)) == ["FT, epochs 2", "RATT hard (ours), epochs 6"]
+    files = [trained(dataset="toy", features=tmp_path / name, seed=i) for i, name in enumerate(["f.npz", "g.npz"])]
+    assert labels(*files) == ["RATT hard (ours), features f.npz", "RATT hard (ours), features g.npz"]
+    assert ratt.main(["ensemble", str(trained()), str(trained(strategy="ft")), "--out", str(tmp_path / "e")]) == 0
+    assert "strategy ratt + ft, ensemble of 2" in labels(tmp_path / "e")[0]
+
+
+def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path):
+    folders = [trained(strategy="replay"), trained(strategy="replay", order="signs,blocks,curves")]
+    report.write(folders, tmp_path)
+    scores = [np.array(read(folder / "results.json")["test"]["CIDEr"]) for folder in folders]
+
+    def over_orders(measure):
+        values = list(map(measure, scores))
+        return f"{np.mean(values):.3f} ± {np.std(values, ddof=1):.3f}"
+
+    final = over_orders(lambda r: r[2].mean())
+    assert rows_of(tmp_path / "table_overview.csv")[1][1:7:5] == ["1 2", final]
+    assert rows_of(tmp_path / "table_transfer.csv")[1][4:7] == [
+        final,
+        over_orders(lambda r: (r[2, 0] - r[0, 0] + r[2, 1] - r[1, 1]) / 2),
+        over_orders(lambda r: (r[0, 1] + r[1, 2]) / 2),
+    ]
+    assert (tmp_path / "table_overview_order2.md").exists()
+    run = compare.Run(folders[0])
+    width, (shared, _, memory, _, guesser, _, _) = run.data["width"], report_beyond._kept(run)
+    assert shared == 4 * run.results["parameters"]["shared"] and guesser == 4 * (width**2 / 3 + width + 1)
+    assert 20 * 2 * width < memory < 20 * (2 * width + 5 * 100)  # half-precision features, and five captions each
+    run.captions = lambda task: ["a <unk> .", "a dog", "a dog", "a dog"]
+    assert report_beyond._variety([compare.Group([run])]).rows[0][1:] == ["50.0", "25.0"]
+
+
+def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
+    one, other = (Table(name, "", ["a"], [["1"]]) for name in ("table_one", "table_other"))
+    (tmp_path / "table_mine.csv").write_text("mine")
+    for table in (one, other):
+        page.write_page(tmp_path, "", "", [table])
+    assert {path.stem for path in tmp_path.iterdir()} == {"index", "table_mine", "table_other"}
+    with pytest.raises(UserError, match="table_mine.csv is in the way"):
+        page.write_page(tmp_path, "", "", [Table("table_mine", "", ["a"], [["1"]])])
+    (tmp_path / "index.html").write_text("<!doctype html>My thesis")
+    with pytest.raises(UserError, match="index.html was not written by this command"):
+        page.write_page(tmp_path, "", "", [one])
+
+
+def test_a_report_goes_on_where_meteor_fails(trained, monkeypatch, capsys):
+    def stopped(*_):
+        raise UserError("Java stopped")
+
+    monkeypatch.setattr(compare, "meteor", stopped)
+    assert compare.Group([compare.Run(trained())]).score_cells("METEOR") == ["–"] * 4
+    assert "going on without METEOR" in capsys.readouterr().err
 
 
 def test_a_single_run_gets_a_bootstrap_interval_as_wide_as_the_standard_error_says(trained):
@@ -198,8 +188,8 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
     assert ratt.main(["report", str(tmp_path / "run"), "--kind", "paper", "--out", str(tmp_path / "report")]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "run", "report"}
     assert len(list(tmp_path.glob("run/captions/*/*.json"))) == 9
-    page = (tmp_path / "report/index.html").read_text("utf-8")
-    assert "<b>" not in page and "a/b &lt;b&gt;" in page
+    html = (tmp_path / "report/index.html").read_text("utf-8")
+    assert "<b>" not in html and "a/b &lt;b&gt;" in html
     assert [row[0] for row in rows_of(tmp_path / "report/table_tasks.csv")] == [
         "task",
         "'=A1",

@@ -216,6 +216,8 @@ def test_ewc_pulls_old_weights_back_and_leaves_new_words_alone():
     fisher = model.strategy.memory["recurrent"]
     assert fisher.min() > 0
     torch.testing.assert_close(lesson.weights["recurrent"].grad, 7 * fisher * 0.5, rtol=1e-4, atol=0)
+    slopes = torch.autograd.grad(model.strategy._penalty(lesson), trainer.parameters)
+    torch.testing.assert_close([weight.grad for weight in trainer.parameters], slopes)
     for name in ("embed", "classifier", "classifier_bias"):
         pulled = {word for word, row in zip(new.vocabulary, lesson.weights[name].grad, strict=True) if row.any()}
         assert "the" in pulled and pulled <= set(old.vocabulary) and "sky" in set(new.vocabulary) - pulled
@@ -287,6 +289,10 @@ def test_replay_stores_its_quota_and_interleaves_it():
     model, trainer = second_lesson(strategy="replay", memory=10, batch=25, rehearsals=2)
     features, captions = model.strategy.memory["blocks"]
     assert len(features) == len(captions) == 10
+    first = start()[1][0].train
+    assert all(
+        torch.equal(x, first.features[first.captions.index(own)]) for x, own in zip(features, captions, strict=True)
+    )
     order = []
     trainer.epoch(0, lambda shape, data: order.append(shape.source) or torch.zeros(()))
     assert order.count(1) == 2 * 10 * 5 / 25 and order not in (sorted(order), sorted(order, reverse=True))
@@ -330,3 +336,21 @@ def test_a_step_equals_one_by_torchs_adam():
         optimizer.step()
         trainer.step(*examples.pack(captions))
     torch.testing.assert_close(trainer.parameters, copies, atol=1e-4, rtol=0)
+
+
+def test_clip_bounds_the_gradient_that_adam_sees():
+    norms = []
+    for clip in (0, 1e-3):
+        _, trainer = second_lesson(strategy="ft", clip=clip)
+        trainer.step(*trainer.lesson.sources[0].examples.pack(np.arange(8)))
+        norms.append(float(torch.cat([m.flatten() for m in trainer.moments[0]]).norm()) / 0.1)
+    assert norms[0] > 0.1 and norms[1] == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_ratt_plus_adds_its_low_rank_change_times_own_scale():
+    model, trainer = second_lesson(strategy="ratt+", first_share=1, own_scale=7, budget=0.5)
+    own, weights = trainer.lesson.head.own, trainer.lesson.weights
+    own["image.up"].data.normal_()
+    changed = model.strategy.personalise(weights, trainer.lesson.head)
+    assert own["image.up"].numel()
+    torch.testing.assert_close(changed["image"], weights["image"] + 7 * own["image.up"] @ own["image.down"])

@@ -300,3 +300,70 @@ def test_epochs_are_chosen_and_val_is_scored_on_validation_images_alone(trained,
         assert outcome(tmp_path / select)[1:] == outcome(clean)[1:]
         assert spoilt["val"] == read(clean / "results.json")["val"]
         assert np.max(spoilt["test"]["Bleu_1"]) < 0.001 < 0.1 < np.max(spoilt["val"]["Bleu_4"])
+
+
+def test_the_first_task_has_its_own_epochs_and_beam_reaches_the_scores(trained):
+    greedy, wide = (trained(first_epochs=3, beam=beam) for beam in (1, 4))
+    assert [point["epoch"] for point in read(wide / "results.json")["curves"]] == [1, 2, 3, 1, 2, 1, 2]
+    assert outcome(greedy)[2] == outcome(wide)[2]
+    for part in ("val", "test"):
+        assert read(greedy / "results.json")[part] != read(wide / "results.json")[part]
+
+
+def test_reusing_the_best_epochs_captions_changes_no_score(trained, tmp_path, monkeypatch):
+    reused = trained(strategy="ft", epochs=4, lr=0.1)
+    assert min(read(reused / "results.json")["best_epochs"]) < 4
+    monkeypatch.setattr(train, "_captions_as", lambda kind: "")
+    train.run(configure(**QUICK | dict(strategy="ft", epochs=4, lr=0.1)), tmp_path)
+    assert outcome(tmp_path) == outcome(reused)
+
+
+def test_a_run_with_too_few_steps_names_the_preset_few(tmp_path, capsys):
+    train.run(configure(**QUICK | dict(preset="small", epochs=1, split="karpathy")), tmp_path)
+    assert capsys.readouterr().err.splitlines()[0].endswith("steps, too few for --preset small; try --preset few")
+
+
+def test_a_flipped_bit_or_lacking_keys_and_rows_are_named(trained, tmp_path):
+    folder = RunFolder(shutil.copytree(trained(), tmp_path / "run"))
+    content = bytearray((folder.path / "checkpoint.pt").read_bytes())
+    content[len(content) // 2] ^= 1
+    (folder.path / "checkpoint.pt").write_bytes(content)
+    with pytest.raises(UserError, match="checkpoint.pt is damaged"):
+        train.run(configure(**QUICK), folder.path)
+    whole = folder.results()
+    for change in ({"tasks": None}, {"after": whole["after"][:2]}, {"test": {}}, {"curves": [{}]}):
+        folder.write("results.json", whole | change)
+        with pytest.raises(UserError, match="results.json is damaged"):
+            compare.Run(folder.path)
+
+
+def test_a_full_gpu_is_not_called_a_damaged_checkpoint(trained, monkeypatch, capsys):
+    def full(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    folder = trained()
+    monkeypatch.setattr(torch, "load", full)
+    assert ratt.main(["caption", str(folder), "x.jpg"]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("error: out of memory")
+
+
+def test_photos_count_by_content_under_a_finished_run_and_under_from(tmp_path, capsys):
+    (tmp_path / "one").mkdir()
+    rows = [(os.path.basename(shutil.copy(i, tmp_path / "one")), c, t) for i, c, t in toy_rows(["blocks"])]
+    flags = QUICK | dict(dataset="table", encoder="pixels", data=write_table(tmp_path / "one/t.csv", rows))
+    train.run(configure(**flags), tmp_path / "a")
+    copy = shutil.copytree(tmp_path / "one", tmp_path / "two")
+    write_table(copy / "t.csv", [(image, caption, "later") for image, caption, _ in rows])
+    assert ratt.main(as_flags(dict(from_=tmp_path / "a", data=copy / "t.csv", out=tmp_path / "b", device="cpu"))) == 0
+    old, new = ([i["id"] for i in task["test"]] for task in read(tmp_path / "b/data.json")["tasks"].values())
+    assert old == new
+    photo = tmp_path / "one" / rows[0][0]
+    photo.write_bytes(photo.read_bytes()[:-9] + b"\0" + photo.read_bytes()[-8:])  # of the same size
+    with pytest.raises(UserError, match="other photos"):
+        train.run(configure(**flags), tmp_path / "a")
+
+
+def test_another_decoding_under_from_is_not_called_forgetting(tmp_path):
+    first = table_run(tmp_path / "a", ["blocks"], epochs=8, batch=16)
+    later = compare.Run(table_run(tmp_path / "b", ["blocks", "curves"], from_=first, max_words=4))
+    assert later.fresh("Bleu_4")[0] > 0.01 and np.isnan(later.forgetting()).all()
