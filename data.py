@@ -486,15 +486,15 @@ def _records(
     while at < len(lines):
         rest = map(lines.__getitem__, range(at, len(lines)))
         reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        where, how = f"{path}, line {at + 1}", 'put the whole cell in quotes and double each " inside it'
         try:
             cells, span = next(reader), reader.line_num
-            if span > 1 and _swallows(lines[at : at + span], separator, len(header), image):
-                raise csv.Error(f"it takes in the rows down to line {at + span}")
         except csv.Error as error:
             if separator in ",;":
-                how = 'put the whole cell in quotes and double each " inside it'
-                raise UserError(f"{path}, line {at + 1}: a quotation mark is out of place ({error}); {how}") from error
+                raise UserError(f"{where}: a quotation mark is out of place ({error}); {how}") from error
             cells, span = lines[at].rstrip("\r\n").split(separator), 1
+        if span > 1 and _swallows(lines[at : at + span], separator, len(header), image):
+            raise UserError(f"{where}: a quotation mark takes in the rows down to line {at + span}; {how}")
         yield at + 1, cells
         at += span
 

@@ -244,11 +244,11 @@ class LSTM(Decoder):
 
 
 class SCN(Decoder):
-    """The poster's eq. 8-9, for each gate, with the tags s (tags,) and the feature v (width,):
+    """The poster's equations, with the tags s (tags,) and the feature v (width,):
 
-        x̃ = W_b s ⊙ W_c x_{t-1}                       (factors,)  `context` times `read`, in `drive`
-        h̃ = U_b s ⊙ U_c h_{t-1}                       (factors,)  `recurrence.Factored`
-        gate = W_a x̃ + U_a h̃ + b + 1(t = 1) C v       (hidden,)
+    eq. 8   x̃ = W_b s ⊙ W_c x_{t-1}                       (factors,)  in `drive`
+            h̃ = U_b s ⊙ U_c h_{t-1}                       (factors,)  in `recurrence.Factored`
+    eq. 9   h_t = σ(W_a x̃ + U_a h̃ + 1(t = 1) C v + b)     (hidden,)   SCN-LSTM has this sum for each gate
 
     W is "input", U "recurrent" and C "image".
     """

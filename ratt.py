@@ -206,7 +206,7 @@ def caption_command(argv: Sequence[str]) -> None:
         ["beam", "encoder", "skip_missing", "device", "precision"]
     )
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("photos", nargs="+", metavar="PHOTO")
+    parser.add_argument("files", nargs="+", metavar="PHOTO")
     parser.add_argument("--task", default="auto", metavar="NAME", help="by default auto: guessed for each photo")
     parser.add_argument("--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0")
     parser.add_argument(
@@ -223,7 +223,7 @@ def caption_command(argv: Sequence[str]) -> None:
 
     only = args.only_tags.lower().replace(",", " ").split()
     results = apply.caption(
-        args.run, args.photos, task=args.task, only_tags=only, replace_tags=args.replace_tag, **given(args)
+        args.run, args.files, task=args.task, only_tags=only, replace_tags=args.replace_tag, **given(args)
     )
     if args.json:
         print(json.dumps(results))

@@ -5,6 +5,7 @@ import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
@@ -235,14 +236,14 @@ class RunFolder:
         return {name: pair for name, pair in changed.items() if name not in (*PATHS, "encoding", "device")}
 
     def settings_for(self, config: Config) -> Config:
-        """`config`, unless these same flags began the folder under an earlier edition of the defaults."""
-        if self.has("run.json") and self.other_settings(config):
-            for then in map(config._in_edition, range(_EDITION, 0, -1)):
-                if not self.other_settings(then):
-                    kept = ", ".join(f"{flag(name)} {was}" for name, (was, _) in differences(then, config).items())
-                    say(f"{self.path} keeps the settings that it began with: {kept}")
-                    return then
-        return config
+        """`config`, but where no flag gave a value and the folder began with an earlier default, that default."""
+        changed = self.other_settings(config) if self.has("run.json") else {}
+        editions = [config._in_edition(number)._values() for number in range(1, _EDITION)]
+        kept = {name: was for name, (was, _) in changed.items() if any(was == then.get(name) for then in editions)}
+        if not kept or kept.keys() != changed.keys():
+            return config
+        say(f"{self.path} keeps the settings that it began with: {', '.join(f'{flag(n)} {kept[n]}' for n in kept)}")
+        return replace(config, **kept)
 
     def check(self, config: Config, data: dict[str, Any] | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""

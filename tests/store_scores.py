@@ -24,7 +24,7 @@ SPREAD = {"BLEU-4": 0.006, "CIDEr": 0.016, "forgetting %": 3.5}
 
 
 def entry(runs, pooled):
-    """The tolerance is some standard deviations of a new run's distance from the mean: 3, or 4 for the many toy ones."""
+    """A tolerance is 3 standard deviations of a new run's distance from the mean; 4 for the many toy figures."""
     first, figures = runs[0], {}
     for name in SPREAD:
         values = np.array([compare._figures(run)[name] for run in runs])

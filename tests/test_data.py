@@ -400,8 +400,8 @@ def test_tables_as_public_datasets_write_them(tmp_path, header, row):
 
 
 def test_stray_quotes_in_a_tab_separated_file_are_text(tmp_path):
-    found = captions_in(tmp_path, 'image\tcaption\na.jpg\t"Stop sign\nb.jpg\tx\nc.jpg\ta 7 inch nail"\n')
-    assert found == {"a.jpg": ['"Stop sign'], "b.jpg": ["x"], "c.jpg": ['a 7 inch nail"']}
+    found = captions_in(tmp_path, 'image\tcaption\na.jpg\t"Stop sign\nb.jpg\tx\nc.jpg\ta 7" nail\n')
+    assert found == {"a.jpg": ['"Stop sign'], "b.jpg": ["x"], "c.jpg": ['a 7" nail']}
 
 
 def test_a_split_under_another_name_is_followed_and_a_lacking_part_is_drawn(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import random
 import shutil
 import threading
@@ -9,7 +10,7 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from helpers import as_flags
+from helpers import as_flags, read
 
 import download
 import ratt
@@ -40,7 +41,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if status := next(self.server.busy, None):
-            return self.send_error(status)
+            self.send_error(status)
+            return
         start = int(self.headers["Range"][6:-1]) * self.server.resumes
         self.server.starts.append(start)
         self.do_HEAD(start)
@@ -132,7 +134,12 @@ def test_a_busy_server_is_waited_for(server, tmp_path, capsys):
 
 @pytest.mark.parametrize("encoder", ["pixels", "boxes"])
 def test_coco_with_no_data_is_fetched_and_trained_on(encoder, server, tmp_path, monkeypatch):
-    source = toy.folder()
+    source = shutil.copytree(toy.folder(), tmp_path / "source")
+    for path in source.glob("annotations/instances_*"):
+        content = read(path)
+        content["images"] = [{"id": image, "width": 9, "height": 9} for image in range(660)]
+        content["annotations"] = [box | {"bbox": [1, 2, 3, 4]} for box in content["annotations"]]
+        path.write_text(json.dumps(content))
     for group in ("COCO_ANNOTATIONS", "COCO_PHOTOS"):
         remotes = []
         for remote in getattr(download, group):
