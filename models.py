@@ -107,14 +107,14 @@ class Decoder:
         """Picks for `cut` that leave out closed units, which add nothing to any output or gradient.
 
         Closed means exactly 0: eq. 14 scales a small mask's gradient back up. Some closed units stay, to keep to
-        a few widths (16, 32, 48, 64, 96, 128, ...); on a GPU all do, since its graphs need fixed shapes.
+        a few widths (16, 32, ..., 128, 160, ...); on a GPU all do, since its graphs need fixed shapes.
         """
         picks = {}
         for kind, mask in masks.items():
             if not mask.is_cuda:
                 closed = (mask == 0).view(-1, mask.shape[-1]).all(0)  # a factor's place, in all gates
                 needed = max(1, len(closed) - int(closed.sum()))
-                step = max(16, 2 ** (needed.bit_length() - 2))
+                step = max(16, 2 ** (needed.bit_length() - 3))
                 if (kept := needed + -needed % step) < len(closed):
                     picks[kind] = closed.argsort(stable=True)[:kept].sort().values
         return picks
