@@ -35,7 +35,10 @@ def detect(tagger: Weights, features: Tensor) -> Tensor:
 
 
 def fit(features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor) -> Weights:
-    """Minimise binary cross-entropy, and keep the epoch where it is lowest on validation data."""
+    """Minimise eq. 1, and keep the epoch where it is lowest on validation data.
+
+    −1/N Σ_i Σ_k y_ik log s_ik + (1 − y_ik) log(1 − s_ik), with labels y and s = σ(MLP(v)), both (N images, tags).
+    """
     first, second = torch.nn.Linear(features.shape[1], HIDDEN), torch.nn.Linear(HIDDEN, truth.shape[1])
     prior = (truth.sum(0) / len(truth)).logit(1e-4)
     tagger = {"hidden": first.weight, "hidden_bias": first.bias, "output": second.weight, "output_bias": prior}

@@ -1,9 +1,10 @@
 """Times the fast path against the plain loop at COCO's shapes. Every figure is a ratio within one run.
 
-python tests/benchmark.py [train] [scn] [beam] [evaluate] [features] [--device ...] [--precision ...]
+python tests/benchmark.py [train] [closed] [jobs] [busy] [scn] [beam] [evaluate] [features] [--precision ...]
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
@@ -35,6 +36,7 @@ from text import SPECIALS  # noqa: E402
 
 WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
 EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
+OPEN, CLOSED = [(48, 85), (141, 300)], -2.0  # of a lite run: open input and hidden units; a closed unit's median A
 
 
 def word(number):
@@ -152,6 +154,64 @@ def time_training(hardware, rounds):
     print(f"Fisher pass  {fisher:8.2f}× the time of a full-size epoch (2,000 captions against {EPOCH:,})")
 
 
+def time_closed(hardware, rounds):
+    """RATT at lite's batch over an epoch's whole rise of s, with as many open units as lite's first and last task."""
+    steps, trainers = 40, {}
+    for name, opened in {"ft": (), "first task": OPEN[0], "last task": OPEN[1]}.items():
+        flags = dict(strategy="ratt", masks="soft") if opened else dict(strategy="ft")
+        trainers[name] = trainer = second_task(hardware, steps * 29, preset="lite", **flags)
+        if opened:
+            by_kind = trainer.model.strategy.by_kind(trainer.lesson.head.own["attention"].detach())
+            for attention, count in zip(by_kind.values(), opened, strict=True):
+                attention[:count], attention[count:] = 1, CLOSED
+    seconds = race({name: fast_epoch(trainer) for name, trainer in trainers.items()}, rounds)
+    print(f"ft, batch 29 {seconds['ft'] / steps * 1e3:8.2f} ms a step")
+    for name, (x, h) in zip(list(trainers)[1:], OPEN, strict=True):
+        print(
+            f"ratt, closed {seconds['ft'] / seconds[name]:8.2f}× ft's speed, with {x} input and {h} hidden units open"
+        )
+
+
+def command(*words, **variables):
+    """Run ratt.py in an empty folder, with no thread settings but these; return the seconds of its epochs."""
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(("OMP_", "GOMP_", "MKL_"))}
+    with tempfile.TemporaryDirectory() as folder:
+        program = [sys.executable, ROOT / "ratt.py", *words, "--device", "cpu"]
+        subprocess.run(program, cwd=folder, env=plain | variables, check=True, capture_output=True)
+        curves = [json.loads(path.read_text())["curves"] for path in Path(folder).glob("runs/*/results.json")]
+    return sum(point["seconds"]["train"] for curve in curves for point in curve)
+
+
+def time_jobs(hardware, rounds):
+    """A whole grid, with start-up and report, at lite's sizes on the toy data. It is long, so it has one round."""
+    grid = ["grid", "--preset", "lite", "--epochs", "5"]
+    grid += [
+        word for name in ("ft", "ewc", "lwf", "ratt", "joint", "ratt+") for word in ("--run", f"--strategy {name}")
+    ]
+    seconds = []
+    for jobs in ("1", "0"):
+        began = time.perf_counter()
+        command(*grid, "--jobs", jobs)
+        seconds.append(time.perf_counter() - began)
+    print(f"--jobs 0     {seconds[1]:8.0f} s, {seconds[0] / seconds[1]:.2f}× the speed of one worker on all cores")
+
+
+def time_busy(hardware, rounds):
+    """The README's toy run beside one busy process, with our spin count and with GNU OpenMP's own."""
+    spins, seconds = {"ours": {}, "OpenMP's": {"GOMP_SPINCOUNT": "300000"}}, {}
+    for _, load, name in itertools.product(range(rounds), ("pass", "while True: pass"), spins):
+        with subprocess.Popen([sys.executable, "-c", load]) as other:
+            try:
+                seconds.setdefault((name, load), []).append(
+                    command("--strategy", "lwf", "--lambda", "1", **spins[name])
+                )
+            finally:
+                other.kill()
+    for name in spins:
+        idle, busy = (statistics.median(times) for (own, _), times in seconds.items() if own == name)
+        print(f"busy machine {busy / idle:8.2f}× the time on an idle one ({idle:.1f} s), with {name} spin count")
+
+
 def time_scn(hardware, rounds):
     steps = 60 if hardware.device.type == "cuda" else 6
     trainer = second_task(hardware, steps * 64, strategy="ft", decoder="scn-lstm", preset="scn")
@@ -238,7 +298,8 @@ def time_features(hardware, rounds):
     )
 
 
-PARTS = dict(train=time_training, scn=time_scn, beam=time_beam, evaluate=time_evaluate, features=time_features)
+PARTS = dict(train=time_training, closed=time_closed, jobs=time_jobs, busy=time_busy, scn=time_scn, beam=time_beam)
+PARTS |= dict(evaluate=time_evaluate, features=time_features)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

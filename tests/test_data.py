@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import json
 import os
 import random
@@ -17,6 +18,7 @@ import pytest
 from helpers import ROOT, command, read, write_table
 from nltk import word_tokenize
 
+import config
 import data
 import evaluate
 import ratt
@@ -468,11 +470,13 @@ def test_lite_is_the_papers_schedule_on_the_listed_images():
 
 
 def test_each_lambda_is_the_one_in_the_manuals_table():
-    table = re.findall(r"^\| `(\w+)` \| `(\w+)` \| (.*) \|$", (ROOT / "docs/method.md").read_text("utf-8"), re.M)
-    assert len(table) == 6
-    for preset, dataset, values in table:
-        found = [configure(preset=preset, dataset=dataset, strategy=s).lambda_ for s in ("ewc", "lwf", "ratt")]
-        assert found == [float(value.strip("* ").replace(",", "")) for value in values.split("|")]
+    page = (ROOT / "docs/method.md").read_text("utf-8")
+    rows = [line.split("|")[1:-1] for line in page.split("| λ of EWC")[1].split("\n\n")[0].splitlines()[2:]]
+    for preset, dataset in itertools.product(["paper", "lite", "small", "few", "scn", "toy"], config.SPLITS):
+        fits = (row for row in rows if f"`{preset}`" in row[0] and row[1].strip("` ") in (dataset, "any"))
+        stated = [float(value.strip("* ").replace(",", "")) for value in next(fits, rows[-1])[2:]]
+        flags = dict(preset=preset, dataset=dataset, data="d")
+        assert [configure(**flags, strategy=name).lambda_ for name in ("ewc", "lwf", "ratt")] == stated, flags
 
 
 def test_a_dry_run_prints_the_settings_and_flags_with_no_effect_are_named(capsys):
