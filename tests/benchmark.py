@@ -36,7 +36,7 @@ from text import SPECIALS  # noqa: E402
 
 WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
 EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
-OPEN, CLOSED = [(48, 85), (141, 300)], -2.0  # of a lite run: open input and hidden units; a closed unit's median A
+OPEN, CLOSED = [(48, 85), (141, 300)], -1.6  # of a lite run: open input and hidden units; a closed unit's median A
 
 
 def word(number):
@@ -167,9 +167,7 @@ def time_closed(hardware, rounds):
     seconds = race({name: fast_epoch(trainer) for name, trainer in trainers.items()}, rounds)
     print(f"ft, batch 29 {seconds['ft'] / steps * 1e3:8.2f} ms a step")
     for name, (x, h) in zip(list(trainers)[1:], OPEN, strict=True):
-        print(
-            f"ratt, closed {seconds['ft'] / seconds[name]:8.2f}× ft's speed, with {x} input and {h} hidden units open"
-        )
+        print(f"ratt, closed {seconds['ft'] / seconds[name]:8.2f}× ft's speed, with {x} + {h} units open")
 
 
 def command(*words, **variables):
@@ -185,9 +183,8 @@ def command(*words, **variables):
 def time_jobs(hardware, rounds):
     """A whole grid, with start-up and report, at lite's sizes on the toy data. It is long, so it has one round."""
     grid = ["grid", "--preset", "lite", "--epochs", "5"]
-    grid += [
-        word for name in ("ft", "ewc", "lwf", "ratt", "joint", "ratt+") for word in ("--run", f"--strategy {name}")
-    ]
+    for name in ("ft", "ewc", "lwf", "ratt", "joint", "ratt+"):
+        grid += ["--run", f"--strategy {name}"]
     seconds = []
     for jobs in ("1", "0"):
         began = time.perf_counter()
@@ -202,9 +199,8 @@ def time_busy(hardware, rounds):
     for _, load, name in itertools.product(range(rounds), ("pass", "while True: pass"), spins):
         with subprocess.Popen([sys.executable, "-c", load]) as other:
             try:
-                seconds.setdefault((name, load), []).append(
-                    command("--strategy", "lwf", "--lambda", "1", **spins[name])
-                )
+                taken = command("--strategy", "lwf", "--lambda", "1", **spins[name])
+                seconds.setdefault((name, load), []).append(taken)
             finally:
                 other.kill()
     for name in spins:
