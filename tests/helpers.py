@@ -40,7 +40,7 @@ def outcome(folder):
     curves = [{key: value for key, value in point.items() if key != "seconds"} for point in results["curves"]]
     weights = torch.load(folder / "checkpoint.pt", "cpu", weights_only=True)["model"]["weights"]
     return (
-        results | {"curves": curves, "config": None},
+        results | {"curves": curves, "config": None, "method": None},
         {str(path.relative_to(folder)): read(path) for path in folder.glob("captions/*/*.json")},
         {name: weight.numpy().tobytes() for name, weight in weights.items()},
     )
