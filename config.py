@@ -41,7 +41,7 @@ class Config:
     """
 
     strategy: str = setting("ratt", "ft, ewc, lwf, ratt, joint, ratt+ or replay", group="method")
-    lambda_: float = setting(0.0, "weight of the strategy's added loss (ewc, lwf, ratt)")
+    lambda_: float = setting(0.0, "ewc, lwf, ratt: weight of the added loss; --dry-run shows a command's")
     masks: str = setting("hard", "ratt: soft is the published method", "hard", "soft")
     s_max: float = setting(400.0, "ratt: final steepness of the masks", least=1)
     mask_layers: str = setting("all", "ratt: the layers that masks protect", *MASK_LAYERS)

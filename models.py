@@ -246,9 +246,9 @@ class LSTM(Decoder):
 class SCN(Decoder):
     """The poster's equations, with the tags s (tags,) and the feature v (width,):
 
-    eq. 8   x̃ = W_b s ⊙ W_c x_{t-1}                       (factors,)  in `drive`
-            h̃ = U_b s ⊙ U_c h_{t-1}                       (factors,)  in `recurrence.Factored`
-    eq. 9   h_t = σ(W_a x̃ + U_a h̃ + 1(t = 1) C v + b)     (hidden,)   SCN-LSTM has this sum for each gate
+    eq. 8   x̃ = W_b s ⊙ W_c x_{t-1}                   (factors,)  `context` has W_b s, `read` W_c x, `drive` the ⊙
+            h̃ = U_b s ⊙ U_c h_{t-1}                   (factors,)  `context` has U_b s, `recurrence.Factored` the rest
+    eq. 9   h_t = σ(W_a x̃ + U_a h̃ + 1(t = 1) C v)     (hidden,)   we add a bias; SCN-LSTM has this sum for each gate
 
     W is "input", U "recurrent" and C "image".
     """

@@ -41,7 +41,7 @@ def _settings() -> dict[str, Field[Any]]:
 
 
 def _help(name: str, spec: Field[Any]) -> str:
-    default = _defaults(dict(preset="paper", dataset="", strategy="")).get(name, spec.default)
+    default = _defaults(dict(preset="paper", dataset="coco", strategy="ratt")).get(name, spec.default)
     varies = any(name in values for _, where, values in _DEFAULTS if where != "* * *")
     note = f" [{compare.shown(default)}{'*' * varies}]" if default != "" and default is not False else ""
     return (spec.metadata["help"] + note).replace("%", "%%")
@@ -96,7 +96,7 @@ def make_config(flags: dict[str, Any]) -> Config:
 
 def train_command(argv: Sequence[str]) -> None:
     commands = [f"  {name:10}{command.__doc__}" for name, command in COMMANDS.items()]
-    legend = "Defaults are in brackets. * is the paper preset's; presets, datasets and strategies change it."
+    legend = "Defaults are in brackets. * is for RATT on COCO; other presets, datasets and strategies change it."
     parser = Parser("", __doc__, "\n".join([legend, "", "commands, each with its own --help:", *commands]))
     parser.add_settings().add_argument("--dry-run", action="store_true", help="print the settings that would be used")
     parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")

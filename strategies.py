@@ -223,9 +223,9 @@ class EWC(Strategy):
 
 
 def _distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """Eq. 4 for each slot: −Σ_w γ(p_teacher)_w · log γ(p_student)_w, where γ(p) ∝ p^(1/T).
+    """Eq. 4 is −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))]; `LwF.slot_losses` has its terms, and this is H.
 
-    From logits of shape (slots, old words) to (slots,).
+    H = −Σ_w γ(teacher)_w · log γ(student)_w, where γ(p) ∝ p^(1/T). From logits of shape (slots, old words) to (slots,).
     """
     if temperature != 1:
         student, teacher = student / temperature, teacher / temperature
@@ -351,7 +351,7 @@ class RATT(Strategy):
         picks = self.decoder.opened(a)
         a |= {kind: a[kind].index_select(-1, index) for kind, index in picks.items()}
         w = cast(self.decoder.fold(self.decoder.cut(lesson.weights, picks), a), self.hardware.dtype)
-        return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5
+        return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5; it has λ
 
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:

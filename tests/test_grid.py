@@ -41,7 +41,9 @@ def reproduce(*words, launcher=(), python=sys.executable):
     return done
 
 
-def test_smoke_makes_every_item_of_both_papers_and_matches_the_stored_scores(tmp_path):
+def test_smoke_makes_every_item_of_both_papers_and_matches_the_stored_scores(tmp_path, monkeypatch):
+    (tmp_path / "java").symlink_to(shutil.which("false"))  # METEOR takes minutes, and the reports go on without it
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     done = reproduce("smoke", "--out", tmp_path)
     made = {path.name for path in tmp_path.glob("reports/*/*")}
     assert {int(re.match(r"fig(\d*)", name)[1] or 0) for name in made if name.endswith(".png")} == set(range(13))

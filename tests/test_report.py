@@ -69,6 +69,12 @@ def test_each_claim_is_computed_from_the_soft_runs_and_can_fail(trained, change,
     assert set(verdicts([hard])) == {"not tested"}
 
 
+def test_a_baselines_settings_are_chosen_on_validation_scores(trained):
+    runs = [Scripted(trained(), last, strategy="ewc", lambda_=lambda_) for last, lambda_ in ((0.3, 1), (0.6, 2))]
+    runs[0].results["val"]["Bleu_4"] = np.ones((3, 3))
+    assert report_ratt.Study(compare.group_runs(runs)).methods["ewc"].config.lambda_ == 1
+
+
 def test_the_bootstrap_is_paired_and_covers_seeds(trained):
     def ewc_against_ft(*shares, draw=0):
         runs = [Scripted(trained(), 0.5, strategy="ft", seed=seed) for seed in range(len(shares))]

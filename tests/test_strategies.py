@@ -71,6 +71,13 @@ def test_finished_soft_masks_have_the_steepness_s_max():
     assert [*masks["x"], *masks["h"]] == pytest.approx([0.7310586, 0.1192029, 0.5])  # σ(1), σ(−2), σ(0)
 
 
+def test_attention_starts_at_the_logit_of_0_6_plus_noise():
+    model, _ = start(hidden=8000)
+    torch.manual_seed(0)
+    attention = model.strategy.new_own([], {}, {})["attention"].detach()
+    assert (attention.mean().item(), attention.std().item()) == pytest.approx((0.405, 1), abs=0.04)
+
+
 def test_gradient_mask_by_hand():
     mask = strategies.gradient_mask(torch.tensor([1.0, 0.25]), torch.tensor([0.0, 0.5, 1.0]))
     assert mask.tolist() == [[1, 0.5, 0], [1, 0.75, 0.75]]

@@ -12,7 +12,19 @@ import numpy as np
 import pytest
 import torch
 from filelock import FileLock
-from helpers import QUICK, ROOT, as_flags, command, contents, outcome, read, toy_rows, write_table
+from helpers import (
+    QUICK,
+    ROOT,
+    as_flags,
+    command,
+    contents,
+    outcome,
+    read,
+    second_lesson,
+    some_batch,
+    toy_rows,
+    write_table,
+)
 
 import apply
 import compare
@@ -27,6 +39,7 @@ from captioner import STRATEGIES
 from config import DECODERS, configure
 from corpus import Corpus
 from files import UserError
+from hardware import choose
 from record import Record
 from runs import RunFolder
 
@@ -300,6 +313,28 @@ def test_epochs_are_chosen_and_val_is_scored_on_validation_images_alone(trained,
         assert outcome(tmp_path / select)[1:] == outcome(clean)[1:]
         assert spoilt["val"] == read(clean / "results.json")["val"]
         assert np.max(spoilt["test"]["Bleu_1"]) < 0.001 < 0.1 < np.max(spoilt["val"]["Bleu_4"])
+
+
+def test_neither_the_tagger_nor_the_guesser_learns_from_test_images(trained, tmp_path):
+    config = configure(**QUICK | dict(decoder="scn-lstm"))
+    corpus = Corpus(config, torch.device("cpu"))
+    for task in corpus.tasks:
+        task.test.features = -task.test.features
+    train.run(config, tmp_path, corpus)
+    spoilt, clean = (apply.load_models(run, choose("cpu"))[0] for run in (tmp_path, trained(decoder="scn-lstm")))
+    learned = [[model.weights, model.guesser.sums, *(head.tagger for head in model.heads)] for model in (spoilt, clean)]
+    torch.testing.assert_close(*learned, rtol=0, atol=0)
+
+
+def test_each_epoch_has_another_order_and_only_training_has_dropout():
+    model, trainer = second_lesson(strategy="ft", dropout=0.5)
+    orders = [[], []]
+    for number, order in enumerate(orders):
+        trainer.epoch(number, lambda shape, data, order=order: order.append(data.tolist()) or torch.zeros(()))
+    assert orders[0] != orders[1]
+    for training in (False, True):
+        twice = (model.decoder.logits(trainer.lesson.weights, some_batch(trainer.lesson), training) for _ in range(2))
+        assert torch.equal(*twice) != training
 
 
 def test_the_first_task_has_its_own_epochs_and_beam_reaches_the_scores(trained):
