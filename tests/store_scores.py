@@ -38,7 +38,8 @@ def entry(runs, pooled):
     found = {"label": ", ".join([compare.method_name(first.config), *details]), "runs": len(runs), "figures": figures}
     if len(runs) == 1:
         found["by task"] = {key: first.final(key).tolist() for key in ("Bleu_4", "Bleu_4_paper", "CIDEr")}
-        found["by task"]["forgetting"] = first.forgetting()[np.isfinite(first.forgetting())].tolist()
+        if np.isfinite(lost := first.forgetting()).any():
+            found["by task"]["forgetting"] = lost[np.isfinite(lost)].tolist()
         found["environment"] = first.results["environment"]
     return json.loads(json.dumps(found), parse_float=lambda x: round(float(x), 5)) | dict(
         settings=settings, images=images
