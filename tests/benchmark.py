@@ -36,7 +36,9 @@ from text import SPECIALS  # noqa: E402
 
 WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
 EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
-OPEN, CLOSED = [(48, 85), (141, 300)], -1.6  # of a lite run: open input and hidden units; a closed unit's median A
+# Open input and hidden units, as at the end of a lite run's first and last task, and the A of the others. At their
+# median, -1.6, a mask is exactly 0 only once s has passed 55, so part of each epoch is at full size.
+CLOSED = [(48, 85, -1e6), (48, 85, -1.6), (164, 336, -1.6)]
 
 
 def word(number):
@@ -155,19 +157,19 @@ def time_training(hardware, rounds):
 
 
 def time_closed(hardware, rounds):
-    """RATT at lite's batch over an epoch's whole rise of s, with as many open units as lite's first and last task."""
-    steps, trainers = 40, {}
-    for name, opened in {"ft": (), "first task": OPEN[0], "last task": OPEN[1]}.items():
-        flags = dict(strategy="ratt", masks="soft") if opened else dict(strategy="ft")
-        trainers[name] = trainer = second_task(hardware, steps * 29, preset="lite", **flags)
-        if opened:
-            by_kind = trainer.model.strategy.by_kind(trainer.lesson.head.own["attention"].detach())
-            for attention, count in zip(by_kind.values(), opened, strict=True):
-                attention[:count], attention[count:] = 1, CLOSED
+    """RATT at lite's batch, over an epoch's whole rise of s."""
+    steps = 40
+    trainers = {"ft": second_task(hardware, steps * 29, preset="lite", strategy="ft")}
+    for *counts, value in CLOSED:
+        trainer = second_task(hardware, steps * 29, preset="lite", masks="soft")
+        by_kind = trainer.model.strategy.by_kind(trainer.lesson.head.own["attention"].detach())
+        for attention, count in zip(by_kind.values(), counts, strict=True):
+            attention[:count], attention[count:] = 1, value
+        trainers[f"{counts[0]} + {counts[1]} units open and A = {value:g} for the others"] = trainer
     seconds = race({name: fast_epoch(trainer) for name, trainer in trainers.items()}, rounds)
     print(f"ft, batch 29 {seconds['ft'] / steps * 1e3:8.2f} ms a step")
-    for name, (x, h) in zip(list(trainers)[1:], OPEN, strict=True):
-        print(f"ratt, closed {seconds['ft'] / seconds[name]:8.2f}× ft's speed, with {x} + {h} units open")
+    for name in list(trainers)[1:]:
+        print(f"ratt         {seconds['ft'] / seconds[name]:8.2f}× its speed, with {name}")
 
 
 def command(*words, **variables):
@@ -182,7 +184,7 @@ def command(*words, **variables):
 
 def time_jobs(hardware, rounds):
     """A whole grid, with start-up and report, at lite's sizes on the toy data. It is long, so it has one round."""
-    grid = ["grid", "--preset", "lite", "--epochs", "5"]
+    grid = ["grid", "--preset", "lite", "--epochs", "3"]
     for name in ("ft", "ewc", "lwf", "ratt", "joint", "ratt+"):
         grid += ["--run", f"--strategy {name}"]
     seconds = []

@@ -16,6 +16,7 @@ import ratt
 import report
 import strategies
 import toy
+from compare import number
 from runs import RunFolder
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -73,6 +74,24 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
         flags = QUICK | dict(dataset="mine", data=toy.folder(), encoder="pixels", out=tmp_path / "run")
         assert ratt.main(as_flags(flags)) == 0
     assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
+
+
+def test_the_lite_tables_hold_the_stored_scores_and_no_others():
+    def rows(page, header):
+        lines = (ROOT / page).read_text("utf-8").split(f"| {header} |")[1].split("\n\n")[0].splitlines()[2:]
+        return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+
+    headline, by_task = [], []
+    for run in read(ROOT / "docs/scores.json")["runs"]:
+        if run["settings"].get("preset") == "lite":
+            figures = zip(run["figures"].values(), (3, 3, 1), strict=False)
+            headline.append([run["label"], *(" ± ".join(number(x, digits) for x in pair) for pair, digits in figures)])
+            for key, values in run["by task"].items():
+                cells = [number(x, 1 if key == "forgetting" else 3) for x in (*values, sum(values) / len(values))]
+                by_task.append([run["label"], key, *cells])
+    assert headline and rows("README.md", "`lite`") == headline
+    stated = [[cell for cell in row if cell] for row in rows("docs/results.md", "`lite`")]
+    assert [row for row in stated if row[0] != "the paper's"] == by_task
 
 
 def test_links_and_named_tests_exist():
