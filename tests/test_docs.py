@@ -78,7 +78,7 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
 
 def test_the_lite_tables_hold_the_stored_scores_and_no_others():
     def rows(page, header):
-        lines = (ROOT / page).read_text("utf-8").split(f"| {header} |")[1].split("\n\n")[0].splitlines()[2:]
+        lines = (ROOT / page).read_text("utf-8").split(f"\n| {header} |")[1].split("\n\n")[0].splitlines()[2:]
         return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
     headline, by_task = [], []
