@@ -5,7 +5,8 @@ import platform
 import re
 import shutil
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ _OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
     f"install the build for CUDA 12.6 with `{sys.executable} -m pip install --force-reinstall torch torchvision "
     "--index-url https://download.pytorch.org/whl/cu126`, or give --device cpu"
 )
+_THREAD_SETTINGS = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
+_TINY = 200_000  # weights; the toy model has 90,000 and `small` about a million
 
 
 class Hardware(NamedTuple):
@@ -70,10 +73,24 @@ def _unused_gpu() -> str:
 @cache
 def _settle(device: str) -> None:
     """Once in a process."""
-    if not {"OMP_NUM_THREADS", "MKL_NUM_THREADS"} & os.environ.keys() and _cores() < (os.cpu_count() or 1):
+    if not _THREAD_SETTINGS & os.environ.keys() and _cores() < (os.cpu_count() or 1):
         torch.set_num_threads(min(torch.get_num_threads(), _cores()))  # torch does not see a container's quota
     if device == "auto" and (why := _unused_gpu()):
         say(f"warning: {why}")
+
+
+@contextmanager
+def _threads_for(weights: int) -> Iterator[None]:
+    """A tiny model trains on one thread: more gain nothing, and on a busy machine they wait for one another."""
+    threads = torch.get_num_threads()
+    if weights >= _TINY or _THREAD_SETTINGS & os.environ.keys():
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def choose(device: str = "auto", precision: str = "auto") -> Hardware:

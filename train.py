@@ -17,7 +17,7 @@ from captioner import Captioner, _captions_as, strategy_class
 from config import Config
 from corpus import Corpus, TaskData
 from files import UserError, digest, say, seed_for, write_whole
-from hardware import Hardware, Replayed, choose
+from hardware import Hardware, Replayed, _threads_for, choose
 from models import word_loss
 from record import Record
 from runs import RunFolder, _Checkpoint, _EpochState, _History, _Point, _Results
@@ -102,8 +102,9 @@ class Trainer:
         ]
         last = len(batches) - 1
         losses = torch.empty(len(batches), device=self.model.hardware.device)
-        for place, (i, captions) in enumerate(batches[k] for k in rng.permutation(len(batches))):
-            losses[place] = step(*sources[i].examples.pack(captions, i, place, last))
+        with _threads_for(sum(w.numel() for w in self.parameters)):
+            for place, (i, captions) in enumerate(batches[k] for k in rng.permutation(len(batches))):
+                losses[place] = step(*sources[i].examples.pack(captions, i, place, last))
         # A gradient that is not finite leaves NaN in Adam's update, even where it was masked, and NaN stays.
         if not (losses.isfinite().all() and all(w.isfinite().all() for w in self.parameters)):
             place = min((~losses.isfinite()).nonzero().flatten().tolist(), default=last)

@@ -30,6 +30,7 @@ from captioner import Captioner  # noqa: E402
 from config import configure  # noqa: E402
 from corpus import TaskData  # noqa: E402
 from data import Image, Task  # noqa: E402
+from files import _cores  # noqa: E402
 from hardware import Replayed, choose  # noqa: E402
 from search import search  # noqa: E402
 from text import SPECIALS  # noqa: E402
@@ -196,18 +197,19 @@ def time_jobs(hardware, rounds):
 
 
 def time_busy(hardware, rounds):
-    """The README's toy run beside one busy process, with our spin count and with GNU OpenMP's own."""
-    spins, seconds = {"ours": {}, "OpenMP's": {"GOMP_SPINCOUNT": "300000"}}, {}
-    for _, load, name in itertools.product(range(rounds), ("pass", "while True: pass"), spins):
-        with subprocess.Popen([sys.executable, "-c", load]) as other:
-            try:
-                taken = command("--strategy", "lwf", "--lambda", "1", **spins[name])
-                seconds.setdefault((name, load), []).append(taken)
-            finally:
-                other.kill()
-    for name in spins:
-        idle, busy = (statistics.median(times) for (own, _), times in seconds.items() if own == name)
-        print(f"busy machine {busy / idle:8.2f}× the time on an idle one ({idle:.1f} s), with {name} spin count")
+    """The README's toy run and a larger model, beside one busy process: as we set the threads, and as torch would."""
+    settings = {"ours": {}, "torch's": {"GOMP_SPINCOUNT": "300000", "OMP_NUM_THREADS": str(_cores())}}
+    for preset, epochs in (("toy", "2"), ("small", "1")):
+        flags, seconds = ["--strategy", "lwf", "--lambda", "1", "--preset", preset, "--epochs", epochs], {}
+        for _, load, name in itertools.product(range(rounds), ("pass", "while True: pass"), settings):
+            with subprocess.Popen([sys.executable, "-c", load]) as other:
+                try:
+                    seconds.setdefault((name, load), []).append(command(*flags, **settings[name]))
+                finally:
+                    other.kill()
+        for name in settings:
+            idle, busy = (statistics.median(times) for (own, _), times in seconds.items() if own == name)
+            print(f"busy machine {busy / idle:8.2f}× the time on an idle one ({idle:.1f} s): {preset}, {name} threads")
 
 
 def time_scn(hardware, rounds):

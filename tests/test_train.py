@@ -402,3 +402,25 @@ def test_another_decoding_under_from_is_not_called_forgetting(tmp_path):
     first = table_run(tmp_path / "a", ["blocks"], epochs=8, batch=16)
     later = compare.Run(table_run(tmp_path / "b", ["blocks", "curves"], from_=first, max_words=4))
     assert later.fresh("Bleu_4")[0] > 0.01 and np.isnan(later.forgetting()).all()
+
+
+@pytest.mark.parametrize("hidden, setting, threads", [(24, None, 1), (24, "3", 3), (256, None, 3)])
+def test_a_tiny_model_trains_on_one_thread_unless_the_user_has_set_them(hidden, setting, threads, monkeypatch):
+    trainer, counts = second_lesson(hidden=hidden)[1], [3]
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    if setting:
+        monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    assert trainer.epoch(0, lambda *_: torch.tensor(torch.get_num_threads())) == threads and counts[-1] == 3
+
+
+@pytest.mark.parametrize(
+    "settings, spins", [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)]
+)
+def test_threads_spin_briefly_unless_the_user_has_said_how_they_wait(settings, spins, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(settings))
+    monkeypatch.setattr(ratt, "train_command", lambda words: None)
+    ratt.main([])
+    assert os.environ.get("GOMP_SPINCOUNT") == spins
