@@ -96,13 +96,13 @@ class _Grid:
         queue = sorted(self.todo(), key=lambda path: -_method(self.runs[path].strategy).cost)
         rank, stopped = worker()[0], dict[Path, Exception]()
         for path in queue[rank : rank + 1] + queue[:rank] + queue[rank + 1 :]:  # so that none begin on the same
-            if not (config := self.todo().get(path)):
+            if path not in (todo := self.todo()):
                 continue
-            corpus = self.corpus(config)
-            estimate = Estimate(list(self.todo().values()), corpus)
+            config, corpus = todo[path], self.corpus(todo[path])
+            on_epoch = (lambda *_: None) if rank else Estimate(list(todo.values()), corpus).on_epoch
             token = _speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
             try:
-                train.run(config, path, corpus, (lambda *_: None) if rank else estimate.on_epoch)
+                train.run(config, path, corpus, on_epoch)
             except Exception as error:
                 if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
                     traceback.print_exc()

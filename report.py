@@ -109,11 +109,10 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     ]
 
 
-def _of_kind(kind: str, runs: Sequence[Run]) -> list[Item]:
+def _of_kind(kind: str, runs: Sequence[Run], groups: Sequence[Group]) -> list[Item]:
     """With several task orders: the summary over them, then each order's own tables and figures."""
     make = {"paper": report_ratt.items, "scn": report_scn.items, "beyond": report_beyond.items}.get(kind, scores)
     orders = list(dict.fromkeys(tuple(run.tasks) for run in runs))
-    groups = group_runs(runs)
     if len(orders) == 1:
         return make(groups)
     summary = overview(groups)
@@ -149,7 +148,7 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
     say(f"writing the report to {out}")
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
-        items = _of_kind(kind, runs)
+        items = _of_kind(kind, runs, groups)
         items += [make(groups) for make in (report_beyond._transfer, report_beyond._costs, report_beyond._variety)]
         items += [validation_table(groups), *provenance(groups)]
         page = write_page(out, f"{TITLES[kind]} on {DATASETS.get(dataset, dataset)}", label, items)

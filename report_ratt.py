@@ -9,7 +9,7 @@ import numpy as np
 
 import figures
 from compare import NAMES, SPREAD, Group, Run, mean, number, overview, with_mean
-from config import MASK_LAYERS, _defaults, differences
+from config import MASK_LAYERS, Config, _defaults, differences
 from data import COCO_TASKS, FLICKR30K_TASKS
 from evaluate import meteor_obstacle
 from page import Item, Picture, Table
@@ -43,7 +43,7 @@ PUBLISHED = {
 
 def _published_ratt(groups: Sequence[Group]) -> Group | None:
     def closeness(group: Group) -> tuple[bool, int, bool]:
-        usual = _defaults(group.config._values()).get("s_max", 400)
+        usual = _defaults(group.config._values()).get("s_max", Config.s_max)
         return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
 
     return max(

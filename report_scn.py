@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import figures
-from compare import SPREAD, Group, Run
+from compare import SPREAD, Group, Run, method_name
 from evaluate import meteor_obstacle
 from page import Item, Picture, Table
 
@@ -45,8 +45,8 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
     if group.config.dataset == "msvd":  # the clip feature is joined to the frames'
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
-    plain = len({other.label.split(",")[0] for other in groups}) == 1 and all(
-        other._details.keys() <= {"decoder", "members"} and "+" not in other.label for other in groups
+    plain = len({method_name(other.config) for other in groups}) == 1 and all(
+        other._details.keys() <= {"decoder", "members"} and not other.first.results.get("differing") for other in groups
     )
     return name if plain and sum(row_key(g) == row_key(group) for g in groups) == 1 else f"{name} ({group.label})"
 
