@@ -17,6 +17,7 @@ import report
 import strategies
 import toy
 from compare import number
+from report_ratt import PUBLISHED
 from runs import RunFolder
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -76,22 +77,34 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
     assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
 
 
+def lite_rows():
+    """The README's and the results page's, from the stored scores; the latter has the paper's in brackets."""
+    headline, by_task = [], {"Bleu_4_paper": [], "forgetting": []}
+    columns = {"FT": 0, "EWC": 1, "LwF": 2, "RATT": 3}
+    for run in read(ROOT / "docs/scores.json")["runs"]:
+        if run["settings"].get("preset") != "lite":
+            continue
+        label, figures = run["label"], zip(run["figures"].values(), (3, 3, 1), strict=False)
+        headline.append([label, *(" ± ".join(number(x, digits) for x in pair) for pair, digits in figures)])
+        for key in by_task.keys() & run["by task"].keys():
+            series = [run["by task"][key]]
+            if label in columns:
+                series.append([task[columns[label]] for task in PUBLISHED["coco"][key][: len(series[0])]])
+            texts = [[number(x, 1 if key == "forgetting" else 3) for x in (*s, sum(s) / len(s))] for s in series]
+            cells = [" (".join(pair) + ")" * (len(pair) - 1) for pair in zip(*texts, strict=True)]
+            by_task[key].append([label, *cells])
+    return headline, *by_task.values()
+
+
 def test_the_lite_tables_hold_the_stored_scores_and_no_others():
     def rows(page, header):
         lines = (ROOT / page).read_text("utf-8").split(f"\n| {header} |")[1].split("\n\n")[0].splitlines()[2:]
-        return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
+        return [[cell.strip() for cell in line.split("|") if cell.strip()] for line in lines]
 
-    headline, by_task = [], []
-    for run in read(ROOT / "docs/scores.json")["runs"]:
-        if run["settings"].get("preset") == "lite":
-            figures = zip(run["figures"].values(), (3, 3, 1), strict=False)
-            headline.append([run["label"], *(" ± ".join(number(x, digits) for x in pair) for pair, digits in figures)])
-            for key, values in run["by task"].items():
-                cells = [number(x, 1 if key == "forgetting" else 3) for x in (*values, sum(values) / len(values))]
-                by_task.append([run["label"], key, *cells])
+    headline, scores, forgetting = lite_rows()
     assert headline and rows("README.md", "`lite`") == headline
-    stated = [[cell for cell in row if cell] for row in rows("docs/results.md", "`lite`")]
-    assert [row for row in stated if row[0] != "the paper's"] == by_task
+    assert rows("docs/results.md", "`Bleu_4_paper`") == scores
+    assert rows("docs/results.md", "forgetting %") == forgetting
 
 
 def test_links_and_named_tests_exist():
