@@ -90,7 +90,8 @@ beyond() {
 smoke() {
     local toy=(--dataset toy --preset toy --stored "$here/docs/scores.json")
     scn "${toy[@]}" --epochs 3 "$@"
-    paper "${toy[@]}" --split incremental --epochs 3 --once "$soft --s-max 50" "$@"
+    # After so few epochs, BLEU-4 on the few validation images may pick any of them, and the figures would swing.
+    paper "${toy[@]}" --split incremental --epochs 3 --select loss --once "$soft --s-max 50" "$@"
     beyond "${toy[@]}" "$@"
     paper "${toy[@]}" "${mask_ablation[@]}" --once "$soft --s-max 50" "$@"
     echo "The install works. Toy shapes say nothing about the papers' claims: for those, run reproduce.sh lite."

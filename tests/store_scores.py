@@ -2,7 +2,7 @@
 
 python tests/store_scores.py RUN...
 
-Entries with the same settings are replaced. Give toy runs several seeds, in both precisions.
+Entries with the same settings are replaced. Give toy runs 20 seeds: forgetting has a long tail, which five miss.
 """
 
 import json
