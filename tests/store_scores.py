@@ -21,15 +21,18 @@ from report_ratt import NO_FORGETTING  # noqa: E402
 
 # For a run with one seed: the largest standard deviations over three seeds at `small` (docs/results.md).
 SPREAD = {"BLEU-4": 0.006, "CIDEr": 0.016, "forgetting %": 3.5}
+# EWC's two seeds at `lite` lie further apart than that.
+EWC_SPREAD = {"BLEU-4": 0.009, "CIDEr": 0.033, "forgetting %": 8.9}
 
 
 def entry(runs, pooled):
     """A tolerance is 3 standard deviations of a new run's distance from the mean; 4 for the many toy figures."""
     first, figures = runs[0], {}
+    known = EWC_SPREAD if first.config.strategy == "ewc" else SPREAD
     for name in SPREAD:
         values = np.array([compare._figures(run)[name] for run in runs])
         if np.isfinite(values).all():
-            spread = 4 * max(values.std(ddof=1), pooled[name]) if len(runs) > 1 else 3 * SPREAD[name]
+            spread = 4 * max(values.std(ddof=1), pooled[name]) if len(runs) > 1 else 3 * known[name]
             frozen = name == "forgetting %" and abs(values).max() < NO_FORGETTING / 4
             figures[name] = [values.mean(), NO_FORGETTING if frozen else spread * (1 + 1 / len(runs)) ** 0.5]
     settings, images = checks._about(first)
