@@ -44,6 +44,7 @@ class Examples:
         self, tokens: Tokens, vocabulary: Sequence[str], features: Tensor, tags: Tensor, hardware: Hardware
     ) -> None:
         self.features, self.tags, self.hardware = features, tags, hardware
+        self.mean: Tensor | None = None  # taken off the features of each batch; `Source` sets it under --centre
         self.images = tokens.images
         self.steps = tokens.lengths + 1  # the words, then END
         ends = np.cumsum(tokens.lengths + 2)
@@ -78,13 +79,18 @@ class Examples:
         real = time < steps[rows]
         place = (self.starts[captions][rows] + time) * real
         inputs, targets = (np.where(real, self.stream[place + ahead], PAD) for ahead in (0, 1))
-        data = np.concatenate([[step, last] if last else [1, 1], self.images[captions], rows, inputs, targets])
+        data = np.concatenate([[step, last], self.images[captions], rows, inputs, targets])
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
         step, last, images, rows, inputs, targets = data.split([1, 1, shape.sizes[0], *[sum(shape.sizes)] * 3])
-        features, tags = (x.index_select(0, images).to(self.hardware.dtype) for x in (self.features, self.tags))
-        return Batch(*shape, step[0] / last[0], features, tags, rows, inputs, targets)
+        features = self.features.index_select(0, images)
+        if self.mean is not None:
+            features = features - self.mean
+        tags = self.tags.index_select(0, images)
+        progress = torch.where(last > 0, step / last, 1)[0]
+        dtype = self.hardware.dtype
+        return Batch(shape.source, shape.sizes, progress, features.to(dtype), tags.to(dtype), rows, inputs, targets)
 
     def batch(self, captions: np.ndarray) -> Batch:
         return self.unpack(*self.pack(captions))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batches import Batch, Examples
-from models import Weights, cast, word_loss
+from models import Weights, cast
 from strategies import RATT, Head, Lesson, Source, Strategy
 from tagger import detect
 from text import Tokens
@@ -50,7 +50,7 @@ class RATTPlus(RATT):
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         w = cast(self.personalise(lesson.weights, lesson.head), self.hardware.dtype)
-        return word_loss(self.decoder.logits(w, batch, training=True), batch)
+        return self.caption_loss(w, batch)
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         """The changes go in before the masks, or they would read units that later tasks go on to train."""

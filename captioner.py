@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import authors
 from beyond import RATTPlus, Replay, TaskGuesser
 from config import Config
 from files import UserError, _checksum, nearest
 from hardware import Hardware
-from models import Weights, cast, make_decoder
+from models import Decoder, Weights, cast, make_decoder
 from search import Member, search
 from strategies import _STRATEGIES, EWC, RATT, Head, Joint, LwF, Strategy
 from tagger import detect
@@ -41,8 +42,12 @@ class Captioner:
     def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
         self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
         self.encoder_checksum = ""  # where it is known
-        self.decoder = make_decoder(config, width)
-        self.strategy = strategy_class(config.strategy)(config, self.decoder, hardware)
+        if config.recipe == "authors":
+            self.decoder: Decoder = authors.AuthorsLSTM(config, width)
+            self.strategy = authors.STRATEGIES[config.strategy](config, self.decoder, hardware)
+        else:
+            self.decoder = make_decoder(config, width)
+            self.strategy = strategy_class(config.strategy)(config, self.decoder, hardware)
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
         self.weights: Weights = {}
         self.heads: list[Head] = []
@@ -84,7 +89,8 @@ class Captioner:
 
     def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
         tags = detect(head.tagger, features) if tags is None else tags
-        return Member(self.decoder, self.view(head), features.to(self.hardware.dtype), tags.to(self.hardware.dtype))
+        dtype = self.hardware.dtype
+        return Member(self.decoder, self.view(head), head.centred(features).to(dtype), tags.to(dtype))
 
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         return caption_together([self], head.name, features, beam, [tags])

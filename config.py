@@ -41,6 +41,7 @@ class Config:
     """
 
     strategy: str = setting("ratt", "ft, ewc, lwf, ratt, joint, ratt+ or replay", group="method")
+    recipe: str = setting("ours", "authors: as the RATT authors' code computes, not as their text", "ours", "authors")
     lambda_: float = setting(0.0, "ewc, lwf, ratt: weight of the added loss; --dry-run shows a command's")
     masks: str = setting("hard", "ratt: soft is the published method", "hard", "soft")
     s_max: float = setting(400.0, "ratt: final steepness of the masks", least=1)
@@ -73,6 +74,7 @@ class Config:
 
     preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "toy", group="model")
     decoder: str = setting("lstm", "the network", *DECODERS)
+    centre: str = setting("none", "subtract each task's mean feature, or the first task's", "none", "task", "first")
     embedding: int = setting(256, "width of a word's embedding", least=1)
     hidden: int = setting(512, "hidden units", least=1)
     factors: int = setting(512, "scn: factors per gate", least=1)
@@ -158,7 +160,7 @@ DATA_SETTINGS = (*PATHS[:-1], "dataset", "encoding", "split", "order", "skip_mis
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
     *("strategy", "masks", "s_max", "mask_layers", "own_scale"),
-    *("decoder", "embedding", "hidden", "factors", "tokens"),
+    *("decoder", "embedding", "hidden", "factors", "tokens", "recipe", "centre"),
 )
 
 
@@ -249,6 +251,10 @@ def _defaults(run: Mapping[str, Any], edition: int = _EDITION) -> dict[str, Any]
         pairs = zip(("preset", "dataset", "strategy"), where.split(), strict=True)
         if since <= edition and all(names == "*" or run[key] in names.split(",") for key, names in pairs):
             found |= values
+    if run.get("recipe") == "authors":
+        found |= dict(masks="soft", max_words=found.get("max_words", Config.max_words) - 2)
+        if run["strategy"] == "ewc":
+            found["lambda_"] = 20.0 if run["dataset"] == "flickr30k" else 10.0
     return found | dict(_method(run["strategy"]).defaults)
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 import features
 from config import DATA_SETTINGS, Config
 from data import PARTS, Dataset, Image, Task, read_dataset
-from evaluate import References, bleu, words
+from evaluate import AUTHORS_REFERENCES, References, bleu, words
 from files import _checksum, cache_folder, digest, say, stamp, write_whole
 from runs import _TaskSummary, _TestImage
-from text import SPECIALS, TOKENS, UNKNOWN, Tokens, tokenize
+from text import TOKENS, UNKNOWN, Tokens
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Part:
     features: Tensor
     rewritten: References | None = None  # the references in the task's vocabulary, once they have been scored
     rules: int = TOKENS
+    first_rewritten: References | None = None  # those of `rewritten` that --recipe authors scores against
 
     @property
     def captions(self) -> list[Sequence[str]]:
@@ -86,18 +87,20 @@ class TaskData:
             )
         return vocabulary
 
-    def scores(self, part: Part, captions: Sequence[str]) -> dict[str, float]:
-        """The usual scores, and BLEU-4 as the RATT authors computed it: punctuation kept, rare words unknown."""
-        if part.rewritten is None:
-            known = {word: word for word in self.vocabulary}
-            part.rewritten = References(
-                [
-                    [[known.get(w, SPECIALS[UNKNOWN]) for w in tokenize(c, part.rules)] for c in group]
-                    for group in part.captions
-                ]
-            )
-        paper = bleu(part.rewritten.bleu_counts([caption.split() for caption in captions]))[3]
-        return part.references.scores([words(caption) for caption in captions]) | {"Bleu_4_paper": float(paper)}
+    def paper_bleu_4(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> float:
+        """BLEU-4 as the RATT authors computed it."""
+        if recipe == "authors":
+            first = [group[:AUTHORS_REFERENCES] for group in part.captions]
+            part.first_rewritten = part.first_rewritten or References.as_authors(first, self.vocabulary, part.rules)
+            references = part.first_rewritten
+        else:
+            part.rewritten = part.rewritten or References.as_authors(part.captions, self.vocabulary, part.rules)
+            references = part.rewritten
+        return float(bleu(references.bleu_counts([caption.split() for caption in captions]))[3])
+
+    def scores(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> dict[str, float]:
+        usual = part.references.scores([words(caption) for caption in captions])
+        return usual | {"Bleu_4_paper": self.paper_bleu_4(part, captions, recipe)}
 
     def summary(self) -> _TaskSummary:
         """What a report needs, so that it can be made from the run folder alone."""

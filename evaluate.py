@@ -24,10 +24,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from files import UserError, exit_status, read_json, say
-from text import SPLIT_BY_NLTK, TYPESET, check_length, warn_if_unspaced
+from text import SPECIALS, SPLIT_BY_NLTK, TYPESET, UNKNOWN, check_length, tokenize, warn_if_unspaced
 
 Sentence = Sequence[str]
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+AUTHORS_REFERENCES = 5  # --recipe authors scores against an image's first five
 PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"])
 # Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
 NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
@@ -138,6 +139,16 @@ class References:
     def of(cls, captions: Sequence[Sequence[str]]) -> "References":
         """From each image's raw captions."""
         return cls([[words(caption) for caption in group] for group in captions])
+
+    @classmethod
+    def as_authors(cls, captions: Sequence[Sequence[str]], vocabulary: Sequence[str], rules: int) -> "References":
+        """As the RATT authors scored, for `Bleu_4_paper`: punctuation is kept, and rare words become <unk>."""
+        known = set(vocabulary)
+
+        def rewritten(caption: str) -> list[str]:
+            return [word if word in known else SPECIALS[UNKNOWN] for word in tokenize(caption, rules)]
+
+        return cls([[rewritten(caption) for caption in group] for group in captions])
 
     def bleu_counts(self, results: Sequence[Sentence]) -> np.ndarray:
         """(images, 10): clipped matches and n-grams for n = 1 to 4, length, closest reference length."""

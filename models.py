@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from batches import Batch
+from batches import Batch, Examples
 from config import Config
 from recurrence import Factored, Plain, Recurrence, _padded, cell, per_gate
 
@@ -44,6 +44,8 @@ class Decoder:
 
     link: type[Plain] = Plain
     roles: dict[str, Role]
+    examples: type[Examples] = Examples  # what lays its batches out
+    scores_image_step = False
 
     def __init__(self, config: Config, feature_width: int) -> None:
         self.config = config
@@ -160,7 +162,7 @@ class Decoder:
             from_input = from_input.index_add_(0, rows[: batch.sizes[0]], context["first_step"])
         sizes = (lead, *batch.sizes) if lead else batch.sizes
         h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
-        return F.dropout(h[lead:], dropout)
+        return F.dropout(h if self.scores_image_step else h[lead:], dropout)
 
     def _read_all(self, w: Weights, batch: Batch, context: State, dropout: float) -> Tensor:
         """`read` of the image, if it takes a step, and then of each slot's word."""

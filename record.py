@@ -49,8 +49,10 @@ class Record:
             val = self._decoded.pop(task.name, None) or caption_together(models, name, task.val.features, beam)
             test = caption_together(models, name, task.test.features, beam)
             auto, row["guessed_right"][task.name] = _without_label(models, task, name, test)
-            row["val"][task.name], row["test"][task.name] = task.scores(task.val, val), task.scores(task.test, test)
-            row["test_auto"][task.name] = row["test"][task.name] if auto == test else task.scores(task.test, auto)
+            recipe = models[0].config.recipe
+            row["val"][task.name] = task.scores(task.val, val, recipe)
+            row["test"][task.name] = scores = task.scores(task.test, test, recipe)
+            row["test_auto"][task.name] = scores if auto == test else task.scores(task.test, auto, recipe)
             entries = [{"image_id": i.id, "caption": c} for i, c in zip(task.test.images, test, strict=True)]
             write_json(self.folder.captions_file(after, task.name), entries)
             given += test

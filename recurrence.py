@@ -148,5 +148,7 @@ class Recurrence(torch.autograd.Function):
             if t:
                 ctx.link.backward(d_step, dhs[t - 1][:n])
         d_gates = torch.cat(steps[::-1])
+        if not any(ctx.needs_input_grad[3:]):  # a teacher's weights
+            return d_gates, *[None] * len(ctx.needs_input_grad[1:])
         previous = torch.cat([h[:n] for h, n in zip(ctx.hs, sizes[1:], strict=False)])
         return d_gates, None, None, *ctx.link.gradients(d_gates[sizes[0] :], previous)

@@ -32,6 +32,8 @@ class _Point(TypedDict):
     epoch: int
     loss: float
     Bleu_4: dict[str, float]  # greedy, on each task's validation images
+    parts: NotRequired[dict[str, float]]  # of the loss, by name
+    Bleu_4_paper: NotRequired[float]  # of the task in training, where that picks the epoch
     val_loss: NotRequired[float]
     seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
 

@@ -30,6 +30,10 @@ class Head:
     picks: dict[str, Tensor]  # "word" and "tag": their places in the shared weights, ascending
     tagger: Weights
     own: Weights  # the strategy's parameters for this task alone
+    mean: Tensor | None = None  # (feature width,) under --centre, what is taken off a feature before the decoder
+
+    def centred(self, features: Tensor) -> Tensor:
+        return features if self.mean is None else features - self.mean
 
 
 @dataclass
@@ -40,6 +44,9 @@ class Source:
     examples: Examples
     captions: Sequence[Sequence[str]]  # each image's, as written
     passes: int = 1  # per epoch
+
+    def __post_init__(self) -> None:
+        self.examples.mean = self.head.mean
 
 
 @dataclass
@@ -88,6 +95,7 @@ class Strategy:
     method: ClassVar[Method]  # a user's strategy that sets this is ready for --strategy
     all_at_once = False
     graphs = True
+    rolls_back = True  # whether `memory` goes back to the best epoch, as the weights do
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
@@ -97,6 +105,7 @@ class Strategy:
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         self.config, self.decoder, self.hardware = config, decoder, hardware
         self.memory: dict[str, Any] = {}  # tensors, numbers and text; saved and restored with the weights
+        self.logged: dict[str, Tensor] = {}  # the sums of what `log` was given in this epoch
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         """A new task's own parameters. Those that require a gradient are trained."""
@@ -114,7 +123,7 @@ class Strategy:
         """Before a task's first step; also before going on with an interrupted one, from the same state."""
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        return word_loss(self.decoder.logits(self.task_weights(lesson, batch), batch, training=True), batch)
+        return self.caption_loss(self.task_weights(lesson, batch), batch)
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Change the gradients before Adam sees them."""
@@ -135,6 +144,17 @@ class Strategy:
 
     def task_weights(self, lesson: Lesson, batch: Batch) -> Weights:
         return cast(self.decoder.cut(lesson.weights, lesson.within[batch.source]), self.hardware.dtype)
+
+    def caption_loss(self, w: Weights, batch: Batch) -> Tensor:
+        """Mean cross-entropy per token, with some weights cut to the batch's task."""
+        return self.log("caption loss", word_loss(self.decoder.logits(w, batch, training=True), batch))
+
+    def log(self, name: str, part: Tensor) -> Tensor:
+        """Note one part of the loss, and return it. Its mean over the epoch's steps is printed and stored."""
+        if name not in self.logged:
+            self.logged[name] = torch.zeros((), device=part.device)
+        self.logged[name] += part.detach()
+        return part
 
     def recall(self, lesson: Lesson, key: str = "") -> Weights:
         """What `keep` has under `key`, in the shapes of `lesson.weights`; 0 wherever nothing was kept."""
@@ -179,7 +199,7 @@ class EWC(Strategy):
         self.anchor = [weight.detach().clone() for weight in lesson.weights.values()]  # θ*
         self.stiffness = [self.config.lambda_ * fisher for fisher in self.recall(lesson).values()]  # λ F
 
-    def _penalty(self, lesson: Lesson) -> Tensor:
+    def penalty(self, lesson: Lesson) -> Tensor:
         """What the loss gains: λ/2 · Σ_i F_i (θ_i − θ*_i)². Training needs only its gradient, below."""
         terms = zip(self.stiffness, lesson.weights.values(), self.anchor, strict=True)
         return torch.stack([(stiffness * (w - anchor) ** 2).sum() for stiffness, w, anchor in terms]).sum() / 2
@@ -222,18 +242,10 @@ class EWC(Strategy):
         return torch.searchsorted(below, torch.rand_like(below[:, :1]) * below[:, -1:])
 
 
-def _distillation(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """Eq. 4 is −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))]; `LwF.slot_losses` has its terms, and this is H.
-
-    H = −Σ_w γ(teacher)_w · log γ(student)_w, where γ(p) ∝ p^(1/T). From logits of shape (slots, old words) to (slots,).
-    """
-    if temperature != 1:
-        student, teacher = student / temperature, teacher / temperature
-    return -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
-
-
 class LwF(Strategy):
     """Learning without forgetting: stay close to the previous model on the old words (eq. 4)."""
+
+    SLOTS_AT_ONCE = 384
 
     def trained_words(self, needed: Tensor, known: int) -> Tensor:
         # [old words that the task lacks | old words that it has | new words]: the old words and the
@@ -247,23 +259,39 @@ class LwF(Strategy):
         self.teacher = cast({name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
-        self.teacher["embed"] = lesson.weights["embed"].detach()[self.first :]  # the current one, not a copy
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         if not self.known:
             return super().loss(lesson, batch)
         w = cast(lesson.weights, self.hardware.dtype)
-        ours = self.decoder.outputs(w | {"embed": w["embed"][self.first :]}, batch, training=True)
-        theirs = self.decoder.outputs(self.teacher, batch)
+        embed = w["embed"][self.first :]
+        ours = self.decoder.outputs(w | {"embed": embed}, batch, training=True)
+        theirs = self.teacher_outputs(embed, batch)
+        self.slot_weight = 1 / (batch.targets != PAD).sum()  # a slot's share of the mean, for the log
         # Logits over all words are tens of megabytes; a CPU is faster on pieces that stay in its cache.
-        pieces = (x.split(len(x) if x.is_cuda else 384) for x in (ours, theirs, batch.targets))
-        return batch.mean(torch.cat([self.slot_losses(w, *piece) for piece in zip(*pieces, strict=True)]))
+        size = len(ours) if ours.is_cuda else self.SLOTS_AT_ONCE
+        pieces = zip(ours.split(size), theirs.split(size), batch.targets.split(size), strict=True)
+        return batch.mean(torch.cat([self.slot_losses(w, *piece) for piece in pieces]))
+
+    def teacher_outputs(self, embed: Tensor, batch: Batch) -> Tensor:
+        """The teacher reads words through the current embedding, so that it can read new ones."""
+        return self.decoder.outputs(self.teacher | {"embed": embed.detach()}, batch)
 
     def slot_losses(self, w: Weights, ours: Tensor, theirs: Tensor, targets: Tensor) -> Tensor:
+        """The terms of eq. 4, −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))], from the two models' outputs."""
         logits = self.decoder.classify(w, ours)  # (slots, all words)
-        old = logits[:, : self.known], self.decoder.classify(self.teacher, theirs)
-        distillation = _distillation(*old, self.config.temperature)
-        return F.cross_entropy(logits[:, self.first :], targets, reduction="none") + self.config.lambda_ * distillation
+        caption = F.cross_entropy(logits[:, self.first :], targets, reduction="none")
+        old_logits = logits[:, : self.known]
+        added = self.config.lambda_ * self.distillation(old_logits, self.decoder.classify(self.teacher, theirs))
+        self.log("caption loss", self.slot_weight * torch.where(targets != PAD, caption.float(), 0).sum())
+        self.log("distillation", self.slot_weight * torch.where(targets != PAD, added.float(), 0).sum())
+        return caption + added
+
+    def distillation(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """H = −Σ_w γ(teacher)_w · log γ(student)_w, where γ(p) ∝ p^(1/T). From (slots, old words) logits."""
+        if self.config.temperature != 1:
+            student, teacher = student / self.config.temperature, teacher / self.config.temperature
+        return -torch.linalg.vecdot(teacher.softmax(1), student.log_softmax(1))
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Old words' embeddings are frozen."""
@@ -328,9 +356,13 @@ class RATT(Strategy):
             used = {kind: torch.maximum(used[kind], masks[kind]) for kind in used}
         return used
 
+    def prices(self, used: dict[str, Tensor]) -> Tensor:
+        """Eq. 5: each kind of unit has its own fraction. (units,)"""
+        return torch.cat([price(units).flatten() for units in used.values()])
+
     def begin(self, lesson: Lesson) -> None:
         used = self.used(lesson.earlier)
-        self.price = self.config.lambda_ * torch.cat([price(units).flatten() for units in used.values()])
+        self.price = self.config.lambda_ * self.prices(used)
         always = torch.ones(1, device=self.hardware.device)  # a bias and the image map have one end only
         used |= {"feature": always, "one": always} | {kind: old.float() for kind, old in lesson.old.items()}
         self.protection = {
@@ -351,7 +383,7 @@ class RATT(Strategy):
         picks = self.decoder.opened(a)
         a |= {kind: a[kind].index_select(-1, index) for kind, index in picks.items()}
         w = cast(self.decoder.fold(self.decoder.cut(lesson.weights, picks), a), self.hardware.dtype)
-        return word_loss(self.decoder.logits(w, batch, training=True), batch) + masks @ self.price  # eq. 5; it has λ
+        return self.caption_loss(w, batch) + self.log("penalty", masks @ self.price)  # eq. 5; the price includes λ
 
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 import tagger
-from batches import Examples, Shape
+from batches import Shape
 from captioner import Captioner, _captions_as, strategy_class
 from config import Config
 from corpus import Corpus, TaskData
@@ -34,6 +34,9 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[
         torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
         tags = task.train.tokens.tags(config.tags) if model.decoder.reads_tags else []
         head = model.add_head(task.name, task.vocabulary, tags)
+        if config.centre != "none":
+            own = config.centre == "task" or len(model.heads) == 1
+            head.mean = task.train.features.mean(0, dtype=torch.float32) if own else model.heads[0].mean
         seen = tagger.detect({}, task.train.features)
         if model.decoder.reads_tags:
             labelled = [
@@ -44,7 +47,7 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[
             if config.tag_folds > 1:
                 torch.manual_seed(seed_for(config.seed, "folds", len(model.heads)))
                 seen = tagger.detect_unseen(config.tag_folds, *labelled)
-        examples = Examples(task.train.tokens, head.vocabulary, task.train.features, seen, model.hardware)
+        examples = model.decoder.examples(task.train.tokens, head.vocabulary, task.train.features, seen, model.hardware)
         sources.append(Source(head, examples, task.train.captions))
     sources += strategy.rehearsal(earlier)
     picks = {kind: torch.cat([source.head.picks[kind] for source in sources]).unique() for kind in known}
@@ -101,6 +104,9 @@ class Trainer:
             for captions in source.examples.shuffled(config.batch, rng)
         ]
         last = len(batches) - 1
+        logged = self.model.strategy.logged
+        for total in logged.values():
+            total.zero_()  # in place, since recorded steps go on adding to it
         losses = torch.empty(len(batches), device=self.model.hardware.device)
         with _threads_for(sum(w.numel() for w in self.parameters)):
             for place, (i, captions) in enumerate(batches[k] for k in rng.permutation(len(batches))):
@@ -112,6 +118,7 @@ class Trainer:
                 f"the loss or a gradient stopped being finite in task {self.lesson.head.name!r}, epoch "
                 f"{number + 1}, by step {place + 1}; the last good epoch is kept; try a lower --lr or --lambda"
             )
+        self.parts = {name: total.item() / len(batches) for name, total in logged.items()}
         return losses.mean().item()
 
     def snapshot(self) -> list[Tensor]:
@@ -130,10 +137,14 @@ class Trainer:
 def validation_loss(model: Captioner, task: TaskData) -> float:
     head = model.head(task.name)
     member = model.member(head, task.val.features)
-    examples = Examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
-    batches = map(examples.batch, examples.shuffled(256, np.random.default_rng(0)))
-    total = sum(word_loss(model.decoder.logits(member.weights, b), b) * (b.targets != PAD).sum() for b in batches)
-    return float(total) / int(examples.steps.sum())
+    examples = model.decoder.examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
+    total, slots = 0.0, 0
+    for captions in examples.shuffled(256, np.random.default_rng(0)):
+        batch = examples.batch(captions)
+        count = int((batch.targets != PAD).sum())
+        total += count * float(word_loss(model.decoder.logits(member.weights, batch), batch))
+        slots += count
+    return total / slots
 
 
 def epochs_of(config: Config, position: int) -> int:
@@ -196,7 +207,8 @@ def _end_on_best(trainer: Trainer, state: _EpochState, tasks: Sequence[TaskData]
         say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
     trainer.restore(state["best"])
     trainer.publish()
-    _refilled(strategy.memory, state.get("best_memory", strategy.memory))
+    if strategy.rolls_back:
+        _refilled(strategy.memory, state.get("best_memory", strategy.memory))
     torch.manual_seed(seed_for(model.config.seed, "end", state["position"]))
     before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
     strategy.end(trainer.lesson, model.weights)
@@ -225,13 +237,17 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
         trained = time.perf_counter()
         point = _Point(task=name, epoch=epoch + 1, loss=loss, Bleu_4=record.validate(model), seconds={})
         bleu = float(np.mean([point["Bleu_4"][task.name] for task in tasks]))
+        point["parts"] = trainer.parts
+        if config.recipe == "authors":
+            bleu = point["Bleu_4_paper"] = tasks[0].paper_bleu_4(tasks[0].val, record._decoded[name], "authors")
         if config.select == "loss":
             point["val_loss"] = float(np.mean([validation_loss(model, task) for task in tasks]))
         point["seconds"] = {"train": trained - began, "validate": time.perf_counter() - trained}
         state["curve"].append(point)
         _close_epoch(trainer, state, bleu if config.select == "bleu" else -point["val_loss"], record)
         seconds = time.perf_counter() - began
-        say(f"{name} {epoch + 1}/{epochs}: loss {loss:.3f}, validation BLEU-4 {bleu:.3f}, {seconds:.1f} s")
+        losses = ", ".join(f"{part} {value:.3f}" for part, value in (trainer.parts or {"loss": loss}).items())
+        say(f"{name} {epoch + 1}/{epochs}: {losses}, validation BLEU-4 {bleu:.3f}, {seconds:.1f} s")
         on_epoch(sum(len(source.examples) for source in trainer.lesson.sources[: len(tasks)]), seconds)
     ended = time.perf_counter()
     _end_on_best(trainer, state, tasks, record)
