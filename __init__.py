@@ -1,7 +1,10 @@
-"""The installed package: `ratt_captioning.load(RUN)`.
+"""The installed package, `ratt_captioning`.
 
-The modules are flat and import each other by plain name. Imported from here, they get an `import` that finds their
-siblings inside this package, so a user's own config.py or `evaluate` is neither read nor hidden.
+The checkout is flat, so its modules import each other by plain name: `import config`. Installed, those names must
+neither be shadowed by a user's own config.py nor hide the `evaluate` of another project. So each of our modules is
+loaded as `ratt_captioning.NAME`, with an `import` statement that looks among its siblings first.
+
+The command `ratt` comes through here as well, by launcher.py.
 """
 
 import builtins
@@ -13,28 +16,33 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-_FILES = {path.stem: str(path) for path in Path(__file__).parent.glob("*.py") if path.stem != "launcher"}
+_SIBLINGS = {path.stem: str(path) for path in Path(__file__).parent.glob("*.py")}
 
 
-def _import(name: str, *args: Any, **options: Any) -> ModuleType:
-    return import_module(f"{__name__}.{name}") if name in _FILES else builtins.__import__(name, *args, **options)
+def _import_siblings_first(name: str, *args: Any, **options: Any) -> ModuleType:
+    if name in _SIBLINGS:
+        return import_module(f"{__name__}.{name}")
+    return builtins.__import__(name, *args, **options)
 
 
-class _Sibling(SourceFileLoader):
+class _SiblingLoader(SourceFileLoader):
+    """Finds `ratt_captioning.NAME`, and runs it with the import above in place of Python's."""
+
     @classmethod
     def find_spec(cls, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         package, _, stem = name.rpartition(".")
-        ours = package == __name__ and stem in _FILES
-        return spec_from_file_location(name, _FILES[stem], loader=cls(name, _FILES[stem])) if ours else None
+        if package != __name__ or stem not in _SIBLINGS:
+            return None
+        return spec_from_file_location(name, _SIBLINGS[stem], loader=cls(name, _SIBLINGS[stem]))
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import}
+        vars(module)["__builtins__"] = vars(builtins) | {"__import__": _import_siblings_first}
         super().exec_module(module)
 
 
-sys.meta_path.insert(0, _Sibling)
+sys.meta_path.insert(0, _SiblingLoader)
 
 
 def load(run: str | Path, **options: str) -> Any:
     """See `ratt.load`."""
-    return _import("ratt").load(run, **options)
+    return _import_siblings_first("ratt").load(run, **options)

@@ -14,13 +14,14 @@ from torch import Tensor
 import features
 import toy
 from captioner import Captioner, caption_together, edit_tags, top_tags
-from config import Config, _tidied, _varied
+from config import Config, settings_of, tidied, varied_settings
 from corpus import Corpus
 from data import Image, clean, read_coco_images
-from files import UserError, _check_replaceable, digest, say, write_whole
+from encoders import Encoder, make_encoder
+from files import UserError, check_replaceable, digest, say, write_whole
 from hardware import Hardware, choose
 from record import Record
-from runs import RunFolder, _other_data, _Results
+from runs import Results, RunFolder, other_data
 from tagger import detect
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
@@ -57,29 +58,29 @@ def encode(model: Captioner, images: Sequence[Image], name: str, skip_missing: b
     return _encode(model, images, _encoder_of(model, name), skip_missing)
 
 
-def _encoder_of(model: Captioner, name: str) -> features.Encoder:
+def _encoder_of(model: Captioner, name: str) -> Encoder:
     if not (name or model.encoder):
         raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
-    encoder = features.make_encoder(name or model.encoder, model.config, model.hardware.device)
-    model._check_features("the run", model.width, encoder.name, encoder.fingerprint)
+    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device)
+    model.check_features("the run", model.width, encoder.name, encoder.fingerprint)
     return encoder
 
 
 def _encode(
-    model: Captioner, images: Sequence[Image], encoder: features.Encoder, skip_missing: bool
+    model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool
 ) -> tuple[list[Image], Tensor]:
     found = features.extract(encoder, images, skip_missing)
-    model._check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
+    model.check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
     kept = [image for image in images if str(image.id) in found.rows]
     return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
 
 
-class _Loaded:
+class LoadedRun:
     """A run's model and encoder, loaded once: what `ratt.load` returns."""
 
     def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
         self._models = load_models(run, choose(device, precision))
-        self._encoder = _encoder_of(self._models[0], _tidied({"encoder": encoder})["encoder"])
+        self._encoder = _encoder_of(self._models[0], tidied({"encoder": encoder})["encoder"])
         self.tasks = [head.name for head in self._models[0].heads]
 
     def caption(
@@ -93,8 +94,8 @@ class _Loaded:
         skip_missing: bool = False,
     ) -> list[dict[str, Any]]:
         """For each photo: its file, task and caption, the confidence in a guessed task, and any tags."""
-        models, first = self._models, self._models[0]
-        beam = first.config.beam if beam is None else _tidied({"beam": beam})["beam"]
+        first = self._models[0]
+        beam = first.config.beam if beam is None else tidied({"beam": beam})["beam"]
         heads = first.heads if task == "auto" else [first.head(clean(task))]
         if (only_tags or replace_tags) and not first.decoder.reads_tags:
             raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
@@ -102,18 +103,26 @@ class _Loaded:
             edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
         if not (read := self._read([photos] if isinstance(photos, _Photo) else list(photos), skip_missing)):
             return []
-        results, vectors = [dict[str, Any](file=file) for file, _ in read], torch.stack([v for _, v in read])
+        results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
+        vectors = torch.stack([vector for _, vector in read])
 
-        routes = first._guessed(vectors) if len(heads) > 1 else iter([(heads[0], list(range(len(read))), [])])
+        if len(heads) > 1:
+            routes = list(first.guessed(vectors))
+        else:
+            routes = [(heads[0], list(range(len(read))), [])]
         for head, places, confidences in routes:
-            own = [model.head(head.name) for model in models]
+            own = [model.head(head.name) for model in self._models]
             detected = [detect(h.tagger, vectors[places]) for h in own]
             edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
-            captions = caption_together(models, head.name, vectors[places], beam, edited)
+            captions = caption_together(self._models, head.name, vectors[places], beam, edited)
             for i, tags in enumerate(top_tags(head, detected[0])):
-                guess = {"confidence": round(confidences[i], 3)} if confidences else {}
-                results[places[i]] |= {"task": head.name, **guess, "caption": captions[i]}
-                results[places[i]] |= {"tags": tags} if head.tagger else {}
+                result = results[places[i]]
+                result["task"] = head.name
+                if confidences:
+                    result["confidence"] = round(confidences[i], 3)
+                result["caption"] = captions[i]
+                if head.tagger:
+                    result["tags"] = tags
         return results
 
     @torch.no_grad()
@@ -149,14 +158,15 @@ def caption(
     device: str = "auto",
     precision: str = "auto",
 ) -> list[dict[str, Any]]:
-    return _Loaded(run, encoder, device, precision).caption(
+    return LoadedRun(run, encoder, device, precision).caption(
         photos, task=task, beam=beam, only_tags=only_tags, replace_tags=replace_tags, skip_missing=skip_missing
     )
 
 
-def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus: Corpus | None = None) -> _Results:
+def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus: Corpus | None = None) -> Results:
     """Score runs together into a folder that is used like any run's. `config` is the first member's."""
-    hardware, folder = choose(config.device, config.precision), RunFolder(out)
+    hardware = choose(config.device, config.precision)
+    folder = RunFolder(out)
     results = [RunFolder(run).results() for run in runs]
     members: dict[str, RunFolder] = {}
     for member, found in zip(map(RunFolder, runs), results, strict=True):
@@ -164,7 +174,7 @@ def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus
             say(f"warning: {member.path} is a run that was named already; it counts once")
     corpus = corpus or Corpus(config, hardware.device)
     for member in members.values():
-        if set(_other_data(member.read("run.json")["data"], corpus.identity())) - {"--from run", "members"}:
+        if set(other_data(member.read("run.json")["data"], corpus.identity())) - {"--from run", "members"}:
             raise UserError(f"{member.path} was trained on other data than {config.data or 'the toy data'} now holds")
     with folder.claimed(config, corpus.identity() | {"members": digest([found["test"] for found in results])}):
         if not folder.finished:
@@ -172,7 +182,8 @@ def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus
             configs = [Config.from_saved(found["config"]) for found in results]
             record = Record(folder, corpus, hardware, None)
             record.history["differing"] = {
-                name: list(dict.fromkeys(str(c._values().get(name)) for c in configs)) for name in _varied(configs)
+                name: list(dict.fromkeys(str(settings_of(c).get(name)) for c in configs))
+                for name in varied_settings(configs)
             }
             record.add_row(models, "all")
             first, *others = (model.saved() for model in models)
@@ -184,7 +195,7 @@ def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus
 def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto") -> None:
     """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
     names = {part: f"captions_{part}_scn_results.json" for part in ("test2014", "val2014")}
-    _check_replaceable(out, set(names.values()))
+    check_replaceable(out, set(names.values()))
     models = load_models(run, choose(device))
     first = models[0]
     if len(first.heads) > 1:

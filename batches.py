@@ -63,27 +63,42 @@ class Examples:
     def sizes(self, steps: np.ndarray) -> np.ndarray:
         """Slots per time step. Only where each new shape has a price are they rounded up."""
         if self.hardware.device.type == "cuda":  # a graph per shape
-            return np.full(steps[0] + steps[0] % 2, len(steps))
+            even_length = steps[0] + steps[0] % 2
+            return np.full(even_length, len(steps))
         exact = (steps > np.arange(steps[0])[:, None]).sum(1)
         if self.hardware.dtype == torch.bfloat16:  # oneDNN builds and keeps a kernel per shape
-            rows = max(4, len(steps) // 8)
-            return np.minimum(-(-exact // rows) * rows, len(steps))
+            multiple = max(4, len(steps) // 8)
+            return np.minimum(exact + -exact % multiple, len(steps))
         return exact
 
     def pack(self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1) -> tuple[Shape, Tensor]:
-        """A batch's shape, and all its indices as one tensor: one copy to the device."""
-        captions = captions[np.argsort(-self.steps[captions], kind="stable")]
+        """A batch's shape, and all its indices as one tensor, so that it takes one copy to the device.
+
+        `step` is the batch's place in its epoch, and `last` that of the epoch's last batch. The captions "a red bus"
+        and "dogs" are laid out like this, time step after time step:
+
+            time     0              1              2       3
+            sizes    2              2              1       1
+            rows     0      1       0      1       0       0
+            inputs   START  START   a      dogs    red     bus
+            targets  a      dogs    red    END     bus     END
+
+        The tensor is [step, last | each caption's image | rows | inputs | targets].
+        """
+        captions = captions[np.argsort(-self.steps[captions], kind="stable")]  # longest first
         steps = self.steps[captions]
         sizes = self.sizes(steps)
-        time, rows = np.nonzero(np.arange(len(captions)) < sizes[:, None])
-        real = time < steps[rows]
-        place = (self.starts[captions][rows] + time) * real
-        inputs, targets = (np.where(real, self.stream[place + ahead], PAD) for ahead in (0, 1))
+        time, rows = np.nonzero(np.arange(len(captions)) < sizes[:, None])  # (slots,) each
+        real = time < steps[rows]  # the other slots only fill a rounded shape
+        place = np.where(real, self.starts[captions][rows] + time, 0)  # in the stream
+        inputs = np.where(real, self.stream[place], PAD)
+        targets = np.where(real, self.stream[place + 1], PAD)
         data = np.concatenate([[step, last], self.images[captions], rows, inputs, targets])
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
-        step, last, images, rows, inputs, targets = data.split([1, 1, shape.sizes[0], *[sum(shape.sizes)] * 3])
+        count, slots = shape.sizes[0], sum(shape.sizes)
+        step, last, images, rows, inputs, targets = data.split([1, 1, count, slots, slots, slots])
         features = self.features.index_select(0, images)
         if self.mean is not None:
             features = features - self.mean

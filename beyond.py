@@ -30,7 +30,8 @@ class RATTPlus(RATT):
         ranks = {name: self.IMAGE_RANK if name == "image" else 1 for name in adapted if name not in new}
         room = self.config.budget * sum(w.numel() for w in weights.values())
         room -= sum(w.numel() for w in (own | new).values())
-        times = max(0, int(room // max(1, sum(rank * sum(adapted[name].shape) for name, rank in ranks.items()))))
+        size_at_rank_1 = sum(rank * sum(adapted[name].shape) for name, rank in ranks.items())
+        times = max(0, int(room // max(1, size_at_rank_1)))
         for name, rank in ranks.items():
             rows, columns = adapted[name].shape
             new[f"{name}.up"] = torch.zeros(rows, rank * times)
@@ -40,7 +41,9 @@ class RATTPlus(RATT):
     @staticmethod
     def part(name: str) -> str:
         """A weight's name in --own."""
-        return "bias" if name.endswith("_bias") else "image" if name.endswith("_tags") else name.split("_")[0]
+        if name.endswith("_bias"):
+            return "bias"
+        return "image" if name.endswith("_tags") else name.split("_")[0]
 
     def allotted(self, position: int) -> Tensor:
         """In place of a learned A: a task has all the earlier tasks' units, and a share of the free ones."""

@@ -12,15 +12,15 @@ from torch import Tensor
 import authors
 from beyond import RATTPlus, Replay, TaskGuesser
 from config import Config
-from files import UserError, _checksum, nearest
+from files import UserError, file_checksum, nearest
 from hardware import Hardware
 from models import Decoder, Weights, cast, make_decoder
 from search import Member, search
-from strategies import _STRATEGIES, EWC, RATT, Head, Joint, LwF, Strategy
+from strategies import EWC, RATT, STRATEGIES, Head, Joint, LwF, Strategy
 from tagger import detect
 
-STRATEGIES = _STRATEGIES
 STRATEGIES.update({"ewc": EWC, "lwf": LwF, "ratt": RATT, "joint": Joint, "ratt+": RATTPlus, "replay": Replay})
+_CAPTIONING_HOOKS = ("personalise", "units", "by_kind")
 
 
 def strategy_class(name: str) -> type[Strategy]:
@@ -29,11 +29,17 @@ def strategy_class(name: str) -> type[Strategy]:
     return STRATEGIES[name]
 
 
-def _captions_as(kind: type[Strategy]) -> str:
-    """The strategy of ours that gives the same captions from the same weights, if one does."""
-    hooks = ("personalise", "units", "by_kind")
-    twins = (name for name in ("ft", "ratt", "ratt+") if issubclass(kind, STRATEGIES[name]))
-    return next((n for n in twins if all(getattr(kind, h, 0) is getattr(STRATEGIES[n], h, 0) for h in hooks)), "")
+def captions_like(kind: type[Strategy]) -> str:
+    """The strategy of ours that gives the same captions from the same weights; empty if none does.
+
+    That is an ancestor whose hooks for captioning the class has left as they are.
+    """
+    for name in ("ft", "ratt", "ratt+"):
+        ours = STRATEGIES[name]
+        overridden = [hook for hook in _CAPTIONING_HOOKS if getattr(kind, hook, None) is not getattr(ours, hook, None)]
+        if issubclass(kind, ours) and not overridden:
+            return name
+    return ""
 
 
 class Captioner:
@@ -55,7 +61,8 @@ class Captioner:
 
     def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
         """Make room in the shared weights for a task's new words and tags."""
-        picks, own_names = {}, {}
+        picks = {}
+        own_names = {}
         for kind, wanted in (("word", vocabulary), ("tag", tags)):
             self.names[kind] = list(dict.fromkeys([*self.names[kind], *wanted]))
             mine = set(wanted)
@@ -68,7 +75,7 @@ class Captioner:
             fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
         self.weights = fresh
         own = self.strategy.new_own(self.heads, self.weights, picks)
-        self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, {}, own))
+        self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, tagger={}, own=own))
         return self.heads[-1]
 
     def head(self, name: str) -> Head:
@@ -85,7 +92,8 @@ class Captioner:
     def view(self, head: Head) -> Weights:
         """The weights that caption one task."""
         weights = self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head)
-        return cast(self.decoder.cut(weights, self.decoder.opened(self.strategy.units(head))), self.hardware.dtype)
+        open_units = self.decoder.opened(self.strategy.units(head))
+        return cast(self.decoder.cut(weights, open_units), self.hardware.dtype)
 
     def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
         tags = detect(head.tagger, features) if tags is None else tags
@@ -95,22 +103,23 @@ class Captioner:
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         return caption_together([self], head.name, features, beam, [tags])
 
-    def _guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
+    def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
         """Each task that is guessed for some images, with their places and the confidence in each."""
         confidences, guesses = self.guesser.probabilities(features).max(1)
         for number in guesses.unique().tolist():
             places = (guesses == number).nonzero()[:, 0]
             yield self.heads[number], places.tolist(), confidences[places].tolist()
 
-    def _check_features(self, run: object, width: int, encoder: str, checksum: str) -> None:
+    def check_features(self, run: object, width: int, encoder: str, checksum: str) -> None:
         """Refuse features of another encoder: by its weights where both are known, and otherwise by its name."""
         if width != self.width:
             raise UserError(f"{run} reads features of width {self.width}, and these have {width}")
         ours = self.encoder_checksum
         if not ours and self.config.dataset != "msvd" and Path(self.encoder).is_file():
-            ours = _checksum(self.encoder)
+            ours = file_checksum(self.encoder)
         named_alike = not (self.encoder and encoder) or Path(self.encoder).name == Path(encoder).name
-        if not (ours == checksum if ours and checksum else named_alike):
+        same = ours == checksum if ours and checksum else named_alike
+        if not same:
             raise UserError(
                 f"{run} reads features of {self.encoder} as it was then, and {encoder} has other weights; "
                 "give --encoder the ones that it was trained with"
@@ -122,7 +131,7 @@ class Captioner:
             "width": self.width,
             "encoder": self.encoder,
             "encoder_checksum": self.encoder_checksum,
-            "captions_as": _captions_as(type(self.strategy)),
+            "captions_as": captions_like(type(self.strategy)),
             "names": self.names,
             "weights": self.weights,
             "heads": [vars(head) for head in self.heads],
@@ -140,7 +149,9 @@ class Captioner:
             config = replace(config, strategy=saved["captions_as"])
         model = cls(config, hardware, saved["width"], saved["encoder"])
         model.encoder_checksum = saved.get("encoder_checksum", "")
-        model.names, model.weights, model.strategy.memory = saved["names"], saved["weights"], saved["memory"]
+        model.names = saved["names"]
+        model.weights = saved["weights"]
+        model.strategy.memory = saved["memory"]
         model.heads = [Head(**head) for head in saved["heads"]]
         model.guesser = TaskGuesser(saved["guesser"])
         return model

@@ -1,5 +1,6 @@
 """Run folders read back, grouped over seeds, and reduced to numbers with their spread."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -8,13 +9,22 @@ from typing import Any, cast
 
 import numpy as np
 
-from config import _METHODS, Config, _method, _varied, flag, unread_settings
-from evaluate import References, _bleu, meteor, words
-from files import UserError, digest, read_json, say, seed_for
+from config import (
+    DECLARED,
+    NAMES,
+    Config,
+    experiment_of,
+    flag,
+    method_of,
+    settings_of,
+    unread_settings,
+    varied_settings,
+)
+from evaluate import AUTHORS_REFERENCES, METRICS, SCORER, VISIBLE, References, bleu_of_totals, meteor, words
+from files import UserError, digest, say, seed_for
 from page import Table
-from runs import RunFolder, _check_layout, _Data, _TestImage
+from runs import DataFile, RunFolder, TestImage
 
-NAMES = {name: method.label for name, method in _METHODS.items()}
 BOOTSTRAP_DRAWS = 1000
 _say_once = cache(say)
 
@@ -37,15 +47,30 @@ class Run:
         self.results = self.folder.results()
         self.config = Config.from_saved(self.results["config"])
         self.tasks: list[str] = self.results["tasks"]
+        if self.results.get("scorer") != SCORER and self.folder.has("data.json"):
+            self._rescore()
+
+    def _rescore(self) -> None:
+        """Score an earlier release's test captions again, so that scores made by two rules are never compared."""
+        afters, before = self.results["after"], self.matrix("CIDEr")
+        for column, task in enumerate(self.tasks):
+            for after, scores in self.folder.scored_again(task, self.test_images(task), afters).items():
+                for key in METRICS:
+                    self.results["test"][key][afters.index(after)][column] = scores[key]
+        if (abs(self.matrix("CIDEr") - before) > VISIBLE).any():
+            _say_once(
+                f"note: {self.folder.path} was scored by older rules, so its test captions are scored again; "
+                "its validation scores, and those without the task label, are as stored"
+            )
 
     @cached_property
-    def data(self) -> _Data:
-        data = cast(_Data, self.folder.read("data.json"))
+    def data(self) -> DataFile:
+        data = cast(DataFile, self.folder.read("data.json"))
         if lacking := set(self.tasks) - data["tasks"].keys():
             raise UserError(f"{self.folder.path / 'data.json'} is damaged: it lacks task {min(lacking)!r}; restore it")
         return data
 
-    def test_images(self, task: str) -> list[_TestImage]:
+    def test_images(self, task: str) -> list[TestImage]:
         return self.data["tasks"][task]["test"]
 
     def matrix(self, key: str, part: str = "test") -> np.ndarray:
@@ -61,39 +86,48 @@ class Run:
         return matrix.diagonal() if len(matrix) > 1 else matrix[0]
 
     @property
-    def _earlier(self) -> np.ndarray:
+    def followed(self) -> np.ndarray:
         """1 for each task that others followed, NaN for the rest and where --from changed the decoding."""
-        alike = self.results.get("decoded_alike", [True] * len(self.results["after"]))[:-1]
-        return np.where(alike + [False] * (len(self.tasks) - len(alike)), 1, np.nan)
+        rows = len(self.results["after"])
+        alike = self.results.get("decoded_alike", [True for _ in range(rows)])
+        followed = np.full(len(self.tasks), np.nan)
+        followed[: rows - 1] = np.where(alike[:-1], 1, np.nan)
+        return followed
+
+    @property
+    def forgetting_key(self) -> str:
+        return "Bleu_4_paper" if self.config.recipe == "authors" else "Bleu_4"
 
     def forgetting(self) -> np.ndarray:
         """In percent, per task. Undefined for the last task, for joint training, and for a score of 0."""
-        return (100 - percent(self.final("Bleu_4"), self.fresh("Bleu_4"))) * self._earlier
+        kept = percent(self.final(self.forgetting_key), self.fresh(self.forgetting_key))
+        return (100 - kept) * self.followed
 
     def captions(self, task: str, after: str | None = None) -> list[str]:
         """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
-        path = self.folder.captions_file(after or self.results["after"][-1], task)
-        if not path.exists():
-            return []
-        _check_layout(entries := read_json(path), list[dict[str, Any]], path)
-        captions = [entry["caption"] for entry in entries if isinstance(entry.get("caption"), str)]
-        if len(captions) != len(self.test_images(task)):
-            raise UserError(f"{path} is damaged: it lacks some captions; restore it")
-        return captions
+        return self.folder.test_captions(after or self.results["after"][-1], task, len(self.test_images(task)))
 
-    def _scored(self, task: str, after: str | None = None) -> tuple[np.ndarray, np.ndarray] | None:
+    def scored(self, task: str, after: str | None = None) -> tuple[np.ndarray, np.ndarray] | None:
         results = [words(caption) for caption in self.captions(task, after)]
         references = _references(tuple(tuple(image["captions"]) for image in self.test_images(task)))
         return (references.bleu_counts(results), references.cider(results)) if results else None
 
+    def _authors_counts(self, task: str, after: str | None) -> np.ndarray:
+        """The counts behind `Bleu_4_paper` under --recipe authors."""
+        captions = [image["captions"][:AUTHORS_REFERENCES] for image in self.test_images(task)]
+        references = References.as_authors(captions, self.data["tasks"][task]["vocabulary"], self.config.tokens)
+        return references.bleu_counts([caption.split() for caption in self.captions(task, after)])
+
     @cached_property
     def per_image(self) -> list[tuple[np.ndarray, np.ndarray] | None]:
         """For each task, the BLEU counts and the CIDEr of each final test caption."""
-        return [self._scored(task) for task in self.tasks]
+        return [self.scored(task) for task in self.tasks]
 
     @cached_property
     def meteor(self) -> np.ndarray:
         scores = np.full(len(self.tasks), np.nan)
+        if self.config.dataset == "toy":  # it takes longer than a toy run, and says nothing
+            return scores
         try:
             for place, task in enumerate(self.tasks):
                 references = [[words(c) for c in image["captions"]] for image in self.test_images(task)]
@@ -107,21 +141,29 @@ class Run:
         """(draws, tasks) final or fresh test scores, with each task's images drawn again with replacement."""
         draws = np.full((BOOTSTRAP_DRAWS, len(self.tasks)), np.nan)
         for place, task in enumerate(self.tasks):
-            if scored := self._scored(task, task) if fresh else self.per_image[place]:
-                (counts, cider), times = scored, _resampled(task, len(scored[1]))
-                scores = times @ cider / len(cider) if key == "CIDEr" else _bleu(times @ counts)[:, int(key[-1]) - 1]
-                draws[:, place] = scores
+            scored = self.scored(task, after=task) if fresh else self.per_image[place]
+            if not scored:
+                continue
+            counts, cider = scored
+            times = _resampled(task, len(cider))
+            if key == "CIDEr":
+                draws[:, place] = times @ cider / len(cider)
+                continue
+            if key == "Bleu_4_paper":
+                counts = self._authors_counts(task, after=task if fresh else None)
+            n = int(key.split("_")[1])
+            draws[:, place] = bleu_of_totals(times @ counts)[:, n - 1]
         return draws
 
-    def _drawn(self, measure: str) -> np.ndarray:
+    def draws(self, measure: str) -> np.ndarray:
         """(1 + draws, tasks) "BLEU-4" or "forgetting": as measured, then under the bootstrap."""
         if measure == "BLEU-4":
             return np.vstack([self.final("Bleu_4"), self.bootstrap("Bleu_4")])
-        lost = 100 - percent(self.bootstrap("Bleu_4"), self.bootstrap("Bleu_4", fresh=True))
-        return np.vstack([self.forgetting(), lost * self._earlier])
+        kept = percent(self.bootstrap(self.forgetting_key), self.bootstrap(self.forgetting_key, fresh=True))
+        return np.vstack([self.forgetting(), (100 - kept) * self.followed])
 
 
-def _figures(run: Run) -> dict[str, float]:
+def headline_figures(run: Run) -> dict[str, float]:
     """The three that sum a run up."""
     lost = float(mean(run.forgetting()))
     return {"BLEU-4": run.final("Bleu_4").mean(), "CIDEr": run.final("CIDEr").mean(), "forgetting %": lost}
@@ -135,7 +177,7 @@ def mean(values: np.ndarray) -> np.ndarray:
 
 def percent(score: np.ndarray | float, of: np.ndarray | float) -> np.ndarray:
     """Undefined where `of` is printed as 0. BLEU is smoothed, so with no match it is tiny but never 0."""
-    return 100 * (score / np.where(of >= 0.0005, of, np.nan))
+    return 100 * (score / np.where(of >= VISIBLE, of, np.nan))
 
 
 def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = None) -> np.ndarray:
@@ -147,13 +189,20 @@ def number(value: float, digits: int = 3) -> str:
     return "–" if np.isnan(value) else f"{round(float(value), digits) + 0.0:.{digits}f}"
 
 
+def _with_spread(values: np.ndarray, digits: int) -> str:
+    text = number(values.mean(), digits)
+    if len(values) > 1 and np.isfinite(values).all():
+        text += f" ± {values.std(ddof=1):.{digits}f}"
+    return text
+
+
 @dataclass
 class Group:
     """Runs that differ in their seed alone."""
 
     runs: list[Run]
     label: str = ""
-    _details: dict[str, str] = field(default_factory=dict)  # the label's parts after the method, by setting
+    details: dict[str, str] = field(default_factory=dict)  # the label's parts after the method, by setting
 
     @property
     def first(self) -> Run:
@@ -166,20 +215,17 @@ class Group:
     def average(self, measure: Callable[[Run], Any]) -> np.ndarray:
         return np.mean([measure(run) for run in self.runs], 0)
 
-    def _drawn(self, measure: str) -> np.ndarray:
-        """`Run._drawn`, averaged over the seeds, which are drawn again too."""
+    def draws(self, measure: str) -> np.ndarray:
+        """`Run.draws`, averaged over the seeds, which are drawn again too."""
         count = len(self.runs)
         times = np.vstack([np.ones(count), _resampled("seeds", count)])
-        each = [run._drawn(measure) for run in sorted(self.runs, key=lambda run: run.config.seed)]
+        each = [run.draws(measure) for run in sorted(self.runs, key=lambda run: run.config.seed)]
         return np.einsum("ds,sdt->dt", times, each) / count
 
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
         values = np.array([np.atleast_1d(measure(run)) for run in self.runs], float).T
-        return [
-            number(v.mean(), digits) + (f" ± {v.std(ddof=1):.{digits}f}" if len(v) > 1 and np.isfinite(v).all() else "")
-            for v in values
-        ]
+        return [_with_spread(seeds, digits) for seeds in values]
 
     def score_cells(self, key: str) -> list[str]:
         """Final test scores per task, then their mean. A single run gets a 95% bootstrap interval."""
@@ -198,8 +244,12 @@ SPREAD = "± is the standard deviation over seeds; [ , ] is a single run's 95% b
 def method_name(config: Config) -> str:
     if config.strategy == "ratt" and config.masks == "hard":
         return "RATT hard (ours)"
-    method = _method(config.strategy)
-    return method.label + " (ours)" * method.ours
+    name = NAMES.get(config.strategy, config.strategy)
+    return f"{name} (ours)" if method_of(config.strategy).ours else name + recipe_note(config.recipe)
+
+
+def recipe_note(recipe: str) -> str:
+    return " (authors' recipe)" if recipe == "authors" else ""
 
 
 def _origin(run: Run) -> dict[str, str]:
@@ -216,35 +266,65 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Runs that differ in seed or task order alone. A label is the method, and whatever tells it from the others."""
     by_key: dict[str, Group] = {}
     for run in runs:
-        group = by_key.setdefault(digest(run.config._experiment() | {"order": ""}, _origin(run)), Group([]))
+        key = digest(experiment_of(run.config) | {"order": ""}, _origin(run))
+        group = by_key.setdefault(key, Group([]))
         if twin := [r for r in group.runs if (r.config.seed, r.tasks) == (run.config.seed, run.tasks)]:
             raise UserError(f"{twin[0].folder.path} and {run.folder.path} have the same settings and seed; name one")
         group.runs.append(run)
     groups = list(by_key.values())
     for group in groups:
-        group._details = _details(group.first, [other.first for other in groups])
-        stored = group.first.results.get("method") if group.config.strategy not in _METHODS else None
-        group.label = ", ".join([stored["label"] if stored else method_name(group.config), *group._details.values()])
-    for twins in [[g for g in groups if g.label == label] for label in {g.label for g in groups}]:
-        for group in twins * (len(twins) > 1):
-            group.label += f" ({group.first.folder.path.parent.name}/{group.first.folder.path.name})"
+        group.details = _details(group.first, [other.first for other in groups])
+        group.label = ", ".join([_method_label(group.first), *group.details.values()])
+    counts = Counter(group.label for group in groups)
+    for group in groups:
+        if counts[group.label] > 1:
+            path = group.first.folder.path
+            group.label += f" ({path.parent.name}/{path.name})"
     return groups
 
 
-def _details(run: Run, others: Sequence[Run]) -> dict[str, str]:
-    config, values = run.config, run.config._values()
-    rivals = [other.config for other in others if method_name(other.config) == method_name(config)]
-    special = unread_settings("ft") | {name for other in others for name, _ in other.config._added}
-    varied = {*_varied([other.config for other in others])} - special | {*_varied(rivals), *dict(config._added)}
-    details = {name: shown(values.get(name)) for name in sorted(varied - {"strategy", "order"})}
-    details |= {name: " + ".join(each) for name, each in run.results.get("differing", {}).items()}
-    if len({_origin(other)["features"] for other in others if bool(other.config.from_) == bool(config.from_)}) > 1:
-        details |= {"features": Path(config.features).name}
+def _method_label(run: Run) -> str:
+    """A run of a user's strategy has its label with it, for reports made without that strategy's file."""
+    if run.config.strategy not in {*DECLARED, *NAMES} and "method" in run.results:
+        return run.results["method"]["label"]
+    return method_name(run.config)
+
+
+def _details(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
+    """The parts of a run's label after its method, by setting."""
+    values = settings_of(run.config)
+    found = {name: shown(values.get(name)) for name in _telling_settings(run.config, [r.config for r in everyone])}
+    for name, members_values in run.results.get("differing", {}).items():
+        found[name] = " + ".join(members_values)
+    found |= _telling_origin(run, everyone)
+    details = {name: f"{flag(name).removeprefix('--')} {value}" for name, value in found.items() if value}
+    if run.results["members"] > 1:
+        details["members"] = f"ensemble of {run.results['members']}"
+    return details
+
+
+def _telling_settings(config: Config, everyone: Sequence[Config]) -> list[str]:
+    """A common setting tells if any runs of one recipe differ in it; a method's own, if runs of that method do."""
+    same_recipe = [other for other in everyone if other.recipe == config.recipe]
+    same_method = [other for other in everyone if method_name(other) == method_name(config)]
+    methods_own = unread_settings("ft") | {name for other in everyone for name, _ in other.added}
+    telling = set(varied_settings(same_recipe)) - methods_own
+    telling |= set(varied_settings(same_method))
+    telling |= dict(config.added).keys()
+    return sorted(telling - {"strategy", "order"})
+
+
+def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
+    """The run's feature file and the run that it went on from, where those tell it from the others."""
+    config = run.config
+    alike = [_origin(other) for other in everyone if bool(other.config.from_) == bool(config.from_)]
+    found = {}
+    if len({origin["features"] for origin in alike}) > 1:
+        found["features"] = Path(config.features).name
     if config.from_:
-        several = len({_origin(other)["from_"] for other in others if other.config.from_}) > 1
-        details |= {"from_": Path(config.from_).name if several else "an earlier run"}
-    details = {name: f"{flag(name)[2:]} {value}" for name, value in details.items() if value}
-    return details | ({"members": f"ensemble of {run.results['members']}"} if run.results["members"] > 1 else {})
+        several = len({origin["from_"] for origin in alike}) > 1
+        found["from_"] = Path(config.from_).name if several else "an earlier run"
+    return found
 
 
 def shown(value: object) -> str:
@@ -278,11 +358,12 @@ def overview(groups: Sequence[Group]) -> Table:
     rows = [
         [group.label, str(len({run.config.seed for run in group.runs}))]
         + [cell for measure in measures.values() for cell in group.cells(measure)]
-        + group.cells(lambda run: mean(run.forgetting()), 1)
+        + group.cells(lambda run: mean(run.forgetting()), digits=1)
         for group in groups
     ]
     note = "Test scores right after each task was learned and after the last. ± is the standard deviation over seeds."
-    note += " A dash: some task's data was not at hand." * any("–" in row[2:-1] for row in rows)
+    if any("–" in row[2:-1] for row in rows):
+        note += " A dash: some task's data was not at hand."
     return Table("table_overview", "Mean over the tasks", ["method", "seeds", *measures, "forgetting %"], rows, note)
 
 
@@ -292,12 +373,12 @@ def task_by_task(run: Run, name: str = "", title: str = "") -> Table:
         for after, scores in zip(run.results["after"], run.matrix("Bleu_4"), strict=True)
     ]
     if len(rows) > 1:
-        rows.append(["forgetting %", *(number(value, 1) for value in with_mean(run.forgetting(), mean))])
+        rows.append(["forgetting %", *(number(value, digits=1) for value in with_mean(run.forgetting(), mean))])
     rows.append(["final CIDEr", *map(number, with_mean(run.final("CIDEr")))])
     if len(run.tasks) > 1:
         rows.append(["final CIDEr, task guessed", *map(number, with_mean(run.final("CIDEr", "test_auto")))])
         right = 100 * np.array(run.results["guessed_right"][-1], float)
-        rows.append(["guessed right %", *(number(value, 1) for value in with_mean(right))])
+        rows.append(["guessed right %", *(number(value, digits=1) for value in with_mean(right))])
     return Table(name, title, ["test BLEU-4", *run.tasks, "mean"], rows)
 
 

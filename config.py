@@ -1,11 +1,12 @@
 """The settings of a run. One dataclass is the flags, their help and the saved configuration.
 
-A setting's value is the first of: its flag; the last row of `_DEFAULTS` that fits the run; its default in `Config`.
+`configure` makes a `Config` from flags and from the tables of defaults: the presets, and each method's λ.
 """
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields, replace
+from collections import ChainMap
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import Field, InitVar, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,9 @@ DECODERS = ("lstm", "lstm-t", "lstm-rt", "lstm-rt2", "scn-rnn", "scn-lstm", "scn
 MASK_LAYERS = ("lstm", "lstm+classifier", "lstm+embedding", "all")
 OWN_PARTS = ("image", "embed", "input", "recurrent", "classifier", "bias")
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
+PAPER_METHODS = ("ft", "ewc", "lwf", "ratt")
+INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
+TOKEN_RULES = 2  # the latest rules of `text.tokenize`
 SPLITS = {  # the splits that each dataset allows, its default first
     "toy": ("disjoint", "incremental", "karpathy"),
     "coco": ("disjoint", "incremental", "karpathy"),
@@ -22,9 +26,8 @@ SPLITS = {  # the splits that each dataset allows, its default first
     "msvd": ("",),
     "table": ("",),
 }
-_LIMITS = dict(
-    embedding=8192, hidden=8192, factors=8192, beam=1000, max_words=1000, budget=10, rehearsals=1000, tag_folds=100,
-) | dict.fromkeys(["epochs", "first_epochs", "batch", "memory", "fisher_captions", "tags"], 10**9)  # fmt: skip
+
+Values = dict[str, Any]  # by the name of a setting
 
 
 def setting(default: Any, text: str, *choices: str, least: float = 0, most: float = math.inf, group: str = "") -> Any:
@@ -37,11 +40,11 @@ def setting(default: Any, text: str, *choices: str, least: float = 0, most: floa
 class Config:
     """Make one with `configure`, which applies the preset.
 
-    A stored run that lacks a setting has the default below, so these never change: better ones go into `_DEFAULTS`.
+    A stored run that lacks a setting has the default below, so these never change: better ones go into the tables.
     """
 
     strategy: str = setting("ratt", "ft, ewc, lwf, ratt, joint, ratt+ or replay", group="method")
-    recipe: str = setting("ours", "authors: as the RATT authors' code computes, not as their text", "ours", "authors")
+    recipe: str = setting("ours", "authors: what the RATT authors' code computes, not their text", "ours", "authors")
     lambda_: float = setting(0.0, "ewc, lwf, ratt: weight of the added loss; --dry-run shows a command's")
     masks: str = setting("hard", "ratt: soft is the published method", "hard", "soft")
     s_max: float = setting(400.0, "ratt: final steepness of the masks", least=1)
@@ -69,7 +72,7 @@ class Config:
     split: str = setting("", "how images go to tasks; karpathy makes one task", *SPLITS["coco"])
     order: str = setting("", "all the tasks' names, with commas, in the order to learn them")
     min_count: int = setting(5, "times a word must occur to be in a task's vocabulary", least=1)
-    tokens: int = setting(1, "the rules that cut captions into words", least=1, most=2)
+    tokens: int = setting(1, "the rules that cut captions into words", least=1, most=TOKEN_RULES)
     from_: str = setting("", "a finished run to go on from, with new tasks")
 
     preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "toy", group="model")
@@ -97,71 +100,86 @@ class Config:
     device: str = setting("auto", "where to compute", "auto", "cpu", "cuda")
     precision: str = setting("auto", "auto: bf16 where the hardware has it", "auto", "fp32", "bf16")
 
-    _added: tuple[tuple[str, Any], ...] = ()  # the settings that a user's strategy declares, with their values
-    _preset: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # those that no flag gave
+    added: tuple[tuple[str, Any], ...] = setting((), "the settings that a user's method declares, with their values")
+    defaulted: InitVar[frozenset[str]] = frozenset()  # the settings that no flag gave; no field, but `replace` keeps it
 
-    def __post_init__(self) -> None:
-        vars(self).update(self._added)  # so that they read like the others
-        for name, spec in _SETTINGS.items():
+    def __post_init__(self, defaulted: frozenset[str] = frozenset()) -> None:
+        added = dict(self.added)
+        vars(self).update(added)  # so that they read like the others
+        vars(self).update(added=tuple(added.items()), defaulted=defaulted)
+        for name, spec in SETTINGS.items():
             _check(name, getattr(self, name), spec)
         if unknown := set(self.own.split(",")) - {*OWN_PARTS, ""}:
             raise UserError(f"--own {min(unknown)}: choose from {', '.join(OWN_PARTS)}")
 
-    def _values(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SETTINGS} | dict(self._added)
-
-    def saved(self) -> dict[str, Any]:
-        added = {"added": dict(self._added)} if self._added else {}
-        return {name.rstrip("_"): getattr(self, name) for name in _SETTINGS} | added
+    def saved(self) -> Values:
+        saved = {name.rstrip("_"): getattr(self, name) for name in SETTINGS}
+        if self.added:
+            saved["added"] = dict(self.added)
+        return saved
 
     @classmethod
-    def from_saved(cls, saved: dict[str, Any]) -> "Config":
+    def from_saved(cls, saved: Values) -> "Config":
         """A setting that the file lacks takes its default, so older runs keep opening."""
-        names = {name.rstrip("_"): name for name in _SETTINGS}
+        names = {name.rstrip("_"): name for name in SETTINGS}
         if unknown := saved.keys() - {*names, "added"}:
             raise UserError(f"the run has the setting {flag(min(unknown))}; upgrade to open it")
         values = {names[name]: value for name, value in saved.items() if name in names}
-        if odd := [
-            name for name, v in values.items() if isinstance(v, str) != (_SETTINGS[name].type is str) or v is None
-        ]:
-            raise UserError(f"the run's stored {flag(odd[0])} is damaged; restore the file")
-        return cls(**values, _added=tuple(saved.get("added", {}).items()))
+        for name, value in values.items():
+            is_text = SETTINGS[name].type is str
+            if value is None or isinstance(value, str) != is_text:
+                raise UserError(f"the run's stored {flag(name)} is damaged; restore the file")
+        return cls(**values, added=tuple(saved.get("added", {}).items()))
 
     def name(self) -> str:
-        """The run's default folder: readable, and different whenever a setting is."""
+        """The run's default folder: readable, and different whenever a setting is, but for --device and --tokens."""
         parts = [self.dataset, self.preset, self.decoder, self.strategy]
+        if self.recipe != "ours":
+            parts.append(self.recipe)
         if "lambda_" in STRATEGY_SETTINGS.get(self.strategy, ()):
             parts.append(f"lambda{self.lambda_:g}")
         if self.strategy == "ratt":
             parts.append(self.masks)
-        parts += [f"{name}{value}" for name, value in self._added]
-        settings = {name: now for name, (now, _) in differences(self, Config()).items()}
-        code = digest({name: value for name, value in settings.items() if name not in ("device", "tokens")})
+        parts += [f"{name}{value}" for name, value in self.added]
+        changed = differences(self, Config())
+        code = digest({name: _as_named(now) for name, (now, _) in changed.items() if name not in ("device", "tokens")})
         return file_name("-".join([*parts, f"seed{self.seed}", code[:6]]))
-
-    def _experiment(self) -> dict[str, Any]:
-        """The settings that all seeds of one experiment share, wherever they ran and their files lie."""
-        same = differences(self, Config()).keys() - {*PATHS, "encoding", "seed", "device"}
-        return {name: value for name, value in self._values().items() if name in same}
-
-    def _in_edition(self, edition: int) -> "Config":
-        """What the same flags meant under an earlier edition of the defaults."""
-        now, then = (Config()._values() | _defaults(self._values(), number) for number in (_EDITION, edition))
-        return replace(self, **{name: then[name] for name in self._preset if getattr(self, name) == now[name]})
 
     @property
     def untuned(self) -> "Config | None":
-        return self._in_edition(1) if self._preset else None
+        """What the same flags meant under the first release's defaults."""
+        return under_former_defaults(self)[0] if vars(self)["defaulted"] else None
 
 
-_SETTINGS = {spec.name: spec for spec in fields(Config) if spec.metadata}
+SETTINGS = {spec.name: spec for spec in fields(Config) if spec.name != "added"}
 PATHS = ("data", "photos", "features", "tasks", "images", "from_")
-DATA_SETTINGS = (*PATHS[:-1], "dataset", "encoding", "split", "order", "skip_missing")
+DATA_SETTINGS = (
+    "dataset",
+    "data",
+    "photos",
+    "encoding",
+    "features",
+    "tasks",
+    "images",
+    "split",
+    "order",
+    "skip_missing",
+)
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
-    *("strategy", "masks", "s_max", "mask_layers", "own_scale"),
-    *("decoder", "embedding", "hidden", "factors", "tokens", "recipe", "centre"),
+    *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_scale"),
+    *("decoder", "centre", "embedding", "hidden", "factors", "tokens"),
 )
+_LIMITS = {  # of flags only: a stored run opens whatever its sizes
+    10: ["budget"],
+    100: ["tag_folds"],
+    1000: ["beam", "max_words", "rehearsals"],
+    8192: ["embedding", "hidden", "factors"],
+    10**9: ["epochs", "first_epochs", "batch", "memory", "fisher_captions", "tags"],
+}
+
+
+# The methods. Their facts stand here and not beside their classes, so that reading results needs no torch.
 
 
 class Method(NamedTuple):
@@ -171,203 +189,242 @@ class Method(NamedTuple):
     label: str
     reads: tuple[str, ...] = ()  # of the settings that only some strategies read
     settings: Mapping[str, Field[Any]] = {}  # further ones, each made by `setting`
-    defaults: Mapping[str, Any] = {}  # such as its λ; ours are in `_DEFAULTS`, since they vary with preset and data
+    defaults: Mapping[str, Any] = {}  # such as its λ; ours are in the tables below, as they vary with preset and data
     ours: bool = False  # in neither paper
     cost: float = 1  # of a run, against fine-tuning's; a grid starts the longest first
 
 
-_METHODS: dict[str, Method] = {}
-STRATEGY_SETTINGS: dict[str, tuple[str, ...]] = {}
+DECLARED: dict[str, Method] = {}
+NAMES: dict[str, str] = {}  # each strategy's label in reports
+STRATEGY_SETTINGS: dict[str, tuple[str, ...]] = {}  # what only some strategies read
 
 
-def _declare(*methods: Method) -> None:
-    for method in methods:
-        if taken := method.settings.keys() & {*dir(Config), "out"}:
-            raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
-        _METHODS[method.name], STRATEGY_SETTINGS[method.name] = method, (*method.reads, *method.settings)
+def declare(method: Method) -> None:
+    if taken := method.settings.keys() & {*dir(Config), "out"}:
+        raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
+    DECLARED[method.name] = method
+    NAMES[method.name] = method.label
+    STRATEGY_SETTINGS[method.name] = (*method.reads, *method.settings)
 
 
-_declare(  # here and not beside their classes, so that counting images and reading results need no torch
-    Method("ft", "FT"),
-    Method("joint", "Joint"),
-    Method("ewc", "EWC", ("lambda_", "fisher_captions"), cost=1.1),
-    Method("lwf", "LwF", ("lambda_", "temperature"), cost=2),
-    Method("ratt", "RATT", ("lambda_", "masks", "s_max", "mask_layers"), cost=0.6),
-    Method(
-        "ratt+",
-        "RATT+",
-        ("budget", "own", "first_share", "later_share", "own_scale"),
-        ours=True,
-        cost=1.2,
+def method_of(strategy: str) -> Method:
+    return DECLARED.get(strategy, Method(strategy, strategy))
+
+
+declare(Method("ft", "FT"))
+declare(Method("joint", "Joint"))
+declare(Method("ewc", "EWC", ("lambda_", "fisher_captions"), cost=1.1))
+declare(Method("lwf", "LwF", ("lambda_", "temperature"), cost=2))
+declare(Method("ratt", "RATT", ("lambda_", "masks", "s_max", "mask_layers"), cost=0.6))
+declare(Method("ratt+", "RATT+", ("budget", "own", "first_share", "later_share", "own_scale"), ours=True, cost=1.2))
+declare(Method("replay", "Replay", ("memory", "rehearsals"), ours=True, cost=1.2))
+
+
+# The defaults. A script may edit these tables before it calls `configure`.
+
+PRESETS: dict[str, Values] = {
+    # The papers' own.
+    "paper": dict(embedding=256, hidden=512, lr=4e-4, batch=128, epochs=20, first_epochs=30),
+    "scn": dict(
+        embedding=300, hidden=512, factors=512, lr=2e-4, batch=64, epochs=20, first_epochs=20,
+        init_range=0.05, clip=5.0, dropout=0.5, select="loss", patience=3, beam=5, max_words=20,
     ),
-    Method("replay", "Replay", ("memory", "rehearsals"), ours=True, cost=1.2),
-)
+    # Ours. lite's batch gives a quarter of COCO the paper's number of steps.
+    "lite": dict(embedding=256, hidden=512, lr=4e-4, batch=29, epochs=20, first_epochs=30),
+    "small": dict(embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, batch=128, epochs=5, first_epochs=5),
+    "few": dict(
+        embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, batch=32, epochs=15, first_epochs=15,
+        decoder="lstm-rt2", min_count=1, select="loss",
+    ),
+    "toy": dict(
+        embedding=48, hidden=96, factors=32, tags=24, lr=1e-2, batch=48, epochs=6, first_epochs=6,
+        max_words=14, fisher_captions=200, memory=20,
+    ),
+}  # fmt: skip
+PAPER_FLICKR30K: Values = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)  # the paper's schedule on Flickr30k
+PAPER_DECODING: dict[str, Values] = {  # under any preset
+    "coco": dict(max_words=26, s_max=400.0),
+    "flickr30k": dict(max_words=40, s_max=2000.0),
+}
+VIDEO_TAGS = 300
+
+# The paper's λ, which the presets `paper` and `lite` take.
+AUTHORS_LAMBDAS = {
+    "coco": {"lwf": 1.0, "ratt": 5000.0},
+    "flickr30k": {"lwf": 2.0, "ratt": 5.0},
+}
+# The paper's λ for EWC belongs to its authors' estimate of the Fisher information, so only --recipe authors takes it.
+AUTHORS_EWC_LAMBDAS = {"coco": 10.0, "flickr30k": 20.0}
+# Our λ, by preset. The row of `small` holds for every preset that has none.
+LAMBDAS = {
+    "small": {"ewc": 30.0, "lwf": 1.0, "ratt": 2.0},
+    "toy": {"ewc": 100.0, "lwf": 0.3, "ratt": 0.5},
+}
+# Chosen on validation data, as docs/results.md shows.
+SMALL_LAMBDAS: dict[str, MutableMapping[str, float]] = {
+    "coco": ChainMap({"ewc": 10.0, "ratt": 10.0}, LAMBDAS["small"]),  # LwF's usual value was best
+    "flickr30k": {"ewc": 10.0, "lwf": 0.1, "ratt": 10.0},
+}
+RATT_PLUS: Values = dict(own="image,recurrent,classifier,bias", first_share=1.0, own_scale=20.0)
+CENTRE = "task"
 
 
-def _method(name: str) -> Method:
-    return _METHODS.get(name, Method(name, name))
+def preset_values(preset: str, dataset: str, strategy: str) -> Values:
+    values = PAPER_DECODING.get(dataset, {}) | PRESETS[preset]
+    if preset == "paper" and dataset == "flickr30k":
+        values |= PAPER_FLICKR30K
+    if dataset == "msvd":
+        values["tags"] = VIDEO_TAGS
+    lambdas = LAMBDAS.get(preset, LAMBDAS["small"])
+    if preset in ("paper", "lite"):
+        lambdas = lambdas | AUTHORS_LAMBDAS.get(dataset, {})
+    return values | {"lambda_": lambdas.get(strategy, 1.0)} | dict(method_of(strategy).defaults)
 
 
-# (edition, "presets datasets strategies" that it fits, values); later rows win. A change of defaults is a new row in a
-# new edition, so that a folder begun under the old ones still opens. docs/results.md says how we chose our own values.
-_DEFAULTS: list[tuple[int, str, dict[str, Any]]] = [
-    (1, "* flickr30k *", dict(max_words=40, s_max=2000.0)),
-    (1, "paper * *", {}),
-    (1, "paper flickr30k *", dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)),
-    (1, "lite * *", dict(batch=29)),
-    (1, "small * *", dict(embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, epochs=5, first_epochs=5)),
-    (1, "few * *", dict(embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, epochs=15, first_epochs=15,
-                        decoder="lstm-rt2", batch=32, min_count=1, select="loss")),
-    (1, "scn * *", dict(embedding=300, init_range=0.05, lr=2e-4, batch=64, clip=5.0, dropout=0.5, first_epochs=20,
-                        select="loss", patience=3, beam=5, max_words=20)),
-    (1, "toy * *", dict(embedding=48, hidden=96, factors=32, tags=24, lr=1e-2, batch=48, epochs=6, first_epochs=6,
-                        max_words=14, fisher_captions=200, memory=20)),
-    (1, "* msvd *", dict(tags=300)),
-    (3, "* * *", dict(tokens=2)),
-
-    (1, "* * *", dict(lambda_=1.0)),
-    (1, "* * ewc", dict(lambda_=30.0)),  # the authors' 10 and 20 belong to another estimate of the Fisher information
-    (1, "* * ratt", dict(lambda_=2.0)),
-    (1, "paper,lite coco ratt", dict(lambda_=5000.0)),  # these three are the authors', as is LwF's 1 on COCO
-    (1, "paper,lite flickr30k ratt", dict(lambda_=5.0)),
-    (1, "paper,lite flickr30k lwf", dict(lambda_=2.0)),
-    (2, "small coco,flickr30k ewc,ratt", dict(lambda_=10.0)),
-    (2, "small flickr30k lwf", dict(lambda_=0.1)),
-    (1, "toy * ewc", dict(lambda_=100.0)),
-    (1, "toy * lwf", dict(lambda_=0.3)),
-    (1, "toy * ratt", dict(lambda_=0.5)),
-
-    (2, "small * replay", dict(rehearsals=2)),
-    (2, "paper,lite,scn,small,few * ratt+",
-        dict(own="image,recurrent,classifier,bias", first_share=1.0, own_scale=20.0)),
-]  # fmt: skip
-_EDITION = max(edition for edition, _, _ in _DEFAULTS)
+def tuned_values(config: Config) -> Values:
+    """What we chose on validation data, which goes over the preset."""
+    tuned: Values = {}
+    if config.preset == "small" and config.strategy in SMALL_LAMBDAS.get(config.dataset, {}):
+        tuned["lambda_"] = SMALL_LAMBDAS[config.dataset][config.strategy]
+    if config.preset == "small" and config.strategy == "replay":
+        tuned["rehearsals"] = 2
+    if config.preset != "toy" and config.strategy == "ratt+":
+        tuned |= RATT_PLUS
+    sees_photos = config.encoder not in ("boxes", "pixels") and (config.dataset != "toy" or bool(config.encoder))
+    if config.preset in ("small", "few") and sees_photos:
+        tuned["centre"] = CENTRE
+    return tuned
 
 
-def _defaults(run: Mapping[str, Any], edition: int = _EDITION) -> dict[str, Any]:
-    """What `_DEFAULTS` gives a run's preset, dataset and strategy."""
-    found: dict[str, Any] = {}
-    for since, where, values in _DEFAULTS:
-        pairs = zip(("preset", "dataset", "strategy"), where.split(), strict=True)
-        if since <= edition and all(names == "*" or run[key] in names.split(",") for key, names in pairs):
-            found |= values
-    if run.get("recipe") == "authors":
-        found |= dict(masks="soft", max_words=found.get("max_words", Config.max_words) - 2)
-        if run["strategy"] == "ewc":
-            found["lambda_"] = 20.0 if run["dataset"] == "flickr30k" else 10.0
-    return found | dict(_method(run["strategy"]).defaults)
+def _recipe_values(config: Config, max_words: int) -> Values:
+    if config.recipe != "authors":
+        return {}
+    values: Values = dict(masks="soft", centre="none", max_words=max_words - 2)  # they cut the first and last word
+    if config.strategy == "ewc":
+        values["lambda_"] = AUTHORS_EWC_LAMBDAS.get(config.dataset, AUTHORS_EWC_LAMBDAS["coco"])
+    return values
 
 
-def flag(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")
+def defaults_for(config: Config) -> Values:
+    """What the tables give a new run with this preset, data, strategy and recipe."""
+    preset = preset_values(config.preset, config.dataset, config.strategy)
+    tuned = tuned_values(config)
+    recipe = _recipe_values(config, preset.get("max_words", Config.max_words))
+    methods_own = dict(method_of(config.strategy).defaults)
+    return preset | tuned | recipe | {"tokens": TOKEN_RULES} | methods_own
 
 
-def _check(name: str, value: Any, spec: Field[Any]) -> None:
-    choices, (least, most) = spec.metadata["choices"], spec.metadata["range"]
-    if choices and value not in (*choices, spec.default):
-        raise UserError(f"{flag(name)} {value}: choose from {', '.join(choices)}")
-    if type(spec.default) in (int, float) and not (least <= value <= most and value != math.inf):
-        span = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
-        raise UserError(f"{flag(name)} {value}: give a number {span}")
+# Former defaults. A folder that began under them keeps them, so that the command that began it still opens it.
 
 
-def _check_limits(flags: Mapping[str, Any]) -> None:
-    """Of flags only: a stored run opens whatever its sizes."""
-    for name in flags.keys() & _LIMITS.keys():
-        if flags[name] > _LIMITS[name]:
-            raise UserError(f"{flag(name)} {flags[name]}: the limit is {_LIMITS[name]:,}")
+def under_former_defaults(config: Config) -> list[Config]:
+    """What the same flags meant before `tuned_values`, under each of the rules for tokens."""
+    now = defaults_for(config)
+    then = settings_of(Config()) | preset_values(config.preset, config.dataset, config.strategy)
+    unchanged = [name for name in vars(config)["defaulted"] if name in now and getattr(config, name) == now[name]]
+    former: list[Values] = [then | {"tokens": rules} for rules in range(1, TOKEN_RULES)]
+    return [replace(config, **{name: values[name] for name in unchanged if name in values}) for values in former]
 
 
-def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:
-    ours, theirs = one._values(), other._values()
-    return {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)}
+def _as_named(value: Any) -> Any:
+    """The files in inputs/ were once in docs/, and run folders are still named after that place."""
+    if isinstance(value, str) and Path(value).parent == INPUTS:
+        return str(INPUTS.with_name("docs") / Path(value).name)
+    return value
 
 
-def _varied(configs: Sequence[Config]) -> list[str]:
-    """The settings that tell some experiments apart."""
-    every = [config._experiment() for config in configs]
-    names = {name for one in every for name in one if any(other.get(name) != one[name] for other in every)}
-    return sorted(names - {"first_epochs"} if "epochs" in names else names)
+# From flags to a Config.
 
 
-def unread_settings(strategy: str) -> set[str]:
-    """The settings that have no effect under a strategy. One that declares no `Method` may read any."""
-    special = {name for names in STRATEGY_SETTINGS.values() for name in names}
-    return special - set(STRATEGY_SETTINGS.get(strategy, special & _SETTINGS.keys()))
-
-
-def _idle(config: Config) -> dict[str, str]:
-    """Each setting that has no effect on a run, and why."""
-    cases = [
-        (unread_settings(config.strategy), True, f"--strategy {config.strategy}"),
-        (["first_epochs"], config.strategy == "joint", "--strategy joint"),
-        (["first_epochs"], config.from_, "--from"),
-        (["later_share"], config.first_share == 1, "--first-share 1"),
-        (["factors"], not config.decoder.startswith("scn"), f"--decoder {config.decoder}"),
-        (["tags", "tag_folds"], config.decoder == "lstm", "--decoder lstm"),
-        (["video_encoder"], config.features, "--features"),
-        (["video_encoder"], config.dataset != "msvd", f"--dataset {config.dataset}"),
-        (["photos", "encoding"], config.dataset != "table", f"--dataset {config.dataset}"),
-    ]
-    return {name: why for names, holds, why in cases if holds for name in names}
+class NotInRecipe(UserError):
+    """The authors' code has no such run."""
 
 
 def configure(earlier: Config | None = None, **flags: Any) -> Config:
-    """Flags over the preset or, for a run that goes on from `earlier`, over that run's settings."""
-    flags = _tidied(flags)
-    values = inherited(earlier, flags) if earlier else {}
-    run = Config()._values() | values | flags
-    if run["dataset"] == "toy" and (flags.get("data") or flags.get("features")) and "dataset" not in flags:
-        raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")
-    run["preset"] = flags.get("preset") or values.get("preset") or ("toy" if run["dataset"] == "toy" else "paper")
-    if run["preset"] != values.get("preset"):
-        values |= _defaults(run, 1 if earlier else _EDITION)
+    """Flags over the defaults or, for a run that goes on from `earlier`, over that run's settings."""
+    flags = tidied(dict(flags.pop("added", ())) | flags)
     if "later_share" in flags and not earlier:  # leave it some units to share
         flags.setdefault("first_share", Config.first_share)
-    values |= flags | {name: run[name] for name in ("preset", "dataset")}
-    values = {name: value for name, value in values.items() if name not in unread_settings(run["strategy"])}
+    taken_over = inherited(earlier, flags) if earlier else {}
+    asked = _asked_for(taken_over, flags)
+    defaults = _new_preset(earlier, asked) if earlier else defaults_for(asked)
+    values: Values = taken_over | defaults | flags | {"preset": asked.preset, "dataset": asked.dataset}
 
-    declared = _method(run["strategy"]).settings
-    added = {name: values.pop(name, spec.default) for name, spec in declared.items()}
-    for name, value in added.items():
-        _check(name, value, declared[name])
-    preset = frozenset(() if earlier else values.keys() & _defaults(run).keys() - flags.keys())
-    config = Config(**values | data_defaults(values), _added=tuple(added.items()), _preset=preset)
-    for name, (was, now) in differences(earlier or config, config).items():
-        if name in FIXED_BY_WEIGHTS:
-            raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
+    unread = unread_settings(asked.strategy)
+    values = {name: value for name, value in values.items() if name not in unread}
+    added = []
+    for name, spec in method_of(asked.strategy).settings.items():
+        added.append((name, values.pop(name, spec.default)))
+        _check(*added[-1], spec)
+    defaulted = frozenset(() if earlier else defaults.keys() - flags.keys())
+    values |= data_defaults(values)
+    config = Config(**values, added=tuple(added), defaulted=defaulted)
+
+    _check_recipe(config)
+    if earlier:
+        _check_same_weights(earlier, config)
     return config
 
 
-def _tidied(flags: dict[str, Any]) -> dict[str, Any]:
+def tidied(flags: Values) -> Values:
     """Checked, and each value in one spelling, so that equal runs get equal names."""
-    Config(**{name: value for name, value in flags.items() if name in _SETTINGS})
-    _check_limits(flags)
+    Config(**{name: value for name, value in flags.items() if name in SETTINGS})  # refuses a value out of range
+    for limit, names in _LIMITS.items():
+        if over := [name for name in names if flags.get(name, 0) > limit]:
+            raise UserError(f"{flag(over[0])} {flags[over[0]]}: the limit is {limit:,}")
     if flags.get("encoder") and flags.get("features"):
         raise UserError("give --encoder or --features, not both")
-    tidy = {"first_epochs": flags["epochs"]} if "epochs" in flags else {}
+    tidy: Values = {"first_epochs": flags["epochs"]} if "epochs" in flags else {}
     for name, value in flags.items():
-        is_model = name.endswith("encoder") and value not in ("", "boxes", "pixels")
-        if name in PATHS or (is_model and (str(value).endswith(".safetensors") or Path(value).expanduser().is_dir())):
-            value = value and str(Path(value).expanduser().resolve())
-        tidy[name] = float(value) if name in _SETTINGS and _SETTINGS[name].type is float else value
+        if value and _is_path(name, value):
+            value = str(Path(value).expanduser().resolve())
+        if name in SETTINGS and SETTINGS[name].type is float:
+            value = float(value)
+        tidy[name] = value
     return tidy
 
 
-def inherited(earlier: Config, flags: dict[str, Any]) -> dict[str, Any]:
+def _is_path(name: str, value: Any) -> bool:
+    if name in ("encoder", "video_encoder") and value not in ("boxes", "pixels"):
+        return str(value).endswith(".safetensors") or Path(value).expanduser().is_dir()
+    return name in PATHS
+
+
+def inherited(earlier: Config, flags: Values) -> Values:
+    """The earlier run's settings, but for those that belong to data which the flags replace."""
     if earlier.strategy == "joint":
         raise UserError("a joint run learns all its tasks at once, so --from cannot add one to it")
-    dropped = ["tasks", "order", "device", *["encoder"] * bool(flags.get("features"))]
+    dropped = ["tasks", "order", "device"]
     if flags.get("dataset", earlier.dataset) != earlier.dataset:
         dropped += DATA_SETTINGS
     if "data" in flags:
         dropped += ["features", "photos", "encoding", "images"]
+    if flags.get("features"):
+        dropped.append("encoder")
     if "encoder" in flags:
         dropped.append("features")
-    return {name: value for name, value in earlier._values().items() if name not in dropped}
+    return {name: value for name, value in settings_of(earlier).items() if name not in dropped}
 
 
-def data_defaults(values: dict[str, Any]) -> dict[str, Any]:
+def _asked_for(taken_over: Values, flags: Values) -> Config:
+    """The settings before any default, with the preset settled."""
+    given: Values = {name: value for name, value in (taken_over | flags).items() if name in SETTINGS}
+    on_toy = given.get("dataset", "toy") == "toy"
+    if on_toy and (flags.get("data") or flags.get("features")) and "dataset" not in flags:
+        raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")
+    given.setdefault("preset", "toy" if on_toy else "paper")
+    return Config(**given)
+
+
+def _new_preset(earlier: Config, asked: Config) -> Values:
+    """What another --preset changes under --from: only where it departs from the paper's values on COCO."""
+    if asked.preset == earlier.preset:
+        return {}
+    values = preset_values(asked.preset, asked.dataset, asked.strategy)
+    return {name: value for name, value in values.items() if value != getattr(Config, name, None)}
+
+
+def data_defaults(values: Values) -> Values:
     dataset = values["dataset"]
     if dataset not in SPLITS:
         raise UserError(f"--dataset {dataset}: choose from {', '.join(SPLITS)}")
@@ -393,24 +450,88 @@ def download_folder(dataset: str) -> Path:
     return (cache_folder() / "datasets" / dataset).resolve()
 
 
-# Views of `_DEFAULTS` for users' scripts. Nothing here reads them.
+def _check(name: str, value: Any, spec: Field[Any]) -> None:
+    choices = spec.metadata["choices"]
+    least, most = spec.metadata["range"]
+    if choices and value not in (*choices, spec.default):
+        raise UserError(f"{flag(name)} {value}: choose from {', '.join(choices)}")
+    if type(spec.default) in (int, float) and not (least <= value <= most and value != math.inf):
+        span = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
+        raise UserError(f"{flag(name)} {value}: give a number {span}")
 
 
-def preset_values(preset: str, dataset: str, strategy: str) -> dict[str, Any]:
-    return _defaults(dict(preset=preset, dataset=dataset, strategy=strategy), 1)
+def _check_recipe(config: Config) -> None:
+    if config.recipe != "authors":
+        return
+    if config.strategy not in PAPER_METHODS:
+        raise NotInRecipe(f"--recipe authors has no --strategy {config.strategy}; it has {', '.join(PAPER_METHODS)}")
+    if config.decoder != "lstm":
+        raise NotInRecipe(f"--recipe authors has no --decoder {config.decoder}; give --decoder lstm")
+    if config.strategy == "ratt" and config.masks != "soft":
+        raise NotInRecipe("--recipe authors has no --masks hard; give --masks soft")
 
 
-def tuned_values(config: Config) -> dict[str, Any]:
-    return dict(_defaults(config._values()).items() - _defaults(config._values(), 1).items() - {("tokens", 2)})
+def _check_same_weights(earlier: Config, config: Config) -> None:
+    for name, (was, now) in differences(earlier, config).items():
+        if name in FIXED_BY_WEIGHTS:
+            raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
 
 
-def _lambdas(preset: str, dataset: str, strategies: str, edition: int = 1) -> dict[str, float]:
-    run = dict(preset=preset, dataset=dataset)
-    return {name: _defaults(run | {"strategy": name}, edition)["lambda_"] for name in strategies.split()}
+# Questions about settings.
 
 
-PRESETS = {where[:-4]: values for _, where, values in _DEFAULTS if where.endswith(" * *") and where[0] != "*"}
-PAPER_FLICKR30K = next(values for _, where, values in _DEFAULTS if where == "paper flickr30k *")
-LAMBDAS = {preset: _lambdas(preset, "", "ewc lwf ratt") for preset in ("small", "toy")}
-AUTHORS_LAMBDAS = {dataset: _lambdas("paper", dataset, "lwf ratt") for dataset in ("coco", "flickr30k")}
-SMALL_LAMBDAS = {dataset: _lambdas("small", dataset, "ewc lwf ratt", 2) for dataset in ("coco", "flickr30k")}
+def flag(name: str) -> str:
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def settings_of(config: Config) -> Values:
+    """Every setting by name, with those that a user's method declares."""
+    return {name: getattr(config, name) for name in SETTINGS} | dict(config.added)
+
+
+def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = settings_of(one), settings_of(other)
+    return {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)}
+
+
+def experiment_of(config: Config) -> Values:
+    """The settings that all seeds of one experiment share, wherever they ran and their files lie."""
+    shared = differences(config, Config()).keys() - {*PATHS, "encoding", "seed", "device"}
+    return {name: value for name, value in settings_of(config).items() if name in shared}
+
+
+def varied_settings(configs: Sequence[Config]) -> list[str]:
+    """The settings that tell some experiments apart."""
+    every = [experiment_of(config) for config in configs]
+    names = {name for one in every for name in one if any(other.get(name) != one[name] for other in every)}
+    return sorted(names - {"first_epochs"} if "epochs" in names else names)
+
+
+def unread_settings(strategy: str) -> set[str]:
+    """The settings that have no effect under a strategy. One that declares no `Method` may read any."""
+    special = {name for names in STRATEGY_SETTINGS.values() for name in names}
+    return special - set(STRATEGY_SETTINGS.get(strategy, special & SETTINGS.keys()))
+
+
+def idle_settings(config: Config) -> dict[str, str]:
+    """Each setting that has no effect on a run, and the flag that makes it so."""
+    idle = dict.fromkeys(unread_settings(config.strategy), f"--strategy {config.strategy}")
+    if config.recipe == "authors":
+        idle["fisher_captions"] = "--recipe authors"
+    if config.strategy == "joint":
+        idle["first_epochs"] = "--strategy joint"
+    if config.from_:
+        idle["first_epochs"] = "--from"
+    if config.first_share == 1:
+        idle["later_share"] = "--first-share 1"
+    if not config.decoder.startswith("scn"):
+        idle["factors"] = f"--decoder {config.decoder}"
+    if config.decoder == "lstm":
+        idle["tags"] = idle["tag_folds"] = "--decoder lstm"
+    if config.features:
+        idle["video_encoder"] = "--features"
+    if config.dataset != "msvd":
+        idle["video_encoder"] = f"--dataset {config.dataset}"
+    if config.dataset != "table":
+        idle["photos"] = idle["encoding"] = f"--dataset {config.dataset}"
+    return idle

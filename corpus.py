@@ -16,8 +16,8 @@ import features
 from config import DATA_SETTINGS, Config
 from data import PARTS, Dataset, Image, Task, read_dataset
 from evaluate import AUTHORS_REFERENCES, References, bleu, words
-from files import _checksum, cache_folder, digest, say, stamp, write_whole
-from runs import _TaskSummary, _TestImage
+from files import cache_folder, digest, file_checksum, say, stamp, write_whole
+from runs import TaskSummary, TestImage
 from text import TOKENS, UNKNOWN, Tokens
 
 
@@ -53,7 +53,7 @@ def _content(paths: Sequence[str]) -> str:
     cached.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(cached.parent / "lock"):
         if not (cached.exists() and cached.read_bytes()):
-            write_whole(cached, digest(list(map(_checksum, paths))).encode())
+            write_whole(cached, digest(list(map(file_checksum, paths))).encode())
     return cached.read_text()
 
 
@@ -62,11 +62,11 @@ class TaskData:
         self.name, self.fingerprint = task.name, task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
         self.feature_checksum: object
-        self._photos = ""
+        self.photo_checksum = ""
         if found.weights:  # encoded again on another device, the same photos would differ in their last bits
             paths = [image.path for part in PARTS for image in task.parts[part]]
             self.feature_checksum = digest(found.weights, list(map(os.path.getsize, paths)))
-            self._photos = _content(paths)
+            self.photo_checksum = _content(paths)
         else:
             self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
         self.train, self.val, self.test = (
@@ -102,10 +102,10 @@ class TaskData:
         usual = part.references.scores([words(caption) for caption in captions])
         return usual | {"Bleu_4_paper": self.paper_bleu_4(part, captions, recipe)}
 
-    def summary(self) -> _TaskSummary:
+    def summary(self) -> TaskSummary:
         """What a report needs, so that it can be made from the run folder alone."""
         test = [
-            _TestImage(id=i.id, photo=i.path if os.path.exists(i.path) else None, captions=list(i.captions))
+            TestImage(id=i.id, photo=i.path if os.path.exists(i.path) else None, captions=list(i.captions))
             for i in self.test.images
         ]
         counts = {part: len(getattr(self, part).images) for part in PARTS}
@@ -122,7 +122,7 @@ def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, f
 
     dataset = read_dataset(config, usable if config.skip_missing else None)
     found = loaded[0] if loaded else features.load(config, dataset.images(), device)
-    dataset.tasks = [task._only(found.rows) for task in dataset.tasks]  # a photo that is known to be corrupt
+    dataset.tasks = [task.only(found.rows) for task in dataset.tasks]  # a photo that is known to be corrupt
     return dataset, found
 
 
@@ -132,8 +132,9 @@ class Corpus:
         dataset, found = read_with_features(config, device)
         self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
         self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
-        self.encoder, self.width = found.encoder, found.matrix.shape[1]
-        self._encoder_checksum = found.checksum
+        self.width = found.matrix.shape[1]
+        self.encoder = found.encoder
+        self.encoder_checksum = found.checksum
         for task in self.tasks:
             if min(len(task.val.images), len(task.test.images)) == 1:
                 say(f"warning: task {task.name!r} has a single val or test image, whose CIDEr is always 0")
@@ -143,14 +144,13 @@ class Corpus:
             "tasks": [task.name for task in self.tasks],
             "captions": [task.fingerprint for task in self.tasks],
             "features": [task.feature_checksum for task in self.tasks],
-            "photos": [task._photos for task in self.tasks],
+            "photos": [task.photo_checksum for task in self.tasks],
         }
 
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        key = [
-            getattr(config, name)
-            for name in (*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device")
-        ]
-        return key + [config.from_] * (config.dataset == "table")  # whose photos keep the earlier run's parts
+        names = [*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device"]
+        if config.dataset == "table":
+            names.append("from_")  # its photos keep the earlier run's parts
+        return [getattr(config, name) for name in names]

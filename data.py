@@ -1,36 +1,29 @@
-"""Annotation files to tasks: the splits, then a reader for each dataset. Imports no torch.
+"""Annotation files to tasks: the paper's two splits, then a reader for each public dataset. Imports no torch.
 
-The rest of the data's way is in text.py (words), features.py (photos to vectors) and corpus.py (both, on the device).
+A user's own table is read in table.py. The data then goes through text.py (captions to words), features.py (photos to
+vectors) and corpus.py (both, on the device).
 """
 
-import ast
 import csv
 import io
 import os
 import pickle
-import posixpath
 import random
 import re
-import unicodedata
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import redirect_stderr
 from itertools import combinations, product
 from pathlib import Path
-from typing import NamedTuple
 
 from filelock import FileLock
 
-import text
 import toy
 from config import Config
 from files import (
     UserError,
-    _checksum,
     cache_folder,
     decode,
     digest,
@@ -42,8 +35,8 @@ from files import (
     stamp,
     write_whole,
 )
-from runs import RunFolder
-from text import Tokens, check_length, warn_if_unspaced, without_markers
+from table import read_table
+from tasks import PARTS, Dataset, Image, Parts, Task, check_task_name, clean, cleaned, expecting, listed_ids
 
 COCO_TASKS = {  # RATT supplement, §1.3
     "transport": ["bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat"],
@@ -57,49 +50,6 @@ COCO_TASKS = {  # RATT supplement, §1.3
 }  # fmt: skip
 FLICKR30K_TASKS = {name: [name] for name in ("scene", "animals", "vehicles", "instruments")}  # §1.4
 FLICKR30K_CAP = {"train": 7000, "val": 250, "test": 250}
-PARTS = ("train", "val", "test")
-MAX_NAME = 60  # characters in a task's name, which becomes a file name
-
-
-class Image(NamedTuple):
-    id: int | str
-    path: str
-    captions: Sequence[str] = ()
-    categories: frozenset[str] = frozenset()
-
-
-Parts = dict[str, list[Image]]
-
-
-@dataclass
-class Task:
-    name: str
-    parts: Parts  # "train", "val" and "test"
-    rules: int = text.TOKENS
-
-    @cached_property
-    def tokens(self) -> Tokens:
-        return Tokens.of([image.captions for image in self.parts["train"]], self.rules)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Equal for tasks with the same captions in the same parts, wherever their files lie."""
-        return digest([[image.captions for image in self.parts[part]] for part in PARTS])
-
-    def _only(self, ids: Container[str]) -> "Task":
-        parts = {part: [image for image in self.parts[part] if str(image.id) in ids] for part in PARTS}
-        return self if parts == self.parts else Task(self.name, parts, self.rules)
-
-
-@dataclass
-class Dataset:
-    tasks: list[Task]
-    together: dict[str, dict[str, int]] = field(default_factory=dict)  # images per category pair
-    notes: list[str] = field(default_factory=list)  # how it departs from the published data
-    drawn: dict[str, str] = field(default_factory=dict)  # a table's photos -> their parts, for later tasks
-
-    def images(self) -> list[Image]:
-        return [image for task in self.tasks for part in PARTS for image in task.parts[part]]
 
 
 def disjoint(categories: Collection[str], tasks: Mapping[str, Sequence[str]]) -> str | None:
@@ -125,13 +75,13 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
     for task in dataset.tasks:
         task.rules = config.tokens
     if config.images:  # our readers have done so before any split; a user's may not have
-        listed = _listed(config)
-        dataset.tasks = [task._only(listed) for task in dataset.tasks]
+        listed = listed_ids(config)
+        dataset.tasks = [task.only(listed) for task in dataset.tasks]
     if config.order:
         dataset.tasks = _ordered(dataset.tasks, config.order)
     if usable:
         kept = usable(dataset.images())
-        dataset.tasks = [task._only(kept) for task in dataset.tasks]
+        dataset.tasks = [task.only(kept) for task in dataset.tasks]
     for task, part in product(dataset.tasks, PARTS):
         images = task.parts[part]
         if not images:
@@ -151,81 +101,6 @@ def _ordered(tasks: Sequence[Task], order: str) -> list[Task]:
     if sorted(names) != sorted(by_name):
         raise UserError(f"--order {order}: name each task once; they are {', '.join(task.name for task in tasks)}")
     return [by_name[name] for name in names]
-
-
-def _listed(config: Config) -> set[str]:
-    """The ids in --images: one a line, or numbers with spaces or commas between them."""
-    lines = filter(None, map(str.strip, read_text(Path(config.images)).splitlines()))
-    return {
-        name for line in lines for name in (re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line])
-    }
-
-
-def _cleaned(groups: Parts, config: Config, source: str) -> Parts:
-    """What every reader does before it splits its images. `source` has {} for a group's name."""
-    if config.images:
-        listed, every = _listed(config), [str(image.id) for images in groups.values() for image in images]
-        if listed.isdisjoint(every):
-            raise UserError(f"{config.images} names none of the images; write one id a line, such as {every[:1]}")
-        if unknown := listed.difference(every):
-            say(f"warning: {config.images}: {len(unknown)} id(s) name no image (the first: {min(unknown)[:60]!r})")
-        groups = {name: [image for image in images if str(image.id) in listed] for name, images in groups.items()}
-    cleaned = {}
-    for name, images in groups.items():
-        where = source.replace("{}", name)
-        warn_if_unspaced((caption for image in images for caption in image.captions), where)
-        if config.tokens > 1:
-            bare = [image._replace(captions=list(map(without_markers, image.captions))) for image in images]
-            if bare != images:
-                say(f"{where}: dropped markers such as <start> and <end>; the model adds its own")
-            images = bare
-        cleaned[name] = with_captions(images, where)
-    return cleaned
-
-
-def with_captions(images: list[Image], source: object) -> list[Image]:
-    """Check the captions' lengths; count and leave out blank ones, and images that have none."""
-    kept, blank, bare = [], 0, []
-    for image in images:
-        captions = [caption for caption in image.captions if caption.strip()]
-        blank += len(image.captions) - len(captions)
-        for caption in captions:
-            check_length(caption, f"{source}, image {image.id}")
-        if captions:
-            kept.append(Image(image.id, image.path, captions, image.categories))
-        else:
-            bare.append(image.id)
-    if blank:
-        say(f"{source}: left out {blank} blank caption(s)")
-    if bare:
-        say(f"{source}: left out {len(bare)} image(s) with no caption (the first: {bare[0]})")
-    return kept
-
-
-@contextmanager
-def expecting(path: Path, layout: str) -> Iterator[None]:
-    """Turn a missing key or a wrong type in a JSON file into an error that names the file."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"{path} is not {layout}: {cause}") from error
-
-
-def clean(name: str) -> str:
-    """A typed name without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
-
-
-def check_task_name(name: str, earlier: Collection[str], where: str) -> None:
-    if not 0 < len(name) <= MAX_NAME:
-        raise UserError(f"{where}: a task's name must have 1 to {MAX_NAME} characters")
-    for other in earlier:
-        if other.casefold() == name.casefold():
-            raise UserError(
-                f"{where}: the tasks {other!r} and {name!r} differ only in case or spacing; "
-                "spell them alike, or rename one"
-            )
 
 
 def read_task_file(path: Path, known: Collection[str]) -> dict[str, list[str]]:
@@ -303,12 +178,13 @@ def read_coco(root: Path, config: Config) -> Dataset:
     if not (root / "annotations" / "captions_train2014.json").exists():
         how = "COCO 2014 is needed (2017 divides the photos otherwise); write any other dataset as a table"
         raise UserError(f"{root} holds no annotations/captions_train2014.json: {how}, as docs/data.md shows")
-    parts, known = {}, []
+    parts = {}
+    known = []
     for part in ("train", "val"):
         names, labels = ([], {}) if whole else read_coco_categories(root / f"annotations/instances_{part}2014.json")
         known += names
         parts[part] = read_coco_images(root, f"{part}2014", labels)
-    parts = _cleaned(parts, config, "captions_{}2014.json")
+    parts = cleaned(parts, config, "captions_{}2014.json")
     if whole:
         note = "No dataset_coco.json: the folder's own train and val files stand in for Karpathy's split."
         dataset = Dataset([Task("all", parts)], notes=[note])
@@ -326,7 +202,8 @@ def read_coco(root: Path, config: Config) -> Dataset:
 
 def read_coco_cached(root: Path, config: Config) -> Dataset:
     """Parsing and tokenising all of COCO takes half a minute, so it is done once for these files and this code."""
-    files = [*root.glob("*.json"), *root.glob("annotations/*.json"), Path(__file__), Path(text.__file__)]
+    code = [Path(__file__).with_name(name) for name in ("data.py", "tasks.py", "text.py")]
+    files = [*root.glob("*.json"), *root.glob("annotations/*.json"), *code]
     lists = [path and stamp(path) for path in (config.tasks, config.images)]
     key = digest(str(root), sorted(map(stamp, files)), config.split, config.tokens, lists, __name__)
     cached = cache_folder() / "annotations" / f"{key}.pickle"
@@ -339,8 +216,9 @@ def read_coco_cached(root: Path, config: Config) -> Dataset:
                 dataset = read_coco(root, config)
             for task in dataset.tasks:
                 task.rules = config.tokens
-                _ = task.tokens, task.fingerprint
-            write_whole(cached, pickle.dumps((dataset, notices := said.getvalue().splitlines())))
+                _ = task.tokens, task.fingerprint  # so that they are cached too
+            notices = said.getvalue().splitlines()
+            write_whole(cached, pickle.dumps((dataset, notices)))
     for notice in notices:
         say(notice)
     return dataset
@@ -355,7 +233,7 @@ def read_karpathy(path: Path, root: Path, config: Config | None = None) -> Datas
             photo = os.path.join(root, entry["filepath"], entry["filename"])
             part = "train" if entry["split"] == "restval" else entry["split"]
             parts[part].append(Image(entry["cocoid"], photo, captions))
-    return Dataset([Task("all", _cleaned(parts, config or Config(), path.name))])
+    return Dataset([Task("all", cleaned(parts, config or Config(), path.name))])
 
 
 PHRASE = re.compile(r"\[/EN#\d+/(\S+) ([^\]]*)\]")
@@ -390,7 +268,7 @@ def read_flickr30k(root: Path, config: Config) -> Dataset:
             photo = os.path.join(root, "flickr30k-images", f"{name}.jpg")
             images.append(Image(int(name) if name.isdecimal() else name, photo, captions, types))
         parts[part] = images
-    parts = _cleaned(parts, config, "{}.txt")
+    parts = cleaned(parts, config, "{}.txt")
     if config.split == "karpathy":
         return Dataset([Task("all", parts)])
     together = count_together(parts)
@@ -431,223 +309,7 @@ def read_msvd(root: Path, config: Config) -> Dataset:
         if both := {clip.path for clip in parts[one]} & {clip.path for clip in parts[other]}:
             first = Path(min(both)).stem
             say(f"warning: {len(both)} clip(s) are in both {one} and {other}, which inflates scores; one is {first}")
-    return Dataset([Task("all", _cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
-
-
-COLUMNS = ("image", "caption", "task")
-_COLUMN_NAMES = {  # in lower case, without spaces and signs; the first that a table has is taken
-    "image": "image imagepath imagefile imagefilename imagename filename filepath file path photo picture img imgpath "
-    "imgname images imageid",
-    "caption": "caption captions comment text sentence sentences description raw",
-    "task": "task taskname tasks",
-    "split": "split",
-}
-PART_NAMES = {"training": "train", "restval": "train", "valid": "val", "validation": "val", "dev": "val"}
-PART_NAMES |= {"testing": "test"} | {part: part for part in PARTS}
-_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
-
-
-def _columns(header: Sequence[str]) -> dict[str, list[int]]:
-    """The places of the columns that we know by name. Captions may have several: caption_1, caption_2, ..."""
-    plain = [re.sub(r"[\W_]", "", name) for name in header]
-    found = {}
-    for role, names in _COLUMN_NAMES.items():
-        numbered = r"\d*" if role == "caption" else ""
-        each = ([i for i, cell in enumerate(plain) if re.fullmatch(name + numbered, cell)] for name in names.split())
-        if places := next(filter(None, each), None):
-            found[role] = places
-    return found
-
-
-def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line, the separator that it shows, and its names."""
-    if "".join(lines[:1]).lstrip().startswith(("{", "[")):
-        how = "with pandas: read_json(FILE, lines=True).to_csv(NEW)"
-        raise UserError(f"{path} is JSON or JSON Lines, and --dataset table reads CSV; convert it, for example {how}")
-    for start, separator in product(range(min(len(lines), 20)), ",;\t|"):
-        header = [clean(cell).strip("\"' ").casefold() for cell in lines[start].split(separator)]
-        if {"image", "caption"} <= (columns := _columns(header)).keys():
-            for role, places in columns.items():
-                if len(places) > 1 and role != "caption":
-                    raise UserError(f"{path}, line {start + 1}: the column {role} stands twice")
-            return start, separator, header
-    raise UserError(
-        f"{path}: found no header row with the columns image and caption; name them so "
-        f"(the file begins {''.join(lines[:1]).strip()[:60]!r})"
-    )
-
-
-def _records(
-    path: Path, lines: list[str], start: int, separator: str, header: list[str]
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line and cells. Files with tabs or bars often have no quoting, so there a stray quote is text."""
-    [image], at = _columns(header)["image"], start + 1
-
-    while at < len(lines):
-        rest = map(lines.__getitem__, range(at, len(lines)))
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-        where, how = f"{path}, line {at + 1}", 'put the whole cell in quotes and double each " inside it'
-        try:
-            cells, span = next(reader), reader.line_num
-        except csv.Error as error:
-            if separator in ",;":
-                raise UserError(f"{where}: a quotation mark is out of place ({error}); {how}") from error
-            cells, span = lines[at].rstrip("\r\n").split(separator), 1
-        if span > 1 and _swallows(lines[at : at + span], separator, len(header), image):
-            raise UserError(f"{where}: a quotation mark takes in the rows down to line {at + span}; {how}")
-        yield at + 1, cells
-        at += span
-
-
-def _swallows(lines: Sequence[str], separator: str, width: int, image: int) -> bool:
-    """Whether the lines of one quoted record are rather rows of their own: two have all cells, and a like image."""
-    rows = [cells for line in lines if len(cells := line.split(separator)) >= width]
-    kinds = [os.path.splitext(cells[image].strip(' \r\n"'))[1].lower() for cells in rows]
-    return len(rows) > 1 and (all(kinds[:2]) or not any(kinds) and len(rows) == len(lines))
-
-
-def _table(path: Path, encoding: str = "") -> tuple[list[str], dict[str, list[str]]]:
-    """The header, and each row's cells by its place in the file."""
-    content = decode(path.read_bytes(), path, encoding, ", or name its encoding, as in --encoding cp1252 or utf-16")
-    lines = io.StringIO(content, newline="").readlines()
-    start, separator, header = _header(path, lines)
-    used = max(place for place, name in enumerate(header) if name) + 1
-    rows, widths = {}, dict[int, int]()
-    for line, cells in _records(path, lines, start, separator, header):
-        if not any(map(str.strip, cells)) or [clean(cell).casefold() for cell in cells] == header:
-            continue
-        where, how = f"{path}, line {line}", f"quote a cell that holds {separator!r}"
-        if any(map(str.strip, cells[used:])):
-            raise UserError(f"{where}: more cells than columns; {how}")
-        widths.setdefault(min(len(cells), used), line)
-        if len(widths) > 1:
-            counts = " and ".join(f"{width} in line {line}" for width, line in widths.items())
-            raise UserError(
-                f"{where}: rows differ in their number of cells ({counts}); add a missing {separator!r}, or {how}"
-            )
-        rows[where] = cells + [""] * len(header)
-    return header, rows
-
-
-def table_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row below the header, with its place."""
-    header, rows = _table(path)
-    return ((where, dict(zip(header, cells, strict=False))) for where, cells in rows.items())
-
-
-def _roles(path: Path, header: list[str], rows: Collection[list[str]], rules: int) -> dict[str, list[int]]:
-    """`_columns`, and a split column of any name. A run under token rules 1 goes on without either addition."""
-    columns = _columns(header)
-    if rules == 1 and "caption" in header:
-        columns["caption"] = [header.index("caption")]
-    others = [place for place in range(len(header)) if not any(place in places for places in columns.values())]
-    splits = [i for i in others if 2 * sum(clean(row[i]).casefold() in PART_NAMES for row in rows) > len(rows)]
-    if splits and rules > 1 and "split" not in columns:
-        columns["split"] = [others.pop(others.index(splits[0]))]
-    if unread := [header[place] for place in others if header[place]]:
-        read = ", ".join(f"{'+'.join(header[i] for i in places)} as the {role}" for role, places in columns.items())
-        say(f"{path.name}: reading {read}; passing over {', '.join(unread)}")
-    return columns
-
-
-def _cell_captions(cell: str, where: str) -> list[str]:
-    """One caption, or a list of them as pandas or numpy prints one."""
-    if not re.match(r"""\s*\[\s*['"].*\]\s*$""", cell, re.DOTALL):
-        return [cell]
-    with suppress(SyntaxError, ValueError):
-        if re.fullmatch(r"\s*\[[\s,]*\]\s*", _QUOTED.sub("", cell)):
-            return [ast.literal_eval(one.replace("\\/", "/")) for one in _QUOTED.findall(cell)]
-    raise UserError(f"{where}: the caption looks like a list, but is not a whole one; give each caption its own row")
-
-
-def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
-    """Path -> part, for the photos of the run that --from names, and for their copies among `images`.
-
-    A copy has the same content or, where one of the two files is not there, the same place below its folder.
-    """
-    drawn: dict[str, str] = RunFolder(config.from_).read("data.json")["drawn"] if config.from_ else {}
-    by_content = {_checksum(path): part for path, part in drawn.items() if os.path.isfile(path)}
-    by_name = defaultdict(list)
-    for path in drawn:
-        by_name[os.path.basename(path)].append(path)
-    copies = {}
-    for image in (image for image in images if drawn and image.path not in drawn):
-        here = os.path.isfile(image.path)
-        twins = [
-            old
-            for old in by_name[os.path.basename(image.path)]
-            if old.endswith(os.sep + os.path.normpath(str(image.id)))
-        ]
-        parts = [by_content.get(here and _checksum(image.path) or "")]
-        parts += [drawn[old] for old in twins if not (here and os.path.isfile(old))]
-        if part := next(filter(None, parts), None):
-            copies[image.path] = part
-    return drawn | copies
-
-
-def _draw_parts(name: str, images: Sequence[Image], drawn: dict[str, str], given: Mapping[str, str]) -> Parts:
-    """Split a task's images, adding to `drawn`: a photo that an earlier task has keeps its part."""
-    new = [image.path for image in images if image.path not in drawn]
-    drawn |= {image.path: given.get(image.path) or drawn.get(image.path, "train") for image in images}
-    lacking = [part for part in ("test", "val") if not given or all(drawn[i.path] != part for i in images)]
-    pool = [path for path in new if drawn[path] == "train"]
-    random.Random(seed_for("split", name)).shuffle(pool)
-    tenth = max(1, round(len(pool) / 10)) if len(pool) > len(lacking) else 0
-    for place, part in enumerate(lacking):
-        drawn |= dict.fromkeys(pool[place * tenth : (place + 1) * tenth], part)
-        if given and tenth:
-            say(f"task {name!r} has no {part} images in the table, so {tenth} of its training images become those")
-    return {part: [image for image in images if drawn[image.path] == part] for part in PARTS}
-
-
-def _read_rows(path: Path, config: Config) -> tuple[Parts, dict[str, str], dict[str, str]]:
-    """Each task's images, each task's first row, and the part that the table gives each photo."""
-    header, rows = _table(path, config.encoding)
-    columns, folder = _roles(path, header, rows.values(), config.tokens), Path(config.photos or path.parent)
-    captions: dict[str, dict[str, list[str]]] = {}  # task -> image -> captions
-    first_row, given = dict[str, str](), dict[str, str]()
-    for where, cells in rows.items():
-        row = {"task": "all"} | {role: cells[places[0]] for role, places in columns.items()}
-        for name in ("image", "task"):
-            if not row[name].strip():
-                raise UserError(f"{where}: the {name} is empty; every row needs one")
-        image, task = posixpath.normpath(row["image"].strip().replace("\\", "/")), clean(row["task"])
-        if first_row.setdefault(task, where) == where:
-            check_task_name(task, captions, where)
-        for cell in [cells[place] for place in columns["caption"] if cells[place].strip()] or [""]:
-            for caption in _cell_captions(cell, where) if config.tokens > 1 else [cell]:
-                check_length(caption, where)
-                captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
-        if "split" in row:
-            part, photo = PART_NAMES.get(clean(row["split"]).casefold()), os.path.normpath(folder / image)
-            if not part:
-                raise UserError(f"{where}: the split {row['split']!r} is not train, val or test")
-            if given.setdefault(photo, part) != part:
-                raise UserError(f"{where}: {image} is in {part} here and in {given[photo]} above")
-    tasks = {
-        task: [Image(image, os.path.normpath(folder / image), own[image]) for image in sorted(own)]
-        for task, own in captions.items()
-    }
-    return tasks, first_row, given
-
-
-def read_table(path: Path, config: Config) -> Dataset:
-    if path.is_dir() or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
-        raise UserError(f"{path} is not a CSV file; --dataset table reads one, saved as UTF-8")
-    tasks, first_row, given = _read_rows(path, config)
-    if not tasks:
-        raise UserError(f"{path} has no rows below its header")
-    tasks = _cleaned(tasks, config, f"{path.name}, task '{{}}'")
-    for name, images in tasks.items():
-        if len(images) < len(PARTS):
-            how = "needs at least 3; is its name misspelt?"
-            raise UserError(f"{first_row[name]}: task {name!r} has {len(images)} image(s) with a caption, and {how}")
-    drawn = _earlier_parts(config, [image for images in tasks.values() for image in images])
-    if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
-        first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
-        count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
-        say(f"warning: {count}, which inflates scores (the first: {first})")
-    return Dataset([Task(name, _draw_parts(name, images, drawn, given)) for name, images in tasks.items()], drawn=drawn)
+    return Dataset([Task("all", cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
 
 
 READERS: dict[str, Callable[[Path, Config], Dataset]] = {
@@ -657,3 +319,9 @@ READERS: dict[str, Callable[[Path, Config], Dataset]] = {
     "msvd": read_msvd,
     "table": read_table,
 }
+
+
+# For scripts written against earlier releases.
+
+from table import COLUMNS, PART_NAMES, table_rows  # noqa: E402, F401
+from tasks import MAX_NAME, with_captions  # noqa: E402, F401

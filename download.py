@@ -21,7 +21,8 @@ from files import UserError, say
 
 COCO = "https://s3.amazonaws.com/images.cocodataset.org/"
 ENTITIES = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master/"
-FRUITLESS_TRIES, TIMEOUT = 4, 60
+FRUITLESS_TRIES = 4
+TIMEOUT = 60  # seconds
 
 
 class Remote(NamedTuple):
@@ -103,7 +104,8 @@ def fetch(remote: Remote, size: int, path: Path) -> None:
         path.open("ab") as file,
         tqdm(total=size, initial=file.tell(), desc=remote.name, unit="B", unit_scale=True) as bar,
     ):
-        fruitless, furthest = 0, file.tell()
+        fruitless = 0
+        furthest = file.tell()
         while file.tell() < size:
             cause: object = "the connection closed early"
             try:
@@ -117,7 +119,8 @@ def fetch(remote: Remote, size: int, path: Path) -> None:
                 if isinstance(error, HTTPError):
                     raise unreachable(remote, error) from error
                 cause = error
-            fruitless, furthest = (0, file.tell()) if file.tell() > furthest else (fruitless + 1, furthest)
+            fruitless = 0 if file.tell() > furthest else fruitless + 1
+            furthest = max(furthest, file.tell())
             if fruitless == FRUITLESS_TRIES:
                 raise unreachable(remote, cause)
             time.sleep(fruitless)
@@ -165,7 +168,8 @@ def download(remotes: Sequence[Remote], root: Path) -> None:
         have = sum(path.stat().st_size for path in partial.values() if path.exists())
         # Photos unpack to their zip's size and JSON to a few times it; one zip lies beside them at a time.
         unpacked = sum(size * (4 if "".join(r.unpacks).endswith(".json") else 1) for r, size in sizes.items())
-        needed, free = unpacked + max(sizes.values()) - have, shutil.disk_usage(root).free
+        needed = unpacked + max(sizes.values()) - have
+        free = shutil.disk_usage(root).free
         say(
             f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; "
             f"that needs {needed / 1e9:.2f} GB of disk"
@@ -183,8 +187,16 @@ def ensure(config: Config) -> None:
     if config.data != str(root):
         return
     if config.dataset == "coco":
-        whole, photos = config.split == "karpathy", not config.features and config.encoder != "boxes"
-        download(COCO_ANNOTATIONS + KARPATHY * whole + COCO_PHOTOS * photos + TEST_SERVER * (whole and photos), root)
+        whole = config.split == "karpathy"
+        photos = not config.features and config.encoder != "boxes"
+        wanted = list(COCO_ANNOTATIONS)
+        if whole:
+            wanted += KARPATHY
+        if photos:
+            wanted += COCO_PHOTOS
+        if whole and photos:
+            wanted += TEST_SERVER
+        download(wanted, root)
     if config.dataset == "flickr30k":
         download(FLICKR30K, root)
         if not config.features and not (root / "flickr30k-images").is_dir():

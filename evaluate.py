@@ -15,6 +15,7 @@ import sys
 import threading
 import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from itertools import chain
@@ -28,8 +29,12 @@ from text import SPECIALS, SPLIT_BY_NLTK, TYPESET, UNKNOWN, check_length, tokeni
 
 Sentence = Sequence[str]
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+SCORER = 2  # the rules of `words`. Raise it when they change: stored captions are then scored again
+VISIBLE = 0.0005  # the least score, or change in one, that three decimals show
 AUTHORS_REFERENCES = 5  # --recipe authors scores against an image's first five
 PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"])
+_CIDER_SIGMA = 6  # words: the width of the penalty on a difference in length
+_CIDER_SCALE = 10
 # Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
 NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
 
@@ -184,7 +189,9 @@ class References:
         # The peer measures a sentence in bigrams, which matters only when it is empty.
         length = np.array([max(len(sentence), 1) for sentence in results])
         gap = length[self.image] - np.maximum(self.lengths, 1)
-        return 10 / 4 * np.bincount(self.image, similarity * np.exp(-(gap**2) / (2 * 6**2))) / self.counts
+        length_penalty = np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
+        mean_over_n = similarity / len(self.grams)
+        return _CIDER_SCALE * np.bincount(self.image, mean_over_n * length_penalty) / self.counts
 
     def scores(self, results: Sequence[Sentence]) -> dict[str, float]:
         rouge = [rouge_l(*pair) for pair in zip(results, self.references, strict=True)]
@@ -194,10 +201,10 @@ class References:
 
 def bleu(counts: np.ndarray) -> np.ndarray:
     """Corpus BLEU-1 to 4 from `bleu_counts`."""
-    return _bleu(counts.sum(0))
+    return bleu_of_totals(counts.sum(0))
 
 
-def _bleu(totals: np.ndarray) -> np.ndarray:
+def bleu_of_totals(totals: np.ndarray) -> np.ndarray:
     """(..., 10) to (..., 4). The two small terms are the peer's guards against 0."""
     precision = (totals[..., :4] + 1e-15) / (totals[..., 4:8] + 1e-9)
     brevity = np.exp(np.minimum(0, 1 - (totals[..., 9:] + 1e-9) / (totals[..., 8:9] + 1e-15)))
@@ -238,6 +245,8 @@ def meteor(references: Sequence[Sequence[Sentence]], results: Sequence[Sentence]
         return scorer.compute_score(theirs, {i: [" ".join(s)] for i, s in enumerate(results)})[0]
     except (OSError, ValueError) as error:
         scorer.lock.release()  # left held, it would hang the scorer's destructor
+        with suppress(OSError):
+            scorer.meteor_p.stdin.close()  # and left open, this would make it print a traceback
         raise UserError("METEOR's Java process stopped; check that `java -version` works") from error
 
 
@@ -251,7 +260,8 @@ def meteor_process() -> Any:
     command = ["java", *plain, "-Dfile.encoding=UTF-8", "-Xmx2G", "-jar", peer.METEOR_JAR, "-", "-", "-stdio"]
     command += ["-l", "en", "-norm", "-a", "data/paraphrase-en.gz"]
     scorer = peer.Meteor.__new__(peer.Meteor)
-    scorer.lock, pipe = threading.Lock(), subprocess.PIPE
+    scorer.lock = threading.Lock()
+    pipe = subprocess.PIPE
     scorer.meteor_p = subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
     return scorer
 
@@ -277,7 +287,8 @@ def read_captions(path: Path) -> dict[str, list[str]]:
 def score_files(references_path: Path, results_path: Path, with_meteor: bool = False) -> dict[str, float]:
     if with_meteor and (obstacle := meteor_obstacle()):
         raise UserError(obstacle)
-    truth, found = read_captions(references_path), read_captions(results_path)
+    truth = read_captions(references_path)
+    found = read_captions(results_path)
     if blank := sum(not caption.strip() for group in truth.values() for caption in group):
         say(f"{references_path}: left out {blank} blank reference(s)")
         truth = {image: kept for image, group in truth.items() if (kept := list(filter(str.strip, group)))}

@@ -1,8 +1,7 @@
-"""Photos and clips to feature vectors, and the cache and files that hold them."""
+"""The features of a dataset's images: from the cache, from an encoder, from a file, or from COCO's boxes."""
 
 import hashlib
 import io
-import logging
 import math
 import os
 import zipfile
@@ -10,10 +9,8 @@ import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,28 +18,22 @@ import numpy as np
 import torch
 from filelock import FileLock
 from PIL import Image as PIL
-from PIL import ImageCms, ImageOps
-from torch import Tensor
 from tqdm import tqdm
 
 from config import Config
-from data import Image, expecting
-from files import UserError, _checksum, _cores, cache_folder, check_format, digest, read_json, say, stamp, write_whole
+from encoders import Encoder, Video, make_encoder
+from files import UserError, cache_folder, check_format, digest, read_json, say, stamp, usable_cores, write_whole
+from photos import UNREADABLE
+from tasks import Image, expecting
 
 FORMAT = 1
 RECIPE = 2  # raise it whenever a photo would get another feature, so that the cache starts anew
-MAX_PIXELS = 300_000_000  # a 200-megapixel phone photo passes
-PIL.MAX_IMAGE_PIXELS = None  # `open_photo` checks ours instead
 SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
-IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-KINETICS = (0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989)
-CLIP_FRAMES, CLIP_STRIDE, FRAMES_PER_SECOND = 16, 8, 2
-RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
-VIDEO_NETWORKS = ("r3d_18", "mc3_18", "r2plus1d_18")
-UNREADABLE = (Exception,)  # on a damaged file, Pillow's and PyAV's decoders raise errors of every kind
-_MAX_WIDTH, _MAX_VALUE = 32_768, 1e9  # the task guesser keeps sums of width² products of two values
+# The task guesser keeps sums of width² products of two values.
+_MAX_WIDTH = 32_768
+_MAX_VALUE = 1e9
 _NOT_NPZ = (KeyError, ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
-_KNOWN_CORRUPT = "COCO_train2014_000000167126.jpg"  # in the official zip
+KNOWN_CORRUPT = "COCO_train2014_000000167126.jpg"  # in the official zip
 
 
 @dataclass
@@ -60,281 +51,13 @@ class Features:
 
 
 def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
-    if known := [problem for problem in problems if _KNOWN_CORRUPT in problem]:
-        say(f"note: COCO's own copy of {_KNOWN_CORRUPT} is known to be corrupt; going on without it")
+    if known := [problem for problem in problems if KNOWN_CORRUPT in problem]:
+        say(f"note: COCO's own copy of {KNOWN_CORRUPT} is known to be corrupt; going on without it")
     if problems := [problem for problem in problems if problem not in known]:
         summary = f"{len(problems)} of {total} images are missing or unreadable (the first: {problems[0]})"
         if not skip:
             raise UserError(f"{summary}; mend that, or leave them out with --skip-missing")
         say(f"{summary}; going on without them")
-
-
-def open_photo(path: str) -> PIL.Image:
-    """Reads the header only."""
-    photo = PIL.open(path)
-    if photo.width * photo.height > MAX_PIXELS:
-        photo.close()
-        raise ValueError(f"{photo.width}×{photo.height} pixels are over the limit of {MAX_PIXELS:,}")
-    return photo
-
-
-def read_photo(path: str | PIL.Image) -> PIL.Image:
-    """As a picture viewer shows it: upright, in sRGB, and on white where it is transparent."""
-    with nullcontext(path) if isinstance(path, PIL.Image) else open_photo(path) as stored:
-        if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):  # a 16-bit PGM opens as I
-            raise ValueError("32-bit pixels have no fixed black and white; save the photo with 8 or 16 bits")
-        photo = ImageOps.exif_transpose(stored)
-    profile = photo.info.get("icc_profile")
-    if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        photo = PIL.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
-    if photo.has_transparency_data:
-        photo = PIL.alpha_composite(PIL.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
-    if photo.mode not in ("L", "CMYK", "RGB"):
-        photo = photo.convert("RGB")
-    if profile:
-        with suppress(ImageCms.PyCMSError):  # viewers, too, pass over a profile that does not fit the pixels
-            srgb = ImageCms.createProfile("sRGB")
-            photo = ImageCms.profileToProfile(photo, io.BytesIO(profile), srgb, outputMode="RGB") or photo
-    return photo if photo.mode == "RGB" else photo.convert("RGB")
-
-
-def centre(photo: PIL.Image, short: int, crop: int) -> np.ndarray:
-    """Scale the short side and crop the centre, as torchvision does: (crop, crop, 3) bytes."""
-    width, height = (int(short * side / min(photo.size)) for side in photo.size)
-    left, top = round((width - crop) / 2), round((height - crop) / 2)
-    x, y = photo.width / width, photo.height / height
-    box = (left * x, top * y, (left + crop) * x, (top + crop) * y)
-    return np.asarray(photo.resize((crop, crop), PIL.Resampling.BILINEAR, box))
-
-
-def normalised(pixels: np.ndarray, statistics: tuple[Sequence[float], ...], device: torch.device) -> Tensor:
-    """(n, ..., 3) bytes to (n, 3, ...) numbers, still stored channels last."""
-    mean, deviation = (torch.tensor(values, device=device) for values in statistics)
-    return ((torch.from_numpy(pixels).to(device) / 255 - mean) / deviation).movedim(-1, 1)
-
-
-class Encoder:
-    """`pixels`: the photo shrunk to 12×12, less its background. It needs no download, and suits the toy data."""
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return "pixels"
-
-    def _load(self) -> object:
-        """Fetch and load the weights now, so that a fault in them is not taken for a photo's."""
-        return None
-
-    def check(self, path: str) -> None:
-        open_photo(path).close()
-
-    def read(self, path: Any) -> np.ndarray:
-        """From a path or a PIL image. The part of the work that runs in other threads, ahead of `encode`."""
-        return centre(read_photo(path), 12, 12)
-
-    def encode(self, inputs: list[np.ndarray]) -> Tensor:
-        pixels = torch.from_numpy(np.stack(inputs)).flatten(1, 2) / 255  # (photos, pixels, 3)
-        background = pixels.median(1, keepdim=True).values
-        contrast = pixels - background
-        return torch.cat([contrast.flatten(1), contrast.norm(dim=2), 8 * background.flatten(1) - 4], 1)
-
-
-def _model_file(model: str, name: str) -> Path:
-    """From a model's folder, the hub's cache or the hub, in that order: what is cached needs no network."""
-    if Path(model).is_dir():
-        return Path(model, name)
-    from huggingface_hub import hf_hub_download
-
-    with suppress(Exception):
-        return Path(hf_hub_download(model, name, local_files_only=True))
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
-    try:
-        return Path(hf_hub_download(model, name))
-    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        raise UserError(
-            f"cannot fetch {name} of the encoder {model} from huggingface.co ({type(error).__name__}); check "
-            "the name and the network, or give --encoder a model's folder or a ResNet's .safetensors file"
-        ) from error
-
-
-class ResNet(Encoder):
-    """The pooled outputs of a frozen torchvision ResNet."""
-
-    @cached_property
-    def weights_file(self) -> Path:
-        return Path(self.name) if self.name.endswith(".safetensors") else _model_file(self.name, "model.safetensors")
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return _checksum(self.weights_file)
-
-    @cached_property
-    def network(self) -> torch.nn.Module:
-        from torchvision import models
-
-        network = fitting_network(self.weights_file, {name: getattr(models, name) for name in RESNETS})
-        return network.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-    def _load(self) -> object:
-        return self.network
-
-    def read(self, path: Any) -> np.ndarray:
-        return centre(read_photo(path), 256, 224)
-
-    def encode(self, inputs: list[np.ndarray]) -> Tensor:
-        return self.network(normalised(np.stack(inputs), IMAGENET, self.device))
-
-
-def fitting_network(path: Path, makers: dict[str, Callable[[], torch.nn.Module]]) -> torch.nn.Module:
-    """The network that the file's weights fit, in eval mode and without its classifier."""
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        weights = {name: w for name, w in load_file(path).items() if not name.startswith("fc.")}
-    except SafetensorError as error:
-        raise UserError(f"{path} is not a readable .safetensors file ({error})") from error
-    for make in makers.values():
-        with torch.device("meta"):
-            network = make()
-        network.fc = torch.nn.Identity()
-        if {k: w.shape for k, w in network.state_dict().items()} == {k: w.shape for k, w in weights.items()}:
-            network.load_state_dict(weights, assign=True)
-            return network.float().eval()
-    raise UserError(f"the weights in {path} fit none of torchvision's {', '.join(makers)}")
-
-
-class _Transformers(ResNet):
-    """A vision model of `transformers`, with its own preprocessing."""
-
-    @cached_property
-    def files(self) -> list[Path]:
-        return [
-            self.weights_file,
-            *(_model_file(self.name, f"{name}.json") for name in ("config", "preprocessor_config")),
-        ]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest(*map(_checksum, self.files))
-
-    @cached_property
-    def loaded(self) -> tuple[Any, Any, bool]:
-        """The preprocessing, the network, and whether the checkpoint has its pooling layer."""
-        try:
-            import transformers
-        except ImportError as error:
-            raise UserError(f"the encoder {self.name} needs transformers: pip install transformers") from error
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        folder, safely = self.files[0].parent, dict[str, Any](trust_remote_code=False, local_files_only=True)
-        try:
-            processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
-            model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **safely)
-        except Exception as error:
-            raise UserError(f"transformers cannot load {self.name} as a vision model ({error})") from error
-        if lacking := [key for key in loading["missing_keys"] if "pooler" not in key]:
-            raise UserError(f"{self.weights_file} lacks the weight {min(lacking)}; fetch it again")
-        network = getattr(model, "vision_model", model)  # CLIP and its kin have a text model too
-        return processor, network.float().eval().to(self.device), not loading["missing_keys"]
-
-    def read(self, path: Any) -> np.ndarray:
-        return self.loaded[0](read_photo(path), return_tensors="pt")["pixel_values"][0].numpy()
-
-    def encode(self, inputs: list[np.ndarray]) -> Tensor:
-        _, network, pools = self.loaded
-        if len({pixels.shape for pixels in inputs}) > 1:
-            return torch.cat([self.encode([pixels]) for pixels in inputs])
-        output = network(pixel_values=torch.from_numpy(np.stack(inputs)).to(self.device))
-        pooled = output.get("pooler_output") if pools else None  # a layer that the checkpoint lacks is random
-        return output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
-
-    def _load(self) -> object:
-        return self.loaded
-
-
-class Video(ResNet):
-    """A clip's feature from a torchvision video network (standing in for C3D), joined to its frames'."""
-
-    def __init__(self, name: str, video_name: str, device: torch.device) -> None:
-        super().__init__(name, device)
-        self.video_name = video_name
-
-    @cached_property
-    def fingerprint(self) -> str:
-        own_file = self.video_name.endswith(".safetensors")
-        video = ResNet(self.video_name, self.device).fingerprint if own_file else self.video_name
-        return digest(ResNet(self.name, self.device).fingerprint, video)
-
-    @cached_property
-    def video_network(self) -> torch.nn.Module:
-        from torchvision.models import video
-
-        makers = {name: getattr(video, name) for name in VIDEO_NETWORKS}
-        if self.video_name.endswith(".safetensors"):
-            return fitting_network(Path(self.video_name), makers).to(self.device)
-        if self.video_name not in makers:
-            raise UserError(f"--video-encoder is one of {', '.join(makers)}, or a .safetensors file")
-        try:
-            network = makers[self.video_name](weights="KINETICS400_V1")
-        except OSError as error:
-            raise UserError(
-                f"cannot fetch the weights of {self.video_name} ({error}); check the network, or give "
-                "--video-encoder a .safetensors file"
-            ) from error
-        network.fc = torch.nn.Identity()
-        return network.eval().to(self.device)
-
-    def _load(self) -> object:
-        if not find_spec("av"):
-            raise UserError("reading video needs PyAV: pip install av")
-        return self.network, self.video_network
-
-    def check(self, path: str) -> None:
-        import av
-
-        with av.open(path, metadata_errors="ignore") as container:
-            if not container.streams.video:
-                raise ValueError("no video stream")
-
-    def read(self, path: str) -> np.ndarray:
-        """Decodes, and runs both networks: a clip is a batch in itself."""
-        import av
-
-        small, large = [], []
-        with av.open(path, metadata_errors="ignore") as container:
-            stream = container.streams.video[0]
-            every = max(1, round((stream.average_rate or 25) / FRAMES_PER_SECOND))
-            for number, frame in enumerate(container.decode(stream)):
-                picture = frame.to_image().rotate(frame.rotation, expand=True)
-                small.append(centre(picture, 128, 112))
-                if number % every == 0:
-                    large.append(centre(picture, 256, 224))
-        if not small:
-            raise ValueError("no frames")
-        small += small[-1:] * (CLIP_FRAMES - len(small))
-        windows = [np.stack(small[i : i + CLIP_FRAMES]) for i in range(0, len(small) - CLIP_FRAMES + 1, CLIP_STRIDE)]
-        with torch.no_grad():
-            moving = [self.video_network(normalised(w[None], KINETICS, self.device)) for w in windows]
-            still = [ResNet.encode(self, large[i : i + 16]) for i in range(0, len(large), 16)]
-        return torch.cat([torch.cat(moving).mean(0), torch.cat(still).mean(0)]).cpu().numpy()
-
-    def encode(self, inputs: list[np.ndarray]) -> Tensor:
-        return torch.from_numpy(np.stack(inputs))
-
-
-def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
-    if config.dataset == "msvd":
-        return Video(name, config.video_encoder, device)
-    if name == "boxes":
-        raise UserError("box features come from COCO's annotations, so a run on them cannot read photos")
-    if name == "pixels" or name.startswith("timm/") or name.endswith(".safetensors"):
-        return (Encoder if name == "pixels" else ResNet)(name, device)
-    with _model_file(name, "model.safetensors").open("rb") as file:  # its header names the weights
-        return (ResNet if b'"layer1.0.conv1.weight"' in file.read(1 << 20) else _Transformers)(name, device)
 
 
 def reason(path: str, error: Exception) -> str:
@@ -347,7 +70,7 @@ def reason(path: str, error: Exception) -> str:
 
 def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.ndarray]]:
     """Decode in threads, up to a shard ahead of the network."""
-    pool = ThreadPoolExecutor(1 if isinstance(encoder, Video) else _cores())
+    pool = ThreadPoolExecutor(1 if isinstance(encoder, Video) else usable_cores())
     try:
         waiting: deque[Future[np.ndarray]] = deque()
         for path in paths:
@@ -362,9 +85,14 @@ def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.nda
 @torch.no_grad()
 def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str]) -> Iterator[dict[str, np.ndarray]]:
     """Path -> feature, a shard at a time. Files that cannot be read go into `problems`."""
-    shard, batch = (8, 8) if isinstance(encoder, Video) else (SHARD, 64 if encoder.device.type == "cuda" else 8)
+    batch = 64 if encoder.device.type == "cuda" else 8
+    shard = SHARD
+    if isinstance(encoder, Video):  # a clip is slow, so its cache is written more often
+        shard = batch = 8
     futures = read_ahead(encoder, paths)
-    with tqdm(total=len(paths), desc="features", unit=" files", disable=len(paths) < 50) as bar:
+    with tqdm(
+        total=len(paths), desc="features", unit=" files", disable=len(paths) < 50 or not encoder.shows_progress
+    ) as bar:
         for first in range(0, len(paths), shard):
             some = paths[first : first + shard]
             done: dict[str, np.ndarray] = {}
@@ -415,7 +143,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
             how = "put them in place, or give ready features with --features"
             raise UserError(f"none of the {len(paths)} images can be read (the first: {problems[paths[0]]}); {how}")
         if not skip_missing:
-            report_problems([p for p in problems.values() if _KNOWN_CORRUPT not in p], len(paths), skip=False)
+            report_problems([p for p in problems.values() if KNOWN_CORRUPT not in p], len(paths), skip=False)
         return results
 
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
@@ -424,7 +152,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
     with FileLock(folder / "lock"):  # of many workers, one extracts and the rest find it done
         vectors = _cached(folder, {key: path for path, key in keys.items()})
         if todo := [path for path in keys if path not in vectors]:
-            encoder._load()
+            encoder.load()
         for done in encode_all(encoder, list(passing(encoder.check, todo)), problems):
             ids = [keys[path] for path in done]
             save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
@@ -445,7 +173,8 @@ def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
         )
     matrix = matrix if matrix.dtype == np.float16 else matrix.astype(np.float32, copy=False)
     extremes = torch.stack([torch.from_numpy(matrix).amin(1), torch.from_numpy(matrix).amax(1)]).float()
-    if len(bad := (~(extremes.abs() <= _MAX_VALUE).all(0)).nonzero()):
+    in_range = (extremes.abs() <= _MAX_VALUE).all(0)  # NaN is not
+    if len(bad := (~in_range).nonzero()):
         raise UserError(
             f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity "
             f"(the first: id {ids[int(bad[0])]}); make them again"
@@ -463,7 +192,7 @@ def read_npz(path: Path) -> Features:
         raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
     if twice := [name for name, count in Counter(ids).items() if count > 1]:
         raise UserError(f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one row each")
-    return Features({name: row for row, name in enumerate(ids)}, checked(matrix, ids, path), encoder, "", checksum)
+    return Features({name: row for row, name in enumerate(ids)}, checked(matrix, ids, path), encoder, checksum=checksum)
 
 
 def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
@@ -507,7 +236,8 @@ def _box_rows(path: Path) -> dict[str, np.ndarray]:
         found = defaultdict(list)
         for box in content["annotations"]:
             if not box.get("iscrowd"):
-                (x, y, w, h), (width, height) = box["bbox"], sizes[box["image_id"]]
+                x, y, w, h = box["bbox"]
+                width, height = sizes[box["image_id"]]
                 size = 2 * math.sqrt(w * h / (width * height))
                 found[box["image_id"], place[box["category_id"]]].append(
                     (size, (x + w / 2) / width, (y + h / 2) / height)
@@ -542,3 +272,20 @@ def load(config: Config, images: Sequence[Image], device: torch.device) -> Featu
     lacking = [f"id {name}: no feature in {path} for {file}" for name, file in ids.items() if name not in found.rows]
     report_problems(lacking, len(ids), config.skip_missing)
     return found
+
+
+# For scripts written against earlier releases.
+
+from encoders import (  # noqa: E402, F401
+    CLIP_FRAMES,
+    CLIP_STRIDE,
+    FRAMES_PER_SECOND,
+    IMAGENET,
+    KINETICS,
+    RESNETS,
+    VIDEO_NETWORKS,
+    ResNet,
+    fitting_network,
+    normalised,
+)
+from photos import MAX_PIXELS, centre, open_photo, read_photo  # noqa: E402, F401

@@ -15,7 +15,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 
-from features import UNREADABLE, read_photo
+from photos import UNREADABLE, read_photo
 
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a $ in a caption or a task's name is a dollar sign
@@ -49,8 +49,12 @@ def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float)
     figure = Figure(figsize=(side * across + 1.8, (side + 0.45) * down + 0.65), layout="constrained")
     axes = figure.subplots(down, across, squeeze=False)
     for place, (ax, (title, values)) in enumerate(zip(axes.flat, panels.items(), strict=False)):
-        annotated(ax, values, tasks, tasks if place % across == 0 else [""] * len(tasks), top, ".3f")
-        ax.set(title=textwrap.fill(title, 26), xlabel="scored on", ylabel="after training on" * (place % across == 0))
+        is_leftmost = place % across == 0
+        annotated(ax, values, columns=tasks, rows=tasks, top=top, form=".3f")
+        ax.set(
+            title=textwrap.fill(title, width=26), xlabel="scored on", ylabel="after training on" if is_leftmost else ""
+        )
+        ax.tick_params(labelleft=is_leftmost)
     for ax in axes.flat[len(panels) :]:
         ax.set_axis_off()
     figure.colorbar(axes[0, 0].images[0], ax=axes, label="validation BLEU-4", shrink=0.85, pad=0.015)
@@ -119,7 +123,7 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for ax, (title, lines) in zip(axes, panels.items(), strict=True):
         for place, values in enumerate(lines.values()):
-            middle, spread = values.mean(0), values.std(0, ddof=len(values) > 1)
+            middle, spread = values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
             colour = COLOURS[place % len(COLOURS)]
             ax.plot(middle, "o-", color=colour, ms=4, lw=1.3)
             ax.fill_between(range(len(tasks)), middle - spread, middle + spread, color=colour, alpha=0.15, lw=0)
@@ -161,21 +165,25 @@ def wrap(text: str, inches: float) -> list[str]:
 
 def examples(rows: Sequence[Example]) -> Figure:
     """A photo, or its id where the photo is not at hand, with columns of captions beside it."""
-    line, photo_side, width = 0.165, 1.7, 11.0  # inches
+    width = 11.0  # inches, as are all lengths here
+    photo_side = 1.7
+    line = 0.165
+    letter = 0.075  # the width of one in a label
     column_width = (width - photo_side - 0.2) / len(rows[0].columns)
 
     def fitted(label: str, text: str) -> list[tuple[str, str]]:
         """A label that would leave its text too little room gets lines of its own."""
-        if 0.075 * len(label) < 0.4 * column_width:
+        if letter * len(label) < 0.4 * column_width:
             return [(label, text)]
-        return [(piece, "") for piece in textwrap.wrap(label, int(column_width / 0.075))] + [("", text)] * bool(text)
+        heading = [(piece, "") for piece in textwrap.wrap(label, int(column_width / letter))]
+        return [*heading, ("", text)] if text else heading
 
     rows = [row._replace(columns=[[f for pair in c for f in fitted(*pair)] for c in row.columns]) for row in rows]
     label_letters = max(len(label) for row in rows for column in row.columns for label, text in column if text)
-    indent = 0.075 * label_letters + 0.12 * bool(label_letters)
+    indent = letter * label_letters + 0.12 if label_letters else 0
 
     def wrapped(label: str, text: str) -> list[str]:
-        return wrap(text, column_width - 0.15 - indent * bool(label))
+        return wrap(text, column_width - 0.15 - (indent if label else 0))
 
     heights = [
         0.3 + max(photo_side if row.photo else 0, *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns))
@@ -200,7 +208,7 @@ def examples(rows: Sequence[Example]) -> Figure:
                 ink = "#0b3c68" if text else "black"
                 figure.text(x / width, y / sum(heights), label, va="top", size=8, weight="bold", color=ink)
                 for piece in wrapped(label, text):
-                    figure.text((x + indent * bool(label)) / width, y / sum(heights), piece, va="top", size=8)
+                    figure.text((x + (indent if label else 0)) / width, y / sum(heights), piece, va="top", size=8)
                     y -= line
         top -= height
     return figure

@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-_speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
+speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
 
 
 class UserError(Exception):
@@ -24,10 +24,10 @@ class UserError(Exception):
 
 def say(message: str) -> None:
     """Progress and warnings go to standard error, so that standard output holds results only."""
-    print(_speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
+    print(speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
 
 
-def _explained(error: Exception) -> str:
+def explained(error: Exception) -> str:
     """One line on a failure that the user can put right. Any other is a bug, and keeps its traceback."""
     line = " ".join(str(error).splitlines())
     if isinstance(error, UserError | OSError):
@@ -43,7 +43,7 @@ def exit_status(command: Callable[[], None]) -> int:
     try:
         command()
     except Exception as error:
-        say(f"error: {_explained(error)}")
+        say(f"error: {explained(error)}")
         return 1
     except KeyboardInterrupt:
         say("interrupted: the same command goes on from here")
@@ -75,12 +75,12 @@ def stamp(path: str | Path) -> str:
     return f"{os.path.abspath(path)}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}"
 
 
-def _checksum(path: str | Path) -> str:
+def file_checksum(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _check_replaceable(path: Path, members: set[str]) -> None:
+def check_replaceable(path: Path, members: set[str]) -> None:
     """--out may replace only a zip with these very members: what the same command wrote before."""
     if path.exists():
         with suppress(zipfile.BadZipFile, IsADirectoryError), zipfile.ZipFile(path) as archive:
@@ -159,7 +159,7 @@ def check_format(found: object, supported: int, source: Path) -> None:
         )
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     """Those that this process may use: its affinity, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):  # no cgroup v2, or "max"

@@ -18,7 +18,7 @@ from config import DECODERS, configure
 from corpus import Corpus
 from files import UserError, check_format, read_json, write_whole
 from hardware import choose
-from runs import _check_layout
+from runs import check_layout
 
 FORMAT = 1
 TOLERANCE = 1e-3  # relative
@@ -75,7 +75,7 @@ def measure(names: Iterable[str]) -> dict[str, Losses]:
 def read(path: Path) -> dict[str, Losses]:
     content = read_json(path)
     check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, path)
-    _check_layout(content.get("runs"), dict[str, Losses], path)
+    check_layout(content.get("runs"), dict[str, Losses], path)
     return content["runs"]
 
 

@@ -1,4 +1,8 @@
-"""Many runs from one command. Each worker takes the longest run that no other holds; the last writes one report."""
+"""Many runs from one command. plan.py says which.
+
+The parent, `run_all`, checks the machine, starts the workers and writes the report. A worker, `_Grid.train`, takes the
+longest run that no other holds. The parent is a worker too, and with one job it is the only one.
+"""
 
 import logging
 import os
@@ -6,8 +10,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,15 +24,18 @@ import report
 import train
 from captioner import strategy_class
 from compare import method_name
-from config import Config, _method
+from config import SETTINGS, Config, method_of
 from corpus import Corpus
-from files import UserError, _cores, _explained, _speaker, digest, say
+from files import UserError, digest, explained, say, speaker, usable_cores
 from hardware import choose
-from runs import RunFolder, _Held
+from plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
+from runs import Held, RunFolder
 
-ENSEMBLE = 5
 _OURS = "ratt-jobs"  # torchrun's id for the workers of --jobs
 _RUN_MEMORY = 4e9  # bytes, with room to spare at the papers' sizes
+
+
+# A worker.
 
 
 def worker() -> tuple[int, int]:
@@ -38,13 +44,10 @@ def worker() -> tuple[int, int]:
     def number(*names: str, default: int) -> int:
         return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
-    rank, workers = number("RANK", "SLURM_PROCID", default=0), number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", default=1)
+    rank = number("RANK", "SLURM_PROCID", default=0)
+    workers = number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", default=1)
     job = number("SLURM_ARRAY_TASK_ID", default=0) - number("SLURM_ARRAY_TASK_MIN", default=0)
     return job * workers + rank, number("SLURM_ARRAY_TASK_COUNT", default=1) * workers
-
-
-def repeated(config: Config, times: int) -> list[Config]:
-    return [replace(config, seed=config.seed + i) for i in range(times)]
 
 
 class Estimate:
@@ -52,11 +55,12 @@ class Estimate:
 
     def __init__(self, configs: Sequence[Config], corpus: Corpus) -> None:
         sizes = [sum(map(len, task.train.captions)) for task in corpus.tasks]
-        self.work = [
-            _method(c.strategy).cost * sum(n * train.epochs_of(c, place) for place, n in enumerate(sizes))
-            for c in configs
-        ]
-        self.began, self.done = time.monotonic(), 0
+        self.work = []  # each run's, in captions
+        for config in configs:
+            captions = sum(size * train.epochs_of(config, place) for place, size in enumerate(sizes))
+            self.work.append(method_of(config.strategy).cost * captions)
+        self.began = time.monotonic()
+        self.done = 0
 
     def on_epoch(self, captions: int, seconds: float) -> None:
         self.done += captions
@@ -68,16 +72,19 @@ class Estimate:
         self.work.pop(0)
 
     def tell(self) -> None:
-        work = max(sum(self.work) / worker()[1], *self.work)
+        _, workers = worker()
+        work = max(sum(self.work) / workers, *self.work)
         seconds = work * (time.monotonic() - self.began) / self.done
         say(f"estimate: about {timedelta(seconds=round(seconds))} for the {len(self.work)} run(s) left")
 
 
 class _Grid:
-    def __init__(self, configs: Sequence[Config], root: Path) -> None:
-        self.runs = {path: RunFolder(path).settings_for(c) for path, c in {root / c.name(): c for c in configs}.items()}
+    def __init__(self, plan: Plan, root: Path) -> None:
+        self.plan, self.root = plan, root
+        self.folders = folders_of(plan.every_run(), root)
+        self.runs = settled(self.folders)
         for path, config in self.runs.items():
-            strategy_class(config.strategy)
+            strategy_class(config.strategy)  # refuses an unknown one
             RunFolder(path).check(config)
         self.loaded: Corpus | None = None
 
@@ -86,42 +93,106 @@ class _Grid:
 
     def corpus(self, config: Config) -> Corpus:
         if not self.loaded or self.loaded.key != Corpus.key_of(config):
-            self.loaded = None
+            self.loaded = None  # free it first
             download.ensure(config)
             self.loaded = Corpus(config, choose(config.device, config.precision).device)
         return self.loaded
 
     def train(self) -> dict[Path, Exception]:
         """Train all that can be; return what stopped the others."""
-        queue = sorted(self.todo(), key=lambda path: -_method(self.runs[path].strategy).cost)
-        rank, stopped = worker()[0], dict[Path, Exception]()
-        for path in queue[rank : rank + 1] + queue[:rank] + queue[rank + 1 :]:  # so that none begin on the same
-            if path not in (todo := self.todo()):
-                continue
-            config, corpus = todo[path], self.corpus(todo[path])
-            on_epoch = (lambda *_: None) if rank else Estimate(list(todo.values()), corpus).on_epoch
-            token = _speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
-            try:
-                train.run(config, path, corpus, on_epoch)
-            except Exception as error:
-                if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
-                    traceback.print_exc()
-                    error = UserError(repr(error))
-                stopped[path] = error.with_traceback(None)  # which would hold the run's tensors
-                say("another worker has it" if isinstance(error, _Held) else f"failed: {_explained(error)}")
-            finally:
-                _speaker.reset(token)
+        rank, _ = worker()
+        queue = sorted(self.todo(), key=lambda path: -method_of(self.runs[path].strategy).cost)
+        if rank < len(queue):  # so that no two workers begin on the same run
+            queue.insert(0, queue.pop(rank))
+        stopped = {}
+        for path in queue:
+            if not RunFolder(path).finished and (error := self._train_one(path, estimates=rank == 0)):
+                stopped[path] = error
         return stopped
+
+    def _train_one(self, path: Path, estimates: bool) -> Exception | None:
+        config = self.runs[path]
+        token = speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
+        try:
+            corpus = self.corpus(config)
+            if estimates:
+                train.run(config, path, corpus, Estimate(list(self.todo().values()), corpus).on_epoch)
+            else:
+                train.run(config, path, corpus)
+        except Exception as error:
+            if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
+                traceback.print_exc()
+                error = UserError(repr(error))
+            say("another worker has it" if isinstance(error, Held) else f"failed: {explained(error)}")
+            return error.with_traceback(None)  # which would hold the run's tensors
+        finally:
+            speaker.reset(token)
+        return None
+
+
+# The parent.
+
+
+def run_all(
+    configs: Sequence[Config],
+    ensembles: Sequence[Config],
+    kind: str,
+    root: Path,
+    jobs: int = 1,
+    command: Sequence[str] = (),
+    stored: Path | None = None,
+    flags: Collection[str] = tuple(SETTINGS),
+) -> None:
+    """Train the runs and report on them.
+
+    `command` is the script and arguments that make this call, for the workers of `jobs`. `stored` is a file of scores
+    to compare with; a run that has none there is an error, unless one of the settings in `flags` explains it.
+    """
+    grid = _Grid(Plan(list(configs), list(ensembles)), root)
+    if os.environ.get("TORCHELASTIC_RUN_ID") == _OURS:  # started by `_launch`
+        grid.train()
+        return
+    expected = checks.read_stored(stored) if stored else None
+    jobs = _get_ready(grid, jobs)
+    if jobs > 1:
+        _launch(jobs, command)
+    stopped = grid.train()  # after workers, this tries once more what failed among them
+    if not _is_complete(stopped, grid.todo(), must_compare=expected is not None):
+        return
+    _report(grid, kind)
+    if expected is not None:
+        sketches = {path: checks.caption_sketch(grid.corpus(config)) for path, config in grid.runs.items()}
+        checks.compare_with_stored(sketches, expected, flags)
+
+
+def _get_ready(grid: _Grid, jobs: int) -> int:
+    """List the runs, check the machine and the finished runs, and fetch the data. Return the number of workers."""
+    rank, _ = worker()
+    if rank == 0:
+        say("\n".join(listing(list(grid.runs))))
+    todo = grid.todo()
+    if todo:
+        first = next(iter(todo.values()))
+        jobs = jobs or _suited_jobs(first)
+        checks.preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
+        grid.corpus(first)  # downloads and features come first, with all cores
+    for path, config in grid.runs.items():
+        if path not in todo:
+            train.run(config, path, grid.corpus(config))  # only checks that the data is still the same
+    return min(jobs, len(todo))
 
 
 def _suited_jobs(config: Config) -> int:
     """A run per core, as far as memory goes: runs on one thread each beat one run on all."""
-    if "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 or not hasattr(os, "sysconf"):
+    is_one_of_many = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
+    if is_one_of_many or not hasattr(os, "sysconf"):
         return 1
-    memory = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if choose(config.device).device.type == "cuda":
-        memory.append(sum(torch.cuda.get_device_properties(i).total_memory for i in range(torch.cuda.device_count())))
-    return max(1, min(_cores() // int(os.environ.get("OMP_NUM_THREADS") or 1), int(min(memory) / _RUN_MEMORY)))
+        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        memory = min(memory, sum(card.total_memory for card in cards))
+    by_cores = usable_cores() // int(os.environ.get("OMP_NUM_THREADS") or 1)
+    return max(1, min(by_cores, int(memory / _RUN_MEMORY)))
 
 
 def _launch(jobs: int, command: Sequence[str]) -> None:
@@ -130,11 +201,12 @@ def _launch(jobs: int, command: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import main as torchrun
 
-    environment, threads = dict(os.environ), os.environ.get("OMP_NUM_THREADS")
-    os.environ["OMP_NUM_THREADS"] = threads or str(max(1, _cores() // jobs))
+    environment = dict(os.environ)
+    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // jobs))
+    os.environ["OMP_NUM_THREADS"] = threads
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--rdzv-id={_OURS}"]
-    say(f"{jobs} workers, each with {os.environ['OMP_NUM_THREADS']} thread(s)")
+    say(f"{jobs} workers, each with {threads} thread(s)")
     logging.disable(logging.ERROR)
     try:
         torchrun([*local, f"--nproc-per-node={jobs}", "--no-python", "--", sys.executable, *command])
@@ -150,62 +222,39 @@ def _launch(jobs: int, command: Sequence[str]) -> None:
             signal.signal(number, handler)
 
 
-def run_all(
-    configs: Sequence[Config],
-    ensembles: Sequence[Config],
-    kind: str,
-    root: Path,
-    jobs: int = 1,
-    command: Sequence[str] = (),
-    stored: Path | None = None,
-) -> None:
-    """`command` is the script and arguments that make this call, for the workers of `jobs`."""
-    grid = _Grid([*configs, *(member for config in ensembles for member in repeated(config, ENSEMBLE))], root)
-    if os.environ.get("TORCHELASTIC_RUN_ID") == _OURS:
-        grid.train()
-        return
-    todo, expected = grid.todo(), checks._read_stored(stored) if stored else []
-    if not worker()[0]:
-        for number, path in enumerate(grid.runs, 1):
-            say(f"[{number}] {path}{'' if path in todo else '  (finished)'}")
-    if todo:
-        first = next(iter(todo.values()))
-        jobs = min(jobs or _suited_jobs(first), len(todo))
-        checks._preflight(list(todo.values()), root, jobs)
-        grid.corpus(first)  # downloads and features come first, with all cores
-    for path, config in grid.runs.items():
-        if path not in todo:
-            train.run(config, path, grid.corpus(config))  # only checks that the data is still the same
-    if todo and jobs > 1:
-        _launch(jobs, command)
-    if _complete(grid.train(), grid.todo()):  # after workers, this tries once more what failed among them
-        _report(grid, ensembles, kind, root)
-        if stored:
-            checks._compare_with_stored(list(grid.runs), expected)
-
-
-def _complete(stopped: Mapping[Path, Exception], todo: Mapping[Path, Config]) -> bool:
-    if failed := [f"{path} ({_explained(e)})" for path, e in stopped.items() if not isinstance(e, _Held)]:
+def _is_complete(stopped: Mapping[Path, Exception], todo: Mapping[Path, Config], must_compare: bool) -> bool:
+    if failed := [f"{path} ({explained(error)})" for path, error in stopped.items() if not isinstance(error, Held)]:
         raise UserError(f"{len(failed)} run(s) failed, so there is no report: {'; '.join(failed)}")
-    if todo:
-        held = stopped[next(iter(todo))]
-        say(f"other workers still have {len(todo)} run(s), and the one that ends last writes the report: {held}")
-    return not todo
+    if not todo:
+        return True
+    held = stopped[next(iter(todo))]
+    _, workers = worker()
+    if must_compare and workers == 1:
+        raise UserError(f"nothing was compared with the stored scores, since {len(todo)} run(s) are locked: {held}")
+    say(f"other workers still have {len(todo)} run(s), and the one that ends last writes the report: {held}")
+    return False
 
 
-def _report(grid: _Grid, ensembles: Sequence[Config], kind: str, root: Path) -> None:
-    folders, first = list(grid.runs), next(iter(grid.runs.values()))
-    out = root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{digest([path.name for path in folders])[:6]}"
+def _report(grid: _Grid, kind: str) -> None:
+    folders = list(grid.runs)
+    first = grid.runs[folders[0]]
+    code = digest([path.name for path in folders])[:6]
+    out = grid.root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{code}"
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out.with_name(out.name + ".lock")):
-        for config in ensembles:
-            folders.append(root / f"{config.name()}-ensemble")
-            paths = [root / member.name() for member in repeated(config, ENSEMBLE)]
-            apply.ensemble(paths, folders[-1], grid.runs[paths[0]], grid.corpus(grid.runs[paths[0]]))
-        print(report.write(folders, out, kind), flush=True)
+        ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
+        print(report.write(folders + ensembles, out, kind), flush=True)
         on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")
         if ensembles and on_coco and not (out / "test_server.zip").exists():
             try:
-                apply.submit(folders[-1], out / "test_server.zip", device=first.device)
+                apply.submit(ensembles[-1], out / "test_server.zip", device=first.device)
             except (UserError, FileNotFoundError) as error:
-                say(f"no zip for the test server ({error}); `ratt.py submit {folders[-1]}` makes one later")
+                say(f"no zip for the test server ({error}); `ratt.py submit {ensembles[-1]}` makes one later")
+
+
+def _ensemble(grid: _Grid, first: Config) -> Path:
+    members = [grid.folders[member] for member in repeated(first, ENSEMBLE)]
+    config = grid.runs[members[0]]
+    out = members[0].with_name(f"{members[0].name}-ensemble")
+    apply.ensemble(members, out, config, grid.corpus(config))
+    return out

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from files import UserError, _cores, say
+from files import UserError, say, usable_cores
 
 _OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
     f"install the build for CUDA 12.6 with `{sys.executable} -m pip install --force-reinstall torch torchvision "
@@ -73,14 +73,14 @@ def _unused_gpu() -> str:
 @cache
 def _settle(device: str) -> None:
     """Once in a process."""
-    if not _THREAD_SETTINGS & os.environ.keys() and _cores() < (os.cpu_count() or 1):
-        torch.set_num_threads(min(torch.get_num_threads(), _cores()))  # torch does not see a container's quota
+    if not _THREAD_SETTINGS & os.environ.keys() and usable_cores() < (os.cpu_count() or 1):
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))  # torch does not see a container's quota
     if device == "auto" and (why := _unused_gpu()):
         say(f"warning: {why}")
 
 
 @contextmanager
-def _threads_for(weights: int) -> Iterator[None]:
+def threads_for(weights: int) -> Iterator[None]:
     """A tiny model trains on one thread: more gain nothing, and on a busy machine they wait for one another."""
     threads = torch.get_num_threads()
     if weights >= _TINY or _THREAD_SETTINGS & os.environ.keys():

@@ -1,11 +1,7 @@
-"""The installed `ratt` command. The modules import each other by plain name, so their folder goes first."""
+"""The installed `ratt` command. __init__.py explains how `import ratt` finds its sibling here."""
 
-import sys
-from pathlib import Path
+import ratt
 
 
 def main() -> int:
-    sys.path.insert(0, str(Path(__file__).parent))
-    import ratt
-
     return ratt.main()

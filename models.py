@@ -1,7 +1,7 @@
 """The decoders. Their time loop is in recurrence.py, their input in batches.py, and decoding in search.py.
 
 A decoder holds no weights. It names them, says which units each one joins, and computes with whichever it is handed:
-cut to one task's words and tags, with any masks already folded in. tests/plain.py has them one gate at a time.
+cut to one task's words and tags, with any masks already folded in. `LSTM.plain_outputs` is the place to start.
 
 Every decoder is this loop, with x_t (embedding,) and h_t, c_t (hidden,), and no masks but under RATT:
 
@@ -21,7 +21,7 @@ from torch.nn import functional as F
 
 from batches import Batch, Examples
 from config import Config
-from recurrence import Factored, Plain, Recurrence, _padded, cell, per_gate
+from recurrence import Factored, Plain, Recurrence, cell, padded, per_gate
 
 Weights = dict[str, Tensor]
 State = dict[str, Tensor]  # what decoding carries along, one row per caption
@@ -65,9 +65,11 @@ class Decoder:
 
     def draw(self, words: int, tags: int) -> Weights:
         """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
-        widths, weights = self.widths | {"word": words, "tag": tags}, {}
-        for name, (outputs, inputs, gated) in self.roles.items():
-            weight = torch.empty([self.gates] * gated + [widths[outputs], widths[inputs]])
+        widths = self.widths | {"word": words, "tag": tags}
+        weights = {}
+        for name, role in self.roles.items():
+            matrix = widths[role.outputs], widths[role.inputs]
+            weight = torch.empty((self.gates, *matrix) if role.gated else matrix)
             if self.config.init_range:
                 weight.uniform_(-self.config.init_range, self.config.init_range)
             elif name == "embed":
@@ -113,12 +115,15 @@ class Decoder:
         """
         picks = {}
         for kind, mask in masks.items():
-            if not mask.is_cuda:
-                closed = (mask == 0).view(-1, mask.shape[-1]).all(0)  # a factor's place, in all gates
-                needed = max(1, len(closed) - int(closed.sum()))
-                step = max(16, 2 ** (needed.bit_length() - 3))
-                if (kept := needed + -needed % step) < len(closed):
-                    picks[kind] = closed.argsort(stable=True)[:kept].sort().values
+            if mask.is_cuda:
+                continue
+            closed = (mask == 0).view(-1, mask.shape[-1]).all(0)  # a factor's place, in all gates
+            needed = max(1, len(closed) - int(closed.sum()))
+            step = max(16, 2 ** (needed.bit_length() - 3))  # at most a quarter of what is needed
+            kept = needed + -needed % step
+            if kept < len(closed):
+                open_first = closed.argsort(stable=True)
+                picks[kind] = open_first[:kept].sort().values
         return picks
 
     def fold(self, weights: Weights, masks: Mapping[str, Tensor]) -> Weights:
@@ -152,17 +157,25 @@ class Decoder:
         raise NotImplementedError
 
     def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
-        """Teacher-forced h: (slots, hidden)."""
-        context, dropout = self.context(w, batch.features, batch.tags), self.config.dropout * training
-        lead = batch.sizes[0] if "first_input" in context else 0  # the slots of the image's own time step
-        rows = torch.cat([batch.rows[:lead], batch.rows])  # (lead + slots,) each slot's caption
+        """Teacher-forced h: (slots, hidden). This is the fast form of `LSTM.plain_outputs`, for every decoder.
+
+        The inputs' share of the gates is computed for all slots at once, and only the state's share inside the loop.
+        """
+        context = self.context(w, batch.features, batch.tags)
+        dropout = self.config.dropout if training else 0.0
+        first_rows = batch.rows[: batch.sizes[0]]  # every caption once
+        sizes, rows = batch.sizes, batch.rows
+        if "first_input" in context:  # the image takes a time step of its own, before the words
+            sizes, rows = (len(first_rows), *sizes), torch.cat([first_rows, rows])
+
         per_slot = {name: F.embedding(rows, context[name]) for name in context.keys() & {"every_step", "input_tags"}}
-        from_input = self.drive(w, self._read_all(w, batch, context, dropout), per_slot)  # (lead + slots, gates·hidden)
+        from_input = self.drive(w, self._read_all(w, batch, context, dropout), per_slot)  # (rows, gates·hidden)
         if "first_step" in context:
-            from_input = from_input.index_add_(0, rows[: batch.sizes[0]], context["first_step"])
-        sizes = (lead, *batch.sizes) if lead else batch.sizes
+            from_input = from_input.index_add_(0, first_rows, context["first_step"])
         h = Recurrence.apply(from_input, sizes, self.link, *self.recurrent(w, context))
-        return F.dropout(h if self.scores_image_step else h[lead:], dropout)
+        if not self.scores_image_step:
+            h = h[len(rows) - len(batch.rows) :]
+        return F.dropout(h, dropout)
 
     def _read_all(self, w: Weights, batch: Batch, context: State, dropout: float) -> Tensor:
         """`read` of the image, if it takes a step, and then of each slot's word."""
@@ -170,12 +183,16 @@ class Decoder:
         if not dropout and not words.is_cuda:  # shapes are free to vary
             words, places = words.unique(return_inverse=True)  # three words in four repeat; read each once
         x = F.dropout(F.embedding(words, w["embed"]), dropout).to(batch.features.dtype)
-        x = torch.cat([context["first_input"], x]) if "first_input" in context else x
-        read, lead = self.read(w, _padded(x))[: len(x)], len(x) - len(words)
-        return read if places is None else read.index_select(0, torch.cat([batch.rows[:lead], places + lead]))
+        if "first_input" in context:
+            x = torch.cat([context["first_input"], x])
+        read = self.read(w, padded(x))[: len(x)]
+        if places is None:
+            return read
+        images = len(x) - len(words)
+        return read.index_select(0, torch.cat([batch.rows[:images], places + images]))
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
-        return F.linear(_padded(h), w["classifier"], w["classifier_bias"].flatten())[: len(h)]
+        return F.linear(padded(h), w["classifier"], w["classifier_bias"].flatten())[: len(h)]
 
     def logits(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
         """Teacher-forced: (slots, words). A GPU's fast products need a multiple of 8, so it gets impossible words."""
@@ -228,12 +245,32 @@ class LSTM(Decoder):
         if config.decoder == "lstm-rt2":
             self.roles["step_tags"] = Role("h", "tag", gated=True)
 
+    @staticmethod
+    def plain_outputs(w: Weights, feature: Tensor, words: Tensor) -> Tensor:
+        """RATT's decoder on one caption, as its equations are written: h after each word, (words, hidden).
+
+        Training uses `outputs`, and a test holds the two equal. tests/plain.py has the other decoders in this form.
+        """
+        image = w["image"] @ feature + w["image_bias"][:, 0]
+        bias = (w["input_bias"] + w["recurrent_bias"])[..., 0]  # (gates, hidden)
+        h = c = torch.zeros_like(bias[0])
+        outputs = []
+        for x in [image, *w["embed"][words]]:
+            i, f, g, o = w["input"] @ x + w["recurrent"] @ h + bias
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+            outputs.append(h)
+        return torch.stack(outputs[1:])  # the image's own step predicts nothing
+
     def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
         first = w["image_bias"].flatten()
         for name, seen in (("image", features), ("first_tags", tags)):
             if name in w:
                 first = torch.addmm(first, seen, w[name].T)
-        return {"first_input": first} | ({"every_step": project(tags, w["step_tags"])} if "step_tags" in w else {})
+        context = {"first_input": first}
+        if "step_tags" in w:
+            context["every_step"] = project(tags, w["step_tags"])
+        return context
 
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
         return (w["recurrent"].flatten(0, 1),)
@@ -261,7 +298,8 @@ class SCN(Decoder):
         super().__init__(config, feature_width)
         for name, unit in (("input", "x"), ("recurrent", "h")):  # W, U
             factor = f"{unit}_factor"
-            self.widths[factor], self.units[factor] = config.factors, (self.gates, config.factors)
+            self.widths[factor] = config.factors
+            self.units[factor] = (self.gates, config.factors)
             self.roles[f"{name}_a"] = Role("h", factor, gated=True)
             self.roles[f"{name}_b"] = Role(factor, "tag", gated=True)
             self.roles[f"{name}_c"] = Role(factor, unit, gated=True)
@@ -280,7 +318,9 @@ class SCN(Decoder):
 
     def context(self, w: Weights, features: Tensor, tags: Tensor) -> State:
         context = {f"{name}_tags": project(tags, w[f"{name}_b"]) for name in ("input", "recurrent")}
-        return context | ({"first_step": project(features, w["image"])} if "image" in w else {})
+        if "image" in w:
+            context["first_step"] = project(features, w["image"])
+        return context
 
     def recurrent(self, w: Weights, context: State) -> tuple[Tensor, ...]:
         return w["recurrent_c"].flatten(0, 1), context["recurrent_tags"], w["recurrent_a"]

@@ -37,6 +37,12 @@ tr:nth-child(even) { background: #f5f5f5 } .number { text-align: right; white-sp
 """
 
 
+def as_csv_text(cell: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    is_negative_number = re.fullmatch(r"-[\d.]+( ± [\d.]+)?", cell)
+    return f"'{cell}" if cell.startswith(tuple("=+-@")) and not is_negative_number else cell
+
+
 @dataclass
 class Table:
     name: str  # of its files
@@ -69,13 +75,11 @@ class Table:
         return "\n\n".join(filter(None, [f"**{plain(self.title)}**", grid, plain(self.note), plain(label)])) + "\n"
 
     def csv(self, label: str) -> str:
-        """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
         buffer = io.StringIO()
-        rows = [self.header + ["note"] * bool(label), *(row + [label] * bool(label) for row in self.rows)]
-        csv.writer(buffer).writerows(
-            ["'" + c if c.startswith(tuple("=+-@")) and not re.fullmatch(r"-[\d.]+( ± [\d.]+)?", c) else c for c in row]
-            for row in rows
-        )
+        rows = [self.header, *self.rows]
+        if label:
+            rows = [[*self.header, "note"], *([*row, label] for row in self.rows)]
+        csv.writer(buffer).writerows(map(as_csv_text, row) for row in rows)
         return buffer.getvalue()
 
     def latex(self, label: str) -> str:
@@ -95,7 +99,7 @@ class Table:
         write_whole(out / f"{self.name}.md", self.markdown(label).encode())
         write_whole(out / f"{self.name}.csv", self.csv(label).encode("utf-8-sig"))
         write_whole(out / f"{self.name}.tex", self.latex(label).encode())
-        classes = [' class="number"' * right for right in self.numeric]
+        classes = [' class="number"' if right else "" for right in self.numeric]
         lines = [
             "<tr>"
             + "".join(f"<{tag}{c}>{escape(cell)}</{tag}>" for cell, c in zip(row, classes, strict=True))
@@ -131,7 +135,7 @@ _HEAD = (
 )
 
 
-def _own_files(out: Path) -> set[Path]:
+def own_files(out: Path) -> set[Path]:
     """Those of an earlier report in `out`, which its page lists. Another program's page is refused."""
     page = (out / "index.html").read_text("utf-8", "replace") if (out / "index.html").exists() else None
     if page is not None and not (page.startswith(_HEAD) and "tr:nth-child(even)" in page):
@@ -145,13 +149,14 @@ def _files_of(out: Path, name: str) -> list[Path]:
 
 def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path:
     """`label` says how the runs fall short of a reproduction. It goes on the page and into every table."""
-    earlier = _own_files(out)
+    earlier = own_files(out)
     if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
     for path in earlier:
         path.unlink(missing_ok=True)
     top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"
-    top += f'<p class="warning">{escape(label)}</p>\n' * bool(label)
+    if label:
+        top += f'<p class="warning">{escape(label)}</p>\n'
     for whole in (False, True):  # the headings first, so that an interrupted report's files are listed too
         parts = []
         for item in items:

@@ -3,112 +3,55 @@
 With no command, trains one run. With no --dataset, on the toy data.
 """
 
-# This file is the command line alone. The settings are in config.py, the methods in strategies.py, and the loop that
-# runs them in train.py. Modules that need torch or matplotlib take seconds, so each command imports its own.
+# This file is the commands alone. The settings are in config.py, the methods in strategies.py, and the loop that runs
+# them in train.py. Modules that need torch or matplotlib take seconds, so each command imports its own.
 
 import argparse
 import json
 import os
-import shlex
 import sys
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import Field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING
 
 import compare
-from config import _DEFAULTS, _METHODS, _SETTINGS, DATA_SETTINGS, Config, _defaults, _idle, _tidied, configure, flag
+import plan
+from config import DATA_SETTINGS, INPUTS, Config, configure, flag, idle_settings, settings_of
 from data import PARTS, Image, read_dataset
-from files import UserError, _check_replaceable, exit_status, say
+from files import UserError, check_replaceable, exit_status, say
+from flags import Parser, given, make_config, warn_if_idle
 from page import Table
-from runs import RunFolder
+from runs import RunFolder, default_folder
 
 if TYPE_CHECKING:
-    from apply import _Loaded
+    from apply import LoadedRun
 
 REPORTS = ("paper", "scn", "beyond", "scores")
 
 
-def load(run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> "_Loaded":
+def load(run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> "LoadedRun":
     """A run's model and encoder. Its `caption(photos)` turns paths or PIL images into `caption --json`'s rows."""
-    from apply import _Loaded
+    from apply import LoadedRun
 
-    return _Loaded(run, encoder, device, precision)
-
-
-def _settings() -> dict[str, Field[Any]]:
-    return _SETTINGS | {name: spec for method in _METHODS.values() for name, spec in method.settings.items()}
-
-
-def _help(name: str, spec: Field[Any]) -> str:
-    default = _defaults(dict(preset="paper", dataset="coco", strategy="ratt")).get(name, spec.default)
-    varies = any(name in values for _, where, values in _DEFAULTS if where != "* * *")
-    note = f" [{compare.shown(default)}{'*' * varies}]" if default != "" and default is not False else ""
-    return (spec.metadata["help"] + note).replace("%", "%%")
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None, epilog: str = "") -> None:
-        name = f"{Path(sys.argv[0]).name} {command}".strip()
-        layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(name, description=description, epilog=epilog, formatter_class=layout, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see {self.prog} --help")
-
-    def add_settings(self, only: Collection[str] | None = None) -> "Parser":
-        """A flag per setting. One that is not given stays absent, for the preset to fill."""
-        section: argparse._ActionsContainer = self
-        for name, spec in _settings().items():
-            if only is None and (group := spec.metadata["group"]):
-                section = self.add_argument_group(group)
-            if only is None or name in only:
-                kind, choices = type(spec.default), spec.metadata["choices"]
-                how: dict[str, Any] = {"action": "store_true"}
-                if kind is not bool:
-                    word = None if choices else {int: "N", float: "X", str: "NAME"}[kind]
-                    how = {"type": kind, "choices": choices, "metavar": word}
-                text = _help(name, spec) if only is None else spec.metadata["help"]
-                place = section if name in _SETTINGS else self
-                place.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **how)
-        return self
-
-
-def given(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _settings() if hasattr(args, name)}
-
-
-def _warn_if_idle(names: Collection[str], configs: Sequence[Config]) -> None:
-    for name in names:
-        if all(reasons := [_idle(config).get(name, "") for config in configs]):
-            say(f"warning: {flag(name)} has no effect with {' or '.join(dict.fromkeys(reasons))}")
-
-
-def make_config(flags: dict[str, Any]) -> Config:
-    if not flags.get("from_"):
-        return configure(**flags)
-    earlier = compare.Run(flags["from_"])
-    config = configure(replace(earlier.config, encoder=earlier.data["encoder"]), **flags)
-    if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
-        raise UserError(f"{earlier.folder.path} read features of an unnamed encoder; give --features or --encoder")
-    return config
+    return LoadedRun(run, encoder, device, precision)
 
 
 def train_command(argv: Sequence[str]) -> None:
-    commands = [f"  {name:10}{command.__doc__}" for name, command in COMMANDS.items()]
+    commands = [f"  {name:14}{command.__doc__}" for name, command in COMMANDS.items()]
     legend = "Defaults are in brackets. * is for RATT on COCO; other presets, datasets and strategies change it."
     parser = Parser("", __doc__, "\n".join([legend, "", "commands, each with its own --help:", *commands]))
     parser.add_settings().add_argument("--dry-run", action="store_true", help="print the settings that would be used")
     parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")
     args = parser.parse_args(argv)
     config = make_config(given(args))
-    _warn_if_idle(given(args), [config])
-    out = Path(args.out or Path("runs", config.name()))
+    warn_if_idle(given(args), [config])
+    out = Path(args.out) if args.out else default_folder(config, Path("runs"))
     if args.dry_run:
-        values, idle = RunFolder(out).settings_for(config)._values(), _idle(config)
-        print(
-            *(f"{flag(name)} {value}" for name, value in values.items() if value != "" and name not in idle), sep="\n"
-        )
+        idle = idle_settings(config)
+        for name, value in settings_of(RunFolder(out).settings_for(config)).items():
+            if value != "" and name not in idle:
+                print(flag(name), value)
         return
     if config.dataset == "toy":
         say("Training on the toy data. For COCO add --dataset coco --data DIR, or run: bash reproduce.sh coco")
@@ -152,9 +95,9 @@ def features_command(argv: Sequence[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     args = parser.parse_args(argv)
     config = configure(**given(args))
-    if config.data and args.out.resolve().is_relative_to(config.data) or args.out.is_dir():
+    if args.out.is_dir() or (config.data and args.out.resolve().is_relative_to(config.data)):
         raise UserError("--out must name a file outside --data, which is never written to")
-    _check_replaceable(args.out, {"format.npy", "ids.npy", "features.npy", "encoder.npy"})
+    check_replaceable(args.out, {"format.npy", "ids.npy", "features.npy", "encoder.npy"})
     import features
     from corpus import read_with_features
     from hardware import choose
@@ -174,7 +117,7 @@ def download_command(argv: Sequence[str]) -> None:
     import download
 
     try:
-        checks._load_encoder(config)
+        checks.load_encoder(config)
     except UserError as error:  # the data is still of use, with another encoder or with ready features
         say(f"warning: {error}")
     download.ensure(config)
@@ -241,9 +184,8 @@ def ensemble_command(argv: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN")
     args = parser.parse_args(argv)
-    config = replace(
-        Config.from_saved(RunFolder(args.runs[0]).results()["config"]), device=given(args).get("device", "auto")
-    )
+    first = Config.from_saved(RunFolder(args.runs[0]).results()["config"])
+    config = replace(first, device=given(args).get("device", "auto"))
     import apply
 
     apply.ensemble(args.runs, args.out, config)
@@ -262,12 +204,19 @@ def submit_command(argv: Sequence[str]) -> None:
     print(args.out)
 
 
-def _parsed(line: str) -> dict[str, Any]:
-    try:
-        words = shlex.split(line)
-    except ValueError as error:
-        raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
-    return given(Parser("", None).add_settings().parse_args(words))
+def fingerprints_command(argv: Sequence[str]) -> None:
+    """train every method and decoder briefly, and compare the losses with the stored ones"""
+    parser = Parser("fingerprints", fingerprints_command.__doc__)
+    parser.add_argument("file", nargs="?", type=Path, default=INPUTS / "fingerprints.json", metavar="FILE")
+    parser.add_argument("--store", action="store_true", help="replace the stored losses, after an intended change")
+    args = parser.parse_args(argv)
+    import fingerprints
+
+    say(f"training {len(fingerprints.RUNS)} short toy runs on the CPU")
+    if args.store:
+        fingerprints.store(args.file)
+    else:
+        print(fingerprints.check(args.file))
 
 
 def _grid_parser() -> Parser:
@@ -287,26 +236,9 @@ def _grid_parser() -> Parser:
     parser.add_argument("--stored", type=Path, metavar="FILE", help="scores that the runs must come close to")
     parser.add_argument("--needs", default="", metavar="'FLAGS'", help="skip this grid if other flags contradict these")
     parser.add_argument("--shared", action="store_true", help="the flags go to several datasets: refuse one's paths")
+    parser.add_argument("--part", action="store_true", help="one of several grids, so it may be left with no run")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs, and train none")
     return parser
-
-
-def _chosen(args: argparse.Namespace, common: dict[str, Any]) -> list[list[Config]]:
-    """The settings of each --run, --once and --ensemble that --only keeps."""
-    lists = [
-        [(own, make_config(common | own)) for own in map(_parsed, f)] for f in (args.run, args.once, args.ensemble)
-    ]
-    every = [pair for pairs in lists for pair in pairs]
-    for own, config in every:
-        _warn_if_idle(own, [config])
-    _warn_if_idle(common, [config for _, config in every])
-    for name in (name for name in common if all(name in own for own, _ in every)):
-        say(f"warning: {flag(name)} has no effect, since each run sets its own; --only keeps some of the runs")
-
-    names = {c: {c.strategy, c.decoder, f"ratt-{c.masks}" if c.strategy == "ratt" else c.strategy} for _, c in every}
-    only, known = set(args.only.replace(",", " ").split()), set().union(*names.values())
-    if only - known:
-        raise UserError(f"--only {min(only - known)}: choose from {', '.join(sorted(known))}")
-    return [[config for _, config in pairs if not only or only & names[config]] for pairs in lists]
 
 
 def grid_command(argv: Sequence[str]) -> None:
@@ -315,18 +247,18 @@ def grid_command(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     if not (1 <= args.seeds <= 1000 and 0 <= args.jobs <= 1000 and args.run + args.once + args.ensemble):
         parser.error("give at least one run, 1 to 1000 seeds, and up to 1000 jobs")
-    common, needs = given(args), _parsed(args.needs)
-    if args.shared and common.keys() & {"data", "features"}:
-        raise UserError("this spans several datasets; give --data and --features to one target at a time")
-    if other := [name for name, value in _tidied(needs).items() if _tidied(common).get(name, value) != value]:
-        say(f"leaving out {len(args.run)} run(s) that need another {flag(other[0])}")
+    planned = plan.make_plan(args)
+    if not planned.every_run():
         return
-    runs, once, ensembles = _chosen(args, needs | common)
+    if args.dry_run:
+        folders = plan.settled(plan.folders_of(planned.every_run(), args.out))
+        print(*plan.listing(list(folders)), sep="\n")
+        return
     import grid
 
     program = sys.argv[0] if list(argv) == sys.argv[2:] else __file__  # a user's script has their strategies
-    configs = [c for config in runs for c in grid.repeated(config, args.seeds)] + once
-    grid.run_all(configs, ensembles, args.kind, args.out, args.jobs, [program, "grid", *argv], args.stored)
+    command = [program, "grid", *argv]
+    grid.run_all(planned.configs, planned.ensembles, args.kind, args.out, args.jobs, command, args.stored, given(args))
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
@@ -338,6 +270,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "ensemble": ensemble_command,
     "submit": submit_command,
     "grid": grid_command,
+    "fingerprints": fingerprints_command,
 }
 
 

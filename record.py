@@ -6,21 +6,19 @@ from typing import Any
 
 import tagger
 from captioner import Captioner, caption_together, edit_tags, top_tags
-from config import _method
+from config import NAMES, method_of
 from corpus import Corpus, TaskData
-from evaluate import References, words
+from evaluate import SCORER, VISIBLE, References, words
 from files import say, write_json
 from hardware import Hardware
-from runs import _KEYS, RunFolder, _History, _Point, _Pooled, _Results, _Row
-
-KEYS = _KEYS
+from runs import SCORE_KEYS, History, Point, Pooled, Results, Row, RunFolder
 
 
 class Record:
-    def __init__(self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: _History | None) -> None:
+    def __init__(self, folder: RunFolder, corpus: Corpus, hardware: Hardware, history: History | None) -> None:
         self.folder, self.corpus, self.hardware = folder, corpus, hardware
-        self.history: _History = history or {"data": {}, "rows": [], "curves": []}
-        self._decoded: dict[str, list[str]] = {}  # the validation captions of the model as it stands, by task
+        self.history: History = history or {"data": {}, "rows": [], "curves": [], "scorer": SCORER}
+        self.decoded: dict[str, list[str]] = {}  # the validation captions of the model as it stands, by task
         self.tasks = []  # those at hand
         for task in corpus.tasks:
             if self.history["data"].setdefault(task.name, task.summary())["fingerprint"] == task.fingerprint:
@@ -31,28 +29,49 @@ class Record:
                     "neither trained on nor scored; to learn them, give them a new task name"
                 )
 
+    def rescore(self) -> None:
+        """Score the rows of an earlier release again, so that no run holds scores made by two rules.
+
+        Only the test captions are stored. Where their scores change, the task's other scores in that row are left out.
+        """
+        rows = self.history["rows"]
+        for task, summary in self.history["data"].items():
+            again = self.folder.scored_again(task, summary["test"], [row["after"] for row in rows])
+            for row in rows:
+                if row["after"] not in again or task not in row["test"]:
+                    continue
+                before = row["test"][task]
+                row["test"][task] = now = before | again[row["after"]]
+                if any(abs(now[key] - before[key]) > VISIBLE for key in before):
+                    row["val"].pop(task, None)
+                    row["test_auto"].pop(task, None)
+        self.history["scorer"] = SCORER
+
     def validate(self, model: Captioner) -> dict[str, float]:
         """Greedy validation BLEU-4 of every task: one point of the curves."""
-        self._decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in self.tasks}
-        return {task.name: task.val.bleu_4(self._decoded[task.name]) for task in self.tasks}
+        self.decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in self.tasks}
+        return {task.name: task.val.bleu_4(self.decoded[task.name]) for task in self.tasks}
 
-    def add_task(self, model: Captioner, after: str, curve: list[_Point], best_epoch: int) -> None:
+    def add_task(self, model: Captioner, after: str, curve: list[Point], best_epoch: int) -> None:
         self.history["curves"] += curve
         self.add_row([model], after, best_epoch)
 
     def add_row(self, models: Sequence[Captioner], after: str, best_epoch: int | None = None) -> None:
         """Score every task with a model, or an ensemble, and write the test captions."""
-        row = _Row(after=after, best_epoch=best_epoch, val={}, test={}, test_auto={}, guessed_right={})
-        given, guessed, beam = [], [], models[0].config.beam
+        row = Row(after=after, best_epoch=best_epoch, val={}, test={}, test_auto={}, guessed_right={})
+        config = models[0].config
+        given: list[str] = []
+        guessed: list[str] = []
         for task in self.tasks:
-            name = models[0].head_or_latest(task.name).name
-            val = self._decoded.pop(task.name, None) or caption_together(models, name, task.val.features, beam)
-            test = caption_together(models, name, task.test.features, beam)
-            auto, row["guessed_right"][task.name] = _without_label(models, task, name, test)
-            recipe = models[0].config.recipe
-            row["val"][task.name] = task.scores(task.val, val, recipe)
-            row["test"][task.name] = scores = task.scores(task.test, test, recipe)
-            row["test_auto"][task.name] = scores if auto == test else task.scores(task.test, auto, recipe)
+            head = models[0].head_or_latest(task.name).name
+            val = self.decoded.pop(task.name, None) or caption_together(models, head, task.val.features, config.beam)
+            test = caption_together(models, head, task.test.features, config.beam)
+            auto, share_right = _without_label(models, task, head, test)
+            scores = task.scores(task.test, test, config.recipe)
+            row["val"][task.name] = task.scores(task.val, val, config.recipe)
+            row["test"][task.name] = scores
+            row["test_auto"][task.name] = scores if auto == test else task.scores(task.test, auto, config.recipe)
+            row["guessed_right"][task.name] = share_right
             entries = [{"image_id": i.id, "caption": c} for i, c in zip(task.test.images, test, strict=True)]
             write_json(self.folder.captions_file(after, task.name), entries)
             given += test
@@ -61,7 +80,7 @@ class Record:
             row["pooled"] = self.pooled(row, given, guessed)
         self.history["rows"].append(row)
 
-    def pooled(self, row: _Row, given: list[str], guessed: list[str]) -> _Pooled:
+    def pooled(self, row: Row, given: list[str], guessed: list[str]) -> Pooled:
         """The scores over all test images together, with and without the task label."""
         everything = References([group for task in self.tasks for group in task.test.references.references])
         right = sum(row["guessed_right"][task.name] * len(task.test.images) for task in self.tasks)
@@ -70,16 +89,18 @@ class Record:
 
     def finish(self, model: Captioner, members: int = 1) -> None:
         """results.json comes last: it marks the run as finished."""
-        config, rows, names = model.config, self.history["rows"], list(self.history["data"])
+        config = model.config
+        rows = self.history["rows"]
+        names = list(self.history["data"])
         about = {"tasks": self.history["data"], "encoder": model.encoder, "width": model.width}
         self.folder.write("data.json", self.corpus.about | about)
         val, test, test_auto = (
-            {key: [[row[part].get(name, {}).get(key) for name in names] for row in rows] for key in KEYS}
+            {key: [[row[part].get(name, {}).get(key) for name in names] for row in rows] for key in SCORE_KEYS}
             for part in ("val", "test", "test_auto")
         )
         tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
-        decoding, method = [config.beam, config.max_words], _method(config.strategy)
-        results: _Results = {
+        decoding = [config.beam, config.max_words]
+        results: Results = {
             "config": config.saved(),
             "tasks": names,
             "after": [row["after"] for row in rows],
@@ -99,7 +120,8 @@ class Record:
             "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
             "members": members,
             "environment": self.hardware.describe(),
-            "method": {"label": method.label, "ours": method.ours},
+            "method": {"label": NAMES.get(config.strategy, config.strategy), "ours": method_of(config.strategy).ours},
+            "scorer": SCORER,
             "decoded_alike": [row.get("decoding", decoding) == decoding for row in rows],
             "lineage": self.history.get("lineage", ""),
             "differing": self.history.get("differing", {}),
@@ -109,9 +131,11 @@ class Record:
 
 def _without_label(models: Sequence[Captioner], task: TaskData, name: str, given: list[str]) -> tuple[list[str], float]:
     """The test captions with each image's task guessed, and the share guessed right. Head `name` wrote `given`."""
-    captions, right = dict(enumerate(given)), 0
-    for head, places, _ in models[0]._guessed(task.test.features):
-        right += len(places) * (head.name == task.name)
+    captions = dict(enumerate(given))
+    right = 0
+    for head, places, _ in models[0].guessed(task.test.features):
+        if head.name == task.name:
+            right += len(places)
         if head.name != name:
             others = caption_together(models, head.name, task.test.features[places], models[0].config.beam)
             captions |= zip(places, others, strict=True)
@@ -134,7 +158,7 @@ def tagger_quality(model: Captioner, task: TaskData) -> dict[str, dict[str, floa
 
 def tag_examples(model: Captioner, task: TaskData, count: int = 6) -> list[dict[str, Any]]:
     """The poster's tag edits on a seeded draw of test images, the same for every run on this data."""
-    head, beam = model.head(task.name), model.config.beam
+    head = model.head(task.name)
     drawn = random.Random(0).sample(range(len(task.test.images)), min(count, len(task.test.images)))
     features = task.test.features[drawn]
     tags = tagger.detect(head.tagger, features)
@@ -149,6 +173,13 @@ def tag_examples(model: Captioner, task: TaskData, count: int = 6) -> list[dict[
         foreign = [tag for other in detected[i + 1 :] + detected[:i] for tag in other if tag not in own]
         for old, new in zip(strongest, dict.fromkeys(foreign), strict=False):
             edits[f"{old}={new}"] = edit_tags(head, tags[i : i + 1], replacements=[(old, new)])
-        captions = {edit: model.caption(head, features[i : i + 1], beam, t)[0] for edit, t in edits.items()}
+        captions = {
+            edit: model.caption(head, features[i : i + 1], model.config.beam, t)[0] for edit, t in edits.items()
+        }
         examples.append({"image_id": task.test.images[place].id, "tags": own, "edits": captions})
     return examples
+
+
+# For scripts written against earlier releases.
+
+KEYS = SCORE_KEYS

@@ -17,7 +17,7 @@ from files import UserError
 aten = torch.ops.aten
 
 
-def _padded(x: Tensor) -> Tensor:
+def padded(x: Tensor) -> Tensor:
     """Zero rows up to a multiple of 32 where oneDNN multiplies: it builds a kernel for each new shape, in 5 ms."""
     return pad(x, (0, 0, 0, -len(x) % 32)) if x.dtype == torch.bfloat16 and not x.is_cuda else x
 
@@ -82,7 +82,7 @@ class Plain:
 
     def gradients(self, d_gates: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         """Of the constructor's arguments, from all steps at once."""
-        return (_padded(d_gates).T @ _padded(h),)
+        return (padded(d_gates).T @ padded(h),)
 
 
 class Factored(Plain):
@@ -111,8 +111,9 @@ class Factored(Plain):
 
     def gradients(self, d_gates: Tensor, h: Tensor) -> tuple[Tensor, ...]:
         gates = len(self.u_a)
-        d_u_a = by_gate(_padded(d_gates), gates).mT @ by_gate(_padded(torch.cat(self.mixed)), gates)
-        d_projected, self.d_projected = torch.cat(self.d_projected), []  # ready for another backward pass
+        d_u_a = by_gate(padded(d_gates), gates).mT @ by_gate(padded(torch.cat(self.mixed)), gates)
+        d_projected = torch.cat(self.d_projected)
+        self.d_projected = []  # ready for another backward pass
         return *super().gradients(d_projected, h), self.d_tagged.to(h.dtype), d_u_a
 
 
@@ -121,9 +122,11 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, from_input: Tensor, sizes: Sequence[int], kind: type[Plain], *weights: Tensor) -> Tensor:
-        ctx.link, ctx.sizes = kind(*weights), sizes
+        ctx.link = kind(*weights)
+        ctx.sizes = sizes
         hs: list[Tensor] = []
-        cs, ctx.gates = [from_input.new_zeros(sizes[0], weights[0].shape[1])], []
+        cs = [from_input.new_zeros(sizes[0], weights[0].shape[1])]
+        ctx.gates = []
         for now in from_input.split(list(sizes)):
             from_state = ctx.link.forward(hs[-1][: len(now)]) if hs else torch.zeros_like(now)
             h, c, gates = cell(now, from_state, cs[-1][: len(now)])
@@ -139,7 +142,8 @@ class Recurrence(torch.autograd.Function):
             raise UserError("the decoders have no second derivatives; call backward or grad without create_graph")
         sizes, cs = ctx.sizes, ctx.cs
         dhs = d_outputs[0].clone(memory_format=torch.contiguous_format).split(list(sizes))
-        dc, steps = torch.zeros_like(cs[-1]), []
+        dc = torch.zeros_like(cs[-1])
+        steps = []
         for t, n in reversed(list(enumerate(sizes))):
             if len(dc) < n:
                 dc = pad(dc, (0, 0, 0, n - len(dc)))

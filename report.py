@@ -12,9 +12,19 @@ import report_beyond
 import report_ratt
 import report_scn
 from compare import Group, Run, check_comparable, group_runs, overview, shown, task_by_task
-from config import PAPER_ENCODER, PATHS, STRATEGY_SETTINGS, Config, _defaults, _method, flag, unread_settings
+from config import (
+    PAPER_ENCODER,
+    PATHS,
+    STRATEGY_SETTINGS,
+    Config,
+    defaults_for,
+    flag,
+    method_of,
+    settings_of,
+    unread_settings,
+)
 from files import UserError, say
-from page import Item, Table, _own_files, write_page
+from page import Item, Table, own_files, write_page
 
 TITLES = {
     "paper": "RATT",
@@ -31,7 +41,8 @@ FULL_SIZE = {
     ("msvd", ""): 1200,
 }
 NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
-_EXPERIMENT = {"dataset", "split", "strategy", "decoder", "tokens", "encoding"}  # which one it is, not how it departs
+# These say which experiment a run is, and not how it departs from the published one.
+_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "encoding"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
@@ -39,12 +50,13 @@ def suited_kind(runs: Sequence[Run]) -> str:
         return "scores"
     if len(runs[0].tasks) == 1:
         return "scn"
-    return "beyond" if any(_method(run.config.strategy).ours for run in runs) else "paper"
+    return "beyond" if any(method_of(run.config.strategy).ours for run in runs) else "paper"
 
 
 def departures(run: Run, kind: str) -> list[str]:
     """How a run differs from the published experiment."""
-    config, preset = run.config, "scn" if kind == "scn" else "paper"
+    config = run.config
+    preset = "scn" if kind == "scn" else "paper"
     images = sum(task["images"]["train"] for task in run.data["tasks"].values())
     found = [note.rstrip(".") for note in run.data["notes"]]
     if config.tasks or (config.dataset, config.split) not in FULL_SIZE:
@@ -57,12 +69,14 @@ def departures(run: Run, kind: str) -> list[str]:
         found.append(f"{Path(config.video_encoder).name} stands in for C3D")
     if config.preset != preset:
         found.append(f"--preset {config.preset}")
-    values = config._values()
-    usual = [Config()._values() | _defaults(values | {"preset": name}) for name in (config.preset, preset)]
+    values = settings_of(config)
+    usual = [settings_of(Config()) | defaults_for(replace(config, preset=name)) for name in (config.preset, preset)]
     changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
     changed -= NOT_A_DEPARTURE | _EXPERIMENT | unread_settings(config.strategy)
-    changed -= {"s_max"} if config.s_max in report_ratt.S_MAX.get(config.dataset, ()) else set()
-    changed -= {"first_epochs"} if "epochs" in changed else set()
+    if config.s_max in report_ratt.S_MAX.get(config.dataset, ()):  # the paper's ablation
+        changed.discard("s_max")
+    if "epochs" in changed:
+        changed.discard("first_epochs")
     return found + [f"{flag(name)} {shown(values[name])}" for name in sorted(changed)]
 
 
@@ -84,13 +98,13 @@ def validation_table(groups: Sequence[Group]) -> Table:
 def provenance(groups: Sequence[Group]) -> list[Item]:
     runs = [run for group in groups for run in group.runs]
     special = {name for names in STRATEGY_SETTINGS.values() for name in names}
-    special |= {name for run in runs for name, _ in run.config._added}
+    special |= {name for run in runs for name, _ in run.config.added}
     facts = [
         run.results["environment"] | {"encoder": run.data["encoder"], "feature width": run.data["width"]}
         for run in runs
     ]
     settings = [
-        {flag(name): value for name, value in run.config._values().items() if name not in special} for run in runs
+        {flag(name): value for name, value in settings_of(run.config).items() if name not in special} for run in runs
     ]
     rows = [
         [name, ", ".join(dict.fromkeys(shown(one[name]) for one in table))]
@@ -100,8 +114,8 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     ]
     listed = []
     for group in groups:
-        own = dict.fromkeys([*STRATEGY_SETTINGS.get(group.config.strategy, ()), *dict(group.config._added)])
-        flags = " ".join(f"{flag(name)} {shown(group.config._values().get(name))}" for name in own)
+        own = dict.fromkeys([*STRATEGY_SETTINGS.get(group.config.strategy, ()), *dict(group.config.added)])
+        flags = " ".join(f"{flag(name)} {shown(settings_of(group.config).get(name))}" for name in own)
         listed += [[group.label, flags, run.folder.path.name] for run in group.runs]
     return [
         Table("table_runs", "The runs", ["method", "its settings", "folder"], listed),
@@ -134,12 +148,14 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
     """Write the report into `out`; return its headline tables as text."""
     runs = [Run(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
     check_comparable(runs)
-    groups, kind, first = group_runs(runs), kind or suited_kind(runs), runs[0]
+    groups = group_runs(runs)
+    kind = kind or suited_kind(runs)
+    first = runs[0]
     if kind == "scn" and len(first.tasks) > 1:
         raise UserError("the poster's tables need runs on one task; use --split karpathy, or another --kind")
     if first.config.data and out.resolve().is_relative_to(first.config.data):
         raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
-    _own_files(out)
+    own_files(out)
     reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
     label = f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
     dataset = first.config.dataset
@@ -149,9 +165,11 @@ def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
         items = _of_kind(kind, runs, groups)
-        items += [make(groups) for make in (report_beyond._transfer, report_beyond._costs, report_beyond._variety)]
+        items += [make(groups) for make in (report_beyond.transfer, report_beyond.costs, report_beyond.variety)]
         items += [validation_table(groups), *provenance(groups)]
         page = write_page(out, f"{TITLES[kind]} on {DATASETS.get(dataset, dataset)}", label, items)
-    shown_too = {"table_overview", "table_poster"} | ({"table_claims"} if dataset != "toy" else set())
+    shown_too = ["table_overview", "table_poster"]
+    if dataset != "toy":  # toy shapes say nothing about the claims
+        shown_too.append("table_claims")
     headlines = [item.text() for item in items if isinstance(item, Table) and item.name in shown_too]
     return "\n\n".join([*headlines, *filter(None, [label]), f"report: {page}"]) + "\n"

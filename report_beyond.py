@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 import figures
-from compare import Group, Run, mean, overview, percent, with_mean
+from compare import Group, Run, mean, number, overview, percent, with_mean
+from files import UserError, say
 from page import Item, Picture, Table
 from report_ratt import units_taken
 from text import SPECIALS, UNKNOWN
@@ -16,14 +17,16 @@ KEYS = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}
 
 def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
     """The yardstick is fine-tuning right after each task: what a whole copy of the model per task scores."""
-    tasks, rows, panels = ft.first.tasks, [], {}
+    tasks = ft.first.tasks
+    rows = []
+    panels = {}
     for key, name in KEYS.items():
         yardstick = with_mean(np.mean([run.fresh(key) for run in ft.runs], 0))
 
         def relative(run: Run, key: str = key, yardstick: np.ndarray = yardstick) -> np.ndarray:
             return percent(with_mean(run.final(key)), yardstick)
 
-        rows += [[name, group.label, *group.cells(relative, 0)] for group in groups]
+        rows += [[name, group.label, *group.cells(relative, digits=0)] for group in groups]
         panels[name] = {group.label: np.array([relative(run)[:-1] for run in group.runs]) for group in groups}
     title = "Test score after the last task, in % of fine-tuning's right after that task"
     note = "100 is what a whole copy of the model per task scores (the mean over fine-tuning's seeds)."
@@ -42,7 +45,7 @@ def without_labels(groups: Sequence[Group]) -> Table:
         given, guessed = scores(run)
         return [float(percent(guessed, given)), 100 * run.results["pooled"]["guessed_right"]]
 
-    rows = [[group.label, *group.cells(scores), *group.cells(shares, 1)] for group in groups]
+    rows = [[group.label, *group.cells(scores), *group.cells(shares, digits=1)] for group in groups]
     header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]
     return Table(
         "table_task_auto", "Without the task label", header, rows, "All tasks' test images are scored together."
@@ -58,12 +61,12 @@ def parameters(groups: Sequence[Group]) -> Table:
     return Table("table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note)
 
 
-def _transfer(groups: Sequence[Group]) -> Table:
+def transfer(groups: Sequence[Group]) -> Table:
     def measures(run: Run) -> list[object]:
         found: list[object] = []
         for key in KEYS:
             before = run.matrix(key).diagonal(1) if len(run.results["after"]) > 1 else np.array([np.nan])
-            found += [run.final(key).mean(), mean((run.final(key) - run.fresh(key)) * run._earlier), before.mean()]
+            found += [run.final(key).mean(), mean((run.final(key) - run.fresh(key)) * run.followed), before.mean()]
         return found
 
     header = ["method", *(f"{name} {measure}" for name in KEYS.values() for measure in ("ACC", "BWT", "FWT"))]
@@ -79,27 +82,39 @@ def _transfer(groups: Sequence[Group]) -> Table:
 def _bytes(value: object) -> int:
     if isinstance(value, dict | list | tuple):
         return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
-    return value.nbytes if isinstance(value, torch.Tensor) else len(value.encode()) if isinstance(value, str) else 8
+    if isinstance(value, str):
+        return len(value.encode())
+    return getattr(value, "nbytes", 8)  # a tensor or an array; otherwise a number
 
 
-def _kept(run: Run) -> np.ndarray:
-    """Bytes: the shared weights; then, per task, the columns of `_costs`."""
-    if not run.folder.has("checkpoint.pt"):
+def kept_bytes(run: Run) -> np.ndarray:
+    """The shared weights; then, per task, the columns of `costs`. NaN where the checkpoint cannot be read."""
+    try:
+        saved = run.folder.load("checkpoint.pt", torch.device("cpu"))
+    except (UserError, FileNotFoundError) as error:
+        say(f"warning: the table of costs leaves out this run's bytes: {error}")
         return np.full(7, np.nan)
-    saved = run.folder.load("checkpoint.pt", torch.device("cpu"))
     models = [saved["model"], *saved["others"]]
     heads = [head for model in models for head in model["heads"]]
-    parts = [[head["own"] for head in heads], [model["memory"] for model in models], [h["tagger"] for h in heads]]
-    parts += [[model["guesser"] for model in models], [[h["vocabulary"], h["tags"], h["picks"]] for h in heads]]
+    parts = [
+        [[head["own"], head["mean"]] if head.get("mean") is not None else head["own"] for head in heads],
+        [model["memory"] for model in models],
+        [head["tagger"] for head in heads],
+        [model["guesser"] for model in models],
+        [[head["vocabulary"], head["tags"], head["picks"]] for head in heads],
+    ]
     each = [_bytes(part) / len(run.tasks) for part in parts]
     return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])
 
 
-def _costs(groups: Sequence[Group]) -> Table:
+def costs(groups: Sequence[Group]) -> Table:
     def minutes(run: Run) -> float:
         return sum(sum(point["seconds"].values()) for point in run.results["curves"]) / 60 or np.nan
 
-    rows = [[g.label, *g.cells(minutes, 1), *Group([g.first]).cells(lambda run: _kept(run) / 1e3, 0)] for g in groups]
+    rows = []
+    for group in groups:
+        kilobytes = [number(count / 1e3, digits=0) for count in kept_bytes(group.first)]
+        rows.append([group.label, *group.cells(minutes, digits=1), *kilobytes])
     header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
     note = (
         "Minutes of training and validation. The rest is kB, for the first seed; after the shared weights, it is per "
@@ -108,13 +123,14 @@ def _costs(groups: Sequence[Group]) -> Table:
     return Table("table_costs", "Time, and all the bytes kept", header, rows, note)
 
 
-def _variety(groups: Sequence[Group]) -> Table:
+def variety(groups: Sequence[Group]) -> Table:
     def shares(run: Run) -> np.ndarray:
         written = [captions for captions in map(run.captions, run.tasks) if captions]
         each = [[len(set(w)) / len(w), np.mean([SPECIALS[UNKNOWN] in c.split() for c in w])] for w in written]
         return 100 * np.array(each or [[np.nan] * 2]).mean(0)
 
-    header, rows = ["method", "% distinct", "% with <unk>"], [[g.label, *g.cells(shares, 1)] for g in groups]
+    header = ["method", "% distinct", "% with <unk>"]
+    rows = [[g.label, *g.cells(shares, digits=1)] for g in groups]
     return Table("table_variety", "The final test captions", header, rows, "Means over the tasks.")
 
 

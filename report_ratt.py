@@ -1,20 +1,20 @@
 """The RATT paper's claims, tables and figures, numbered as in its supplement."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import figures
-from compare import NAMES, SPREAD, Group, Run, mean, number, overview, with_mean
-from config import MASK_LAYERS, Config, _defaults, differences
+from compare import NAMES, SPREAD, Group, Run, mean, number, overview, recipe_note, with_mean
+from config import MASK_LAYERS, PAPER_METHODS, Config, defaults_for, differences
 from data import COCO_TASKS, FLICKR30K_TASKS
 from evaluate import meteor_obstacle
 from page import Item, Picture, Table
 
-METHODS = ("ft", "ewc", "lwf", "ratt")
+METHODS = PAPER_METHODS
 S_MAX = {"coco": (50, 250, 400, 1000), "flickr30k": (50, 400, 2000, 6000)}
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
 # Test scores after the last task, a row per task: FT, EWC, LwF, RATT.
@@ -42,13 +42,14 @@ PUBLISHED = {
 
 
 def _published_ratt(groups: Sequence[Group]) -> Group | None:
+    """Of the groups with soft masks, the nearest to the paper's settings."""
+
     def closeness(group: Group) -> tuple[bool, int, bool]:
-        usual = _defaults(group.config._values()).get("s_max", Config.s_max)
+        usual = defaults_for(group.config).get("s_max", Config.s_max)
         return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
 
-    return max(
-        (g for g in groups if (g.config.strategy, g.config.masks) == ("ratt", "soft")), key=closeness, default=None
-    )
+    soft = [group for group in groups if (group.config.strategy, group.config.masks) == ("ratt", "soft")]
+    return max(soft, key=closeness, default=None)
 
 
 def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict[Any, Group]:
@@ -57,35 +58,58 @@ def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict
     return {getattr(g.config, setting): g for g in alike}
 
 
-def _best_baselines(groups: Sequence[Group]) -> dict[str, Group]:
-    """Of each baseline's settings, those with the best validation score."""
+def _papers_methods(groups: Sequence[Group]) -> dict[str, Group]:
+    """A group for each of the paper's methods that is there. A baseline takes its best settings on validation data."""
     ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final("Bleu_4", "val")))))
-    return {g.config.strategy: g for g in ranked if g.config.strategy in METHODS[:3]}
+    methods = {g.config.strategy: g for g in ranked if g.config.strategy in ("ft", "ewc", "lwf")}
+    if ratt := _published_ratt(groups):
+        methods["ratt"] = ratt
+    return methods
 
 
 def _short(group: Group) -> str:
-    """The label, without what only tells RATT from its ablations."""
-    details = [text for name, text in group._details.items() if name not in ("mask_layers", "s_max")]
+    """The label, without the recipe and what only tells RATT from its ablations."""
+    details = [text for name, text in group.details.items() if name not in ("mask_layers", "s_max")]
     return ", ".join([NAMES[group.config.strategy], *details])
 
 
 class Study:
-    """Sorts groups of runs into the paper's comparisons."""
+    """Sorts groups of runs into the paper's comparisons.
+
+    by_recipe             recipe -> strategy -> the group that stands for that method of the paper
+    methods               those of our recipe or, if it has none, of the authors'
+    by_layers, by_s_max   RATT's two ablations, by the value of their setting
+    main                  all groups but the ablations, by label
+    sequential            those of them that learned task after task
+    """
 
     def __init__(self, groups: Sequence[Group]) -> None:
         self.run = groups[0].first
-        self.tasks, config = self.run.tasks, self.run.config
-        self.like_flickr = config.dataset == "flickr30k" or (config.dataset != "coco" and config.split == "incremental")
-        published_tasks = {"coco": COCO_TASKS, "flickr30k": FLICKR30K_TASKS}.get(config.dataset, {})
-        self.published = PUBLISHED[config.dataset] if self.tasks == list(published_tasks) else {}
-        self.top = max(float(np.nanmax(g.average(validation))) for g in groups)
+        self.tasks = self.run.tasks
+        dataset, split = self.run.config.dataset, self.run.config.split
+        self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
+        published_tasks = {"coco": COCO_TASKS, "flickr30k": FLICKR30K_TASKS}.get(dataset, {})
+        self.published = PUBLISHED[dataset] if self.tasks == list(published_tasks) else {}
+        self.top = max(float(np.nanmax(group.average(validation))) for group in groups)  # of the heatmaps' scale
 
-        ratt = _published_ratt(groups)
-        self.by_layers, self.by_s_max = (_ablation(groups, ratt, setting) for setting in ("mask_layers", "s_max"))
-        ablations = [g for g in (*self.by_layers.values(), *self.by_s_max.values()) if g is not ratt]
-        self.main = {_short(g) if g is ratt else g.label: g for g in groups if all(g is not a for a in ablations)}
-        self.sequential = {name: g for name, g in self.main.items() if len(g.first.results["after"]) == len(self.tasks)}
-        self.methods = _best_baselines(list(self.sequential.values())) | ({"ratt": ratt} if ratt else {})
+        stepwise = [group for group in groups if len(group.first.results["after"]) == len(self.tasks)]
+        self.by_recipe = {}
+        for recipe in ("ours", "authors"):
+            if methods := _papers_methods([group for group in stepwise if group.config.recipe == recipe]):
+                self.by_recipe[recipe] = methods
+        self.methods = next(iter(self.by_recipe.values()), {})
+
+        ratt = self.methods.get("ratt")
+        self.by_layers = _ablation(groups, ratt, "mask_layers")
+        self.by_s_max = _ablation(groups, ratt, "s_max")
+        ablated = [*self.by_layers.values(), *self.by_s_max.values()]
+        self.main = {}
+        for group in groups:
+            if group is ratt:
+                self.main[_short(group) + recipe_note(group.config.recipe)] = group
+            elif group not in ablated:
+                self.main[group.label] = group
+        self.sequential = {label: group for label, group in self.main.items() if group in stepwise}
 
     def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
         """An ablation's groups after FT, each cut to the one seed that all of them have."""
@@ -97,53 +121,72 @@ def validation(run: Run) -> np.ndarray:
     return run.matrix("Bleu_4", "val")
 
 
-def measured(
-    groups: dict[str, Group], measure: Callable[[Run], Any], digits: int
-) -> tuple[dict[str, float], dict[str, str]]:
-    """Each group's mean, rounded as it is printed, and its text."""
-    values = {name: round(float(group.average(measure)), digits) for name, group in groups.items()}
-    return values, {name: f"{NAMES.get(name, name)} {g.cells(measure, digits)[0]}" for name, g in groups.items()}
+class Finding(NamedTuple):
+    verdict: str
+    evidence: str
 
 
-def _judged(what: str, drawn: np.ndarray, digits: int, above: float = 0, sign: int = 1) -> tuple[str, str]:
-    """The verdict on "sign · drawn > above", and its evidence. `drawn` is a value, then its bootstrap draws."""
-    if not np.isfinite(drawn[0]) or np.isnan(drawn).mean() > 0.025:
-        return "cannot tell", f"{what}: undefined, as a score is 0 or missing"
-    low, high = np.nanpercentile(drawn[1:], [2.5, 97.5])
-    least, most = sorted([sign * low, sign * high])
-    verdict = "held" if least > above else "contradicted" if most < above else "cannot tell"
-    return verdict, f"{what} {number(drawn[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
+def _judged(what: str, draws: np.ndarray, *, digits: int, above: float = -np.inf, below: float = np.inf) -> Finding:
+    """Whether a figure lies above or below a bound. `draws` is its value, then its values under the bootstrap."""
+    if not np.isfinite(draws[0]) or np.isnan(draws).mean() > 0.025:
+        return Finding("cannot tell", f"{what}: undefined, as a score is 0 or missing")
+    low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+    evidence = f"{what} {number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
+    if above < low and high < below:
+        return Finding("held", evidence)
+    if high < above or below < low:
+        return Finding("contradicted", evidence)
+    return Finding("cannot tell", evidence)
 
 
-def _comparisons(study: Study) -> dict[str, list[tuple[str, str]]]:
-    """Each claim's comparisons, as verdict and evidence; none where a run is lacking."""
-    methods = {_short(g): g for g in study.methods.values()}
-    ft, ewc, lwf, ratt = (_short(study.methods[s]) if s in study.methods else "" for s in METHODS)
+def _betters(groups: Mapping[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[Finding]:
+    """Whether the first of each pair has the higher BLEU-4, or the lower forgetting. Empty if a group is lacking."""
+    names = {name for pair in pairs for name in pair}
+    if not names <= groups.keys():
+        return []
+    draws = {name: mean(groups[name].draws(measure)) for name in names}
+    gaps = {f"{measure}, {one} - {other}": draws[one] - draws[other] for one, other in pairs}
+    if measure == "forgetting":
+        return [_judged(what, gap, digits=1, below=0) for what, gap in gaps.items()]
+    return [_judged(what, gap, digits=3, above=0) for what, gap in gaps.items()]
 
-    def gaps(groups: dict[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-        if not {name for pair in pairs for name in pair} <= groups.keys():
-            return []
-        drawn = {name: mean(groups[name]._drawn(measure)) for pair in pairs for name in pair}
-        digits, sign = (3, 1) if measure == "BLEU-4" else (1, -1)
-        return [_judged(f"{measure}, {a} - {b}", drawn[a] - drawn[b], digits, 0, sign) for a, b in pairs]
 
-    worst = [np.fmax.reduce(methods[ratt]._drawn("forgetting"), -1)] if ratt else []
-    chains = [("all", middle, "lstm", "FT") for middle in MASK_LAYERS[1:3]]
-    steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
-    return {
-        "RATT does not forget": [_judged("forgetting, worst task", w, 1, -NO_FORGETTING, -1) for w in worst],
-        "RATT has the best mean final score": gaps(methods, "BLEU-4", [(ratt, other) for other in (ft, ewc, lwf)]),
-        "EWC forgets less than FT": gaps(methods, "forgetting", [(ewc, ft)]),
-        "LwF forgets less than FT": gaps(methods, "forgetting", [(lwf, ft)]),
-        "Each added mask helps": gaps(study.first_seeds(study.by_layers), "BLEU-4", steps),
+def _together(findings: Sequence[Finding]) -> Finding:
+    """A claim is as weak as the weakest of its comparisons."""
+    if not findings:
+        return Finding("not tested", "the runs for it are not here")
+    weakest = min((finding.verdict for finding in findings), key=["contradicted", "cannot tell", "held"].index)
+    return Finding(weakest, "; ".join(finding.evidence for finding in findings))
+
+
+def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
+    """On each of the paper's claims; by default for `study.methods`."""
+    methods = study.by_recipe.get(recipe, study.methods)
+    groups = {_short(group): group for group in methods.values()}
+    ft, ewc, lwf, ratt = (_short(methods[name]) if name in methods else "" for name in METHODS)
+    keeps = []
+    if ratt:
+        worst_task = np.fmax.reduce(groups[ratt].draws("forgetting"), axis=-1)
+        keeps.append(_judged("forgetting, worst task", worst_task, digits=1, below=NO_FORGETTING))
+    findings = {
+        "RATT does not forget": keeps,
+        "RATT has the best mean final score": _betters(groups, "BLEU-4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
+        "EWC forgets less than FT": _betters(groups, "forgetting", [(ewc, ft)]),
+        "LwF forgets less than FT": _betters(groups, "forgetting", [(lwf, ft)]),
     }
+    if methods is study.methods:
+        chains = [("all", middle, "lstm", "FT") for middle in ("lstm+classifier", "lstm+embedding")]
+        steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
+        findings["Each added mask helps"] = _betters(study.first_seeds(study.by_layers), "BLEU-4", steps)
+    return {claim: _together(own) for claim, own in findings.items()}
 
 
 def claims(study: Study) -> Table:
-    rows = []
-    for claim, found in _comparisons(study).items():
-        verdict = min((v for v, _ in found), key=["contradicted", "cannot tell", "held"].index, default="not tested")
-        rows.append([claim, verdict, "; ".join(evidence for _, evidence in found) or "the runs for it are not here"])
+    rows = [
+        [claim + recipe_note(recipe), *finding]
+        for recipe in study.by_recipe or ["ours"]
+        for claim, finding in verdicts(study, recipe).items()
+    ]
     note = (
         "RATT is the published method, --masks soft. Figures are means over the tasks' test data. The 95% intervals "
         "are from a paired bootstrap over test images and seeds; with one seed, they lack the spread over seeds. "
@@ -161,7 +204,8 @@ def task_tables(run: Run) -> list[Item]:
         [a, *(f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})" for b in known)]
         for a in known
     ]
-    header, notes = ["task", "train", "val", "test", "words"], "Words include the four special tokens."
+    header = ["task", "train", "val", "test", "words"]
+    notes = "Words include the four special tokens."
     items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
     notes = "Percentages are of the row's task."
     items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *known], overlaps, notes))
@@ -183,23 +227,40 @@ def main_tables(study: Study) -> list[Item]:
     notes = {
         "Bleu_4": "Against the raw references. The paper's BLEU-4 is another quantity: see the next table.",
         "Bleu_4_paper": "The references keep their punctuation, and their rare words become the unknown token.",
-        "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task).",
+        "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task). "
+        "The authors' recipe takes their BLEU-4 for it.",
     }
     tables: list[Item] = []
     for key, title in titles.items():
+        if key == "METEOR" and study.run.config.dataset == "toy":
+            continue
         if key == "METEOR" and meteor_obstacle():
             notes["CIDEr"] = "METEOR is left out: it needs Java and pycocoevalcap."
             continue
-        rows, lost = [], key == "forgetting"
-        for label, group in study.main.items():
-            cells = group.cells(lambda run: with_mean(run.forgetting(), mean), 1) if lost else group.score_cells(key)
-            rows.append([label, *cells])
-            if key in study.published and study.methods.get(strategy := group.config.strategy) is group:
-                theirs = with_mean(np.array(study.published[key])[:, METHODS.index(strategy)], mean)
-                rows.append([f"{NAMES[strategy]}, published", *(number(v, 1 if lost else 3) for v in theirs)])
-        title, note = f"{title}, on test data after the last task", f"{notes.get(key, '')} {SPREAD}".strip()
-        tables.append(Table(f"table_main_{key.lower()}", title, ["method", *study.tasks, "mean"], rows, note))
+        header = ["method", *study.tasks, "mean"]
+        title += ", on test data after the last task"
+        note = f"{notes.get(key, '')} {SPREAD}".strip()
+        tables.append(Table(f"table_main_{key.lower()}", title, header, _main_rows(study, key), note))
     return tables
+
+
+def _main_rows(study: Study, key: str) -> list[list[str]]:
+    """Each method's rows together: under our recipe, under the authors', and as published."""
+    digits = 1 if key == "forgetting" else 3
+    by_method: dict[str, list[list[str]]] = {}
+    for label, group in study.main.items():
+        strategy = group.config.strategy
+        stands_for_it = study.by_recipe.get(group.config.recipe, {}).get(strategy) is group
+        if key == "forgetting":
+            cells = group.cells(lambda run: with_mean(run.forgetting(), mean), digits)
+        else:
+            cells = group.score_cells(key)
+        by_method.setdefault(strategy if stands_for_it else f"other {label}", []).append([label, *cells])
+    for column, strategy in enumerate(METHODS):
+        if strategy in by_method and key in study.published:
+            theirs = with_mean(np.array(study.published[key])[:, column], mean)
+            by_method[strategy].append([f"{NAMES[strategy]}, published", *(number(value, digits) for value in theirs)])
+    return [row for rows in by_method.values() for row in rows]
 
 
 def stages(group: Group) -> list[np.ndarray]:
@@ -244,12 +305,13 @@ def ablations(study: Study) -> list[Item]:
     items = []
     if len(study.by_layers) > 1:
         groups = {f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers}
-        items += comparison(study, study.first_seeds(groups), "Which layers are masked", 0, 2, "masks")
+        items += comparison(
+            study, study.first_seeds(groups), "Which layers are masked", curves=0, heatmaps=2, name="masks"
+        )
     if len(study.by_s_max) > 1:
         groups = {f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)}
-        items += comparison(
-            study, study.first_seeds(groups), "The masks' steepness", 5 if study.like_flickr else 4, 3, "s_max"
-        )
+        curves = 5 if study.like_flickr else 4
+        items += comparison(study, study.first_seeds(groups), "The masks' steepness", curves, heatmaps=3, name="s_max")
     return items
 
 
@@ -278,11 +340,16 @@ def caption_examples(study: Study) -> list[Item]:
         note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
-    if {"FT", "RATT"} <= shown.keys() and (ft := shown["FT"].per_image[-1]) and (ratt := shown["RATT"].per_image[-1]):
-        gap = ft[1] - ratt[1]
-        worst = figures.examples([example(last, int(place), [last]) for place in np.argsort(-gap, kind="stable")[:3]])
-        note = f"The last task's test images with the largest gap in CIDEr. FT wins on {(gap > 0).sum()} of {len(gap)}."
-        items.append(Picture("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT most", worst, note))
+    if "ft" in study.methods and "ratt" in study.methods:
+        ft, ratt = (study.methods[name].first.per_image[-1] for name in ("ft", "ratt"))
+        if ft and ratt:
+            gap = ft[1] - ratt[1]  # in each image's CIDEr
+            widest = np.argsort(-gap, kind="stable")[:3]
+            drawn = figures.examples([example(last, int(place), [last]) for place in widest])
+            note = (
+                f"The last task's test images with the largest gap in CIDEr. FT wins on {sum(gap > 0)} of {len(gap)}."
+            )
+            items.append(Picture("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT most", drawn, note))
     return items
 
 
@@ -313,8 +380,18 @@ def items(groups: Sequence[Group]) -> list[Item]:
     found = [claims(study), overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
     found += task_tables(study.run) + ablations(study)
     if study.sequential:
-        found += comparison(
-            study, study.sequential, "All methods", *((8, 9) if study.like_flickr else (6, 7)), "methods"
-        )
+        curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them
+        found += comparison(study, study.sequential, "All methods", curves, heatmaps, name="methods")
         found += caption_examples(study)
     return found + units_taken(study.main)
+
+
+# For scripts written against earlier releases.
+
+
+def measured(
+    groups: dict[str, Group], measure: Callable[[Run], Any], digits: int
+) -> tuple[dict[str, float], dict[str, str]]:
+    """Each group's mean, rounded as it is printed, and its text."""
+    values = {name: round(float(group.average(measure)), digits) for name, group in groups.items()}
+    return values, {name: f"{NAMES.get(name, name)} {g.cells(measure, digits)[0]}" for name, g in groups.items()}

@@ -37,7 +37,7 @@ PUBLISHED: dict[str, dict[str, tuple[float | None, ...]]] = {
 
 def row_key(group: Group) -> str:
     members = group.first.results["members"]
-    return group.config.decoder + f", ensemble of {members}" * (members > 1)
+    return f"{group.config.decoder}, ensemble of {members}" if members > 1 else group.config.decoder
 
 
 def row_label(group: Group, groups: Sequence[Group]) -> str:
@@ -45,10 +45,13 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
     if group.config.dataset == "msvd":  # the clip feature is joined to the frames'
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
-    plain = len({method_name(other.config) for other in groups}) == 1 and all(
-        other._details.keys() <= {"decoder", "members"} and not other.first.results.get("differing") for other in groups
-    )
-    return name if plain and sum(row_key(g) == row_key(group) for g in groups) == 1 else f"{name} ({group.label})"
+    one_method = len({method_name(other.config) for other in groups}) == 1
+    only_decoders_differ = all(other.details.keys() <= {"decoder", "members"} for other in groups)
+    mixed_ensemble = any(other.first.results.get("differing") for other in groups)
+    is_unique = [row_key(other) for other in groups].count(row_key(group)) == 1
+    if one_method and only_decoders_differ and is_unique and not mixed_ensemble:
+        return name
+    return f"{name} ({group.label})"
 
 
 def poster_table(groups: Sequence[Group]) -> Table:
@@ -67,9 +70,9 @@ def poster_table(groups: Sequence[Group]) -> Table:
         rows.append([row_label(group, groups), str(len(group.runs)), *cells])
         if row_key(group) in published:
             rows.append(published_row(rows[-1][0], row_key(group)))
-    note = f"Test scores. {SPREAD}" + " Our METEOR is left out: it needs Java and pycocoevalcap." * bool(
-        meteor_obstacle()
-    )
+    note = f"Test scores. {SPREAD}"
+    if meteor_obstacle():
+        note += " Our METEOR is left out: it needs Java and pycocoevalcap."
     return Table("table_poster", "The poster's table", ["model", "seeds", *(COLUMNS[key] for key in keys)], rows, note)
 
 

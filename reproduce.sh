@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # The runs behind each table and figure. Rerun a command to go on where it stopped.
 #
-#   bash reproduce.sh TARGET [--jobs N] [--seeds N] [--only ratt-soft] [flags passed on to every run]
+#   bash reproduce.sh TARGET [--jobs N] [--seeds N] [--only ratt-soft] [--dry-run] [flags passed on to every run]
 #
-#   smoke      every method and report on toy data, in a few minutes: does the install work?
-#   test       the tests (flags go to pytest)
+#   smoke      every method and decoder against its stored losses, and both papers' reports on toy data
+#   test       the tests, but for the long ones (flags go to pytest; -m "" runs all)
 #   lite       the RATT paper's schedule on a quarter of MS-COCO, with no photos; checked against stored scores
-#   coco       the RATT paper on MS-COCO
-#   flickr30k  the RATT paper on Flickr30k
+#   coco       the RATT paper on MS-COCO, under our recipe and the authors'
+#   flickr30k  the same on Flickr30k
 #   scn        the SCN poster on MS-COCO
 #   video      the SCN poster on Youtube2Text (needs --data)
 #   beyond     our additions, on MS-COCO's five tasks and on ten, or on another --dataset
@@ -16,7 +16,7 @@
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 
-grid() { "$python" "$here/ratt.py" grid --jobs 0 "$@"; }
+grid() { "$python" "$here/ratt.py" grid --part --jobs 0 "$@"; }
 
 # --run is repeated for each of --seeds; --once is not. Runs with equal settings are done once.
 paper() {
@@ -36,20 +36,26 @@ mask_ablation=(
     --once "$soft --mask-layers lstm+classifier"
     --once "$soft --mask-layers lstm+embedding"
 )
+authors_recipe=(
+    --run "--recipe authors --strategy ft"
+    --run "--recipe authors --strategy ewc"
+    --run "--recipe authors --strategy lwf"
+    --run "--recipe authors $soft"
+)
 
 lite() {
     paper --run "--strategy ratt+" --dataset coco --preset lite --encoder boxes \
-        --images "$here/docs/lite_images.txt" --stored "$here/docs/scores.json" "$@"
+        --images "$here/inputs/lite_images.txt" --stored "$here/inputs/scores.json" "$@"
 }
 
 coco() {
-    paper --dataset coco "${mask_ablation[@]}" \
+    paper --dataset coco "${authors_recipe[@]}" "${mask_ablation[@]}" \
         --once "$soft --s-max 50" --once "$soft --s-max 250" --once "$soft --s-max 400" --once "$soft --s-max 1000" \
         "$@"
 }
 
 flickr30k() {
-    paper --dataset flickr30k \
+    paper --dataset flickr30k "${authors_recipe[@]}" \
         --once "$soft --s-max 50" --once "$soft --s-max 400" --once "$soft --s-max 2000" --once "$soft --s-max 6000" \
         "$@"
 }
@@ -79,7 +85,7 @@ beyond() {
         --run "--strategy ratt+" \
         --run "--strategy joint" \
         "$@"
-    local ten=$(printf %q "$here/docs/ten_tasks.json")
+    local ten=$(printf %q "$here/inputs/ten_tasks.json")
     grid --kind beyond --needs "--dataset coco --split disjoint --from '' --order '' --tasks $ten" \
         --run "--strategy ft" \
         --run "--strategy ratt" \
@@ -88,13 +94,12 @@ beyond() {
 }
 
 smoke() {
-    local toy=(--dataset toy --preset toy --stored "$here/docs/scores.json")
-    scn "${toy[@]}" --epochs 3 "$@"
-    # After so few epochs, BLEU-4 on the few validation images may pick any of them, and the figures would swing.
-    paper "${toy[@]}" --split incremental --epochs 3 --select loss --once "$soft --s-max 50" "$@"
-    beyond "${toy[@]}" "$@"
-    paper "${toy[@]}" "${mask_ablation[@]}" --once "$soft --s-max 50" "$@"
-    echo "The install works. Toy shapes say nothing about the papers' claims: for those, run reproduce.sh lite."
+    local toy=(--dataset toy --preset toy --stored "$here/inputs/scores.json")
+    paper "${toy[@]}" "$@"
+    grid --kind scn --jobs 1 --split karpathy --strategy ft --beam 5 --epochs 3 \
+        --run "--decoder lstm" \
+        --run "--decoder scn-lstm" \
+        "${toy[@]}" "$@"
 }
 
 # Flickr30k comes last, since it stops until its photos have been put in place.
@@ -104,6 +109,23 @@ all() {
     beyond "$@"
     if [ -n "${MSVD:-}" ]; then video --data "$MSVD" "$@"; else echo "video is left out: set MSVD to its folder" >&2; fi
     flickr30k "$@"
+}
+
+# A target is planned whole before any of it trains, so that a wrong flag stops it at once.
+run_target() {
+    local planned
+    case " $* " in *" --help "* | *" -h "*) "$target" "$@"; return ;; esac
+    planned=$("$target" "$@" --dry-run 2>&1) || { echo "$planned" >&2; exit 1; }
+    if ! grep -q '^\[1\] ' <<<"$planned"; then
+        echo "error: these flags leave $target no run; \`bash reproduce.sh $target --dry-run\` lists its runs" >&2
+        exit 1
+    fi
+    case " $* " in *" --dry-run "*) "$target" "$@"; return ;; esac
+    "$python" "$here/ratt.py" fingerprints
+    "$target" "$@"
+    if [ "$target" = smoke ]; then
+        echo "The install works. Toy shapes say nothing about the papers' claims: for those, run reproduce.sh lite."
+    fi
 }
 
 # Prints those of pyproject.toml's requirements that a Python lacks, or has in too old a version.
@@ -162,6 +184,6 @@ esac
 setup
 case $target in
     setup) echo "$python" ;;
-    test) cd "$here"; exec "$python" -m pytest "$@" ;;
-    *) "$target" "$@" ;;
+    test) cd "$here"; exec "$python" -m pytest -m "not whole" "$@" ;;
+    *) run_target "$@" ;;
 esac

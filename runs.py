@@ -3,29 +3,33 @@
 import io
 import pickle
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast, get_args, get_origin, get_type_hints, is_typeddict
 
+import numpy as np
 from filelock import FileLock, Timeout
 
-from config import _EDITION, PATHS, Config, differences, flag
-from evaluate import METRICS
+from config import PATHS, TOKEN_RULES, Config, differences, flag, settings_of, under_former_defaults
+from evaluate import METRICS, References, words
 from files import UserError, check_format, file_name, read_json, say, write_json, write_whole
 
 if TYPE_CHECKING:
     import torch
 
 FORMAT = 1
-_KEYS = (*METRICS, "Bleu_4_paper")
+SCORE_KEYS = (*METRICS, "Bleu_4_paper")
 _Scores = dict[str, float]  # by metric
 _Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
+# What pickle calls to rebuild numpy's numbers and arrays, which earlier releases stored in a strategy's memory.
+_NUMPY_TYPES: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray, np.dtype]
+_NUMPY_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
 
 
-class _Point(TypedDict):
+class Point(TypedDict):
     """One epoch of the curves."""
 
     task: str
@@ -38,13 +42,13 @@ class _Point(TypedDict):
     seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
 
 
-class _Pooled(TypedDict):
+class Pooled(TypedDict):
     test: _Scores
     test_auto: _Scores
     guessed_right: float
 
 
-class _Row(TypedDict):
+class Row(TypedDict):
     """Every task's scores, after one has been learned."""
 
     after: str
@@ -53,44 +57,45 @@ class _Row(TypedDict):
     test: dict[str, _Scores]
     test_auto: dict[str, _Scores]
     guessed_right: dict[str, float]
-    pooled: NotRequired[_Pooled]  # the last row only
+    pooled: NotRequired[Pooled]  # the last row only
     decoding: NotRequired[list[int]]  # --beam and --max-words, in a row that an earlier run scored
 
 
-class _TestImage(TypedDict):
+class TestImage(TypedDict):
     id: int | str
     photo: str | None
     captions: list[str]
 
 
-class _TaskSummary(TypedDict):
+class TaskSummary(TypedDict):
     fingerprint: str
     images: dict[str, int]
     vocabulary: list[str]
-    test: list[_TestImage]
+    test: list[TestImage]
 
 
-class _History(TypedDict):
+class History(TypedDict):
     """The record so far. It holds only numbers and text, and travels in the checkpoint."""
 
-    data: dict[str, _TaskSummary]
-    rows: list[_Row]
-    curves: list[_Point]
+    data: dict[str, TaskSummary]
+    rows: list[Row]
+    curves: list[Point]
+    scorer: NotRequired[int]  # the `evaluate.SCORER` that made the rows
     lineage: NotRequired[str]  # equal for runs whose earlier runs, under --from, differ in their seeds alone
     differing: NotRequired[dict[str, list[str]]]  # the settings that an ensemble's members do not share
 
 
-class _Checkpoint(TypedDict):
+class Checkpoint(TypedDict):
     model: dict[str, Any]  # `Captioner.saved`
     others: list[dict[str, Any]]
-    record: _History
+    record: History
 
 
-class _EpochState(TypedDict, total=False):
+class EpochState(TypedDict, total=False):
     """epoch.pt: all that an interrupted task goes on from."""
 
     position: int
-    curve: list[_Point]
+    curve: list[Point]
     taggers: list[dict[str, "torch.Tensor"]]
     parameters: list["torch.Tensor"]
     adam: tuple[list[list["torch.Tensor"]], list["torch.Tensor"]]  # moments and steps
@@ -107,8 +112,8 @@ class _Run(TypedDict):
     data: dict[str, Any]  # `Corpus.identity`
 
 
-class _Data(TypedDict):
-    tasks: dict[str, _TaskSummary]
+class DataFile(TypedDict):
+    tasks: dict[str, TaskSummary]
     encoder: str
     width: int
     together: dict[str, dict[str, int]]
@@ -116,7 +121,7 @@ class _Data(TypedDict):
     drawn: dict[str, str]
 
 
-class _Results(TypedDict):
+class Results(TypedDict):
     config: dict[str, Any]
     tasks: list[str]
     after: list[str]
@@ -124,9 +129,9 @@ class _Results(TypedDict):
     test: dict[str, _Matrix]
     test_auto: dict[str, _Matrix]
     guessed_right: _Matrix
-    pooled: _Pooled
+    pooled: Pooled
     best_epochs: list[int | None]
-    curves: list[_Point]
+    curves: list[Point]
     units: dict[str, list[list[int]]]
     parameters: dict[str, Any]
     tagger: dict[str, dict[str, _Scores]]
@@ -135,31 +140,34 @@ class _Results(TypedDict):
     environment: dict[str, str]
     method: NotRequired[dict[str, Any]]  # the strategy's label, and whether it is in neither paper
     decoded_alike: NotRequired[list[bool]]  # whether each row was decoded as the last was
+    scorer: NotRequired[int]
     lineage: NotRequired[str]
     differing: NotRequired[dict[str, list[str]]]
 
 
-def _check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
+def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
     """Refuse JSON that does not fit one of the types above."""
     outer = get_origin(kind) or (dict if is_typeddict(kind) else kind)
     allowed = get_args(kind) if outer is UnionType else (outer,)
-    if kind is not Any and not isinstance(value, allowed + (int,) * (float in allowed)):
+    if float in allowed:
+        allowed += (int,)
+    if kind is not Any and not isinstance(value, allowed):
         raise UserError(f"{source} is damaged: {place or 'its content'} is missing or of another kind; restore it")
     if is_typeddict(kind):
         for key, inner in get_type_hints(kind).items():
             if key in value or key in kind.__required_keys__:
-                _check_layout(value.get(key, ...), inner, source, f"{place}/{key}")
+                check_layout(value.get(key, ...), inner, source, f"{place}/{key}")
     elif outer in (dict, list):
         for name, item in value.items() if outer is dict else enumerate(value):
-            _check_layout(item, get_args(kind)[-1], source, f"{place}/{name}")
+            check_layout(item, get_args(kind)[-1], source, f"{place}/{name}")
 
 
-def _other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """Where two `Corpus.identity` differ. A folder that has no checksum of its photos is taken at its word."""
     return [key for key in {**now, **stored} if stored.get(key) != now.get(key) and (key != "photos" or key in stored)]
 
 
-class _Held(UserError):
+class Held(UserError):
     """Another process has the run's lock."""
 
 
@@ -177,27 +185,26 @@ class RunFolder:
     def read(self, name: str) -> dict[str, Any]:
         content = read_json(self.path / name)
         check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, self.path / name)
-        layouts = {"run.json": _Run, "data.json": _Data, "results.json": _Results}
-        _check_layout(content, layouts.get(name, Any), self.path / name)
+        layouts = {"run.json": _Run, "data.json": DataFile, "results.json": Results}
+        check_layout(content, layouts.get(name, Any), self.path / name)
         return content
 
     def write(self, name: str, content: Mapping[str, Any]) -> None:
         write_json(self.path / name, {"format": FORMAT, **content})
 
-    def results(self) -> _Results:
+    def results(self) -> Results:
         if not self.finished:
             cause = "is unfinished; rerun the command that began it" if self.has("run.json") else "is not a run folder"
             raise UserError(f"{self.path} {cause}")
-        results = cast(_Results, self.read("results.json"))
+        results = cast(Results, self.read("results.json"))
         parts = results["val"], results["test"], results["test_auto"]
-        matrices = [results["guessed_right"], *(part.get(key, []) for part in parts for key in _KEYS)]
-        if any(
-            not rows or list(map(len, rows)) != [len(results["tasks"])] * len(results["after"]) for rows in matrices
-        ):
+        matrices = [results["guessed_right"], *(part.get(key, []) for part in parts for key in SCORE_KEYS)]
+        widths = [len(results["tasks"]) for _ in results["after"]]
+        if any(not rows or list(map(len, rows)) != widths for rows in matrices):
             raise UserError(f"{self.path / 'results.json'} is damaged: it lacks some scores; restore it")
         return results
 
-    def _intact(self, name: str) -> io.BytesIO:
+    def intact(self, name: str) -> io.BytesIO:
         """torch's files are zips, but torch does not look at their checksums."""
         content = io.BytesIO((self.path / name).read_bytes())
         try:
@@ -210,11 +217,12 @@ class RunFolder:
         return content
 
     def load(self, name: str, device: "torch.device") -> Any:
-        """A `_Checkpoint` or an `_EpochState`."""
+        """A `Checkpoint` or an `EpochState`."""
         import torch  # counting images and reading results do without it
 
         try:
-            content = torch.load(self._intact(name), device, weights_only=True)
+            with torch.serialization.safe_globals(_NUMPY_TYPES):
+                content = torch.load(self.intact(name), device, weights_only=True)
         except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
             if "memory" in str(error):
                 raise
@@ -222,7 +230,7 @@ class RunFolder:
         check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, self.path / name)
         return content
 
-    def save(self, name: str, content: _Checkpoint | _EpochState) -> None:
+    def save(self, name: str, content: Checkpoint | EpochState) -> None:
         import torch
 
         buffer = io.BytesIO()
@@ -232,17 +240,42 @@ class RunFolder:
     def captions_file(self, after: str, task: str) -> Path:
         return self.path / "captions" / file_name(after) / f"{file_name(task)}.json"
 
+    def test_captions(self, after: str, task: str, count: int) -> list[str]:
+        """A task's `count` captions, in the order of its test images. Empty if the task was not at hand."""
+        path = self.captions_file(after, task)
+        if not path.exists():
+            return []
+        entries = read_json(path)
+        check_layout(entries, list[dict[str, Any]], path)
+        captions = [entry["caption"] for entry in entries if isinstance(entry.get("caption"), str)]
+        if len(captions) != count:
+            raise UserError(f"{path} is damaged: it lacks some captions; restore it")
+        return captions
+
+    def scored_again(self, task: str, images: Sequence[TestImage], afters: Sequence[str]) -> dict[str, _Scores]:
+        """A task's stored test captions under today's scorer, by the task after which they were written."""
+        references = References.of([image["captions"] for image in images])
+        written = {after: self.test_captions(after, task, len(images)) for after in afters}
+        return {after: references.scores(list(map(words, own))) for after, own in written.items() if own}
+
+    def stored_config(self) -> Config:
+        return Config.from_saved(self.read("run.json")["config"])
+
     def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """Where the stored settings differ from `config`. Paths and the device may change between attempts."""
-        changed = differences(Config.from_saved(self.read("run.json")["config"]), config)
+        changed = differences(self.stored_config(), config)
         return {name: pair for name, pair in changed.items() if name not in (*PATHS, "encoding", "device")}
+
+    def former_defaults(self, config: Config) -> dict[str, Any]:
+        """The stored settings that differ from `config`, if all of them were once the defaults of the same flags."""
+        changed = self.other_settings(config) if self.has("run.json") else {}
+        former = [settings_of(then) for then in under_former_defaults(config)]
+        kept = {name: was for name, (was, _) in changed.items() if any(was == then.get(name) for then in former)}
+        return kept if kept.keys() == changed.keys() else {}
 
     def settings_for(self, config: Config) -> Config:
         """`config`, but where no flag gave a value and the folder began with an earlier default, that default."""
-        changed = self.other_settings(config) if self.has("run.json") else {}
-        editions = [config._in_edition(number)._values() for number in range(1, _EDITION)]
-        kept = {name: was for name, (was, _) in changed.items() if any(was == then.get(name) for then in editions)}
-        if not kept or kept.keys() != changed.keys():
+        if not (kept := self.former_defaults(config)):
             return config
         say(f"{self.path} keeps the settings that it began with: {', '.join(f'{flag(n)} {kept[n]}' for n in kept)}")
         return replace(config, **kept)
@@ -261,7 +294,7 @@ class RunFolder:
             return
         changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
         if data is not None:
-            changed += [f"other {name}" for name in _other_data(self.read("run.json")["data"], data)]
+            changed += [f"other {name}" for name in other_data(self.read("run.json")["data"], data)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
 
@@ -277,7 +310,24 @@ class RunFolder:
                     self.write("run.json", {"config": config.saved(), "data": data})
                 yield
         except Timeout as error:
-            raise _Held(
+            raise Held(
                 f"another process is writing {self.path}; if none is, this file system kept a killed job's lock: "
                 f"delete {self.path / 'lock'}"
             ) from error
+
+
+def default_folder(config: Config, root: Path, beside: Sequence[Config] = ()) -> Path:
+    """A run's folder under `root`, where the runs `beside` it need theirs too.
+
+    `Config.name` leaves out --tokens, so that a folder begun under older rules is found. Where two runs differ in that
+    alone, the one that came first keeps the plain name.
+    """
+    plain = RunFolder(root / config.name())
+    apart = root / f"{config.name()}-tokens{config.tokens}"
+    has_rival = any(differences(config, other).keys() == {"tokens"} for other in beside)
+    if plain.has("run.json"):
+        adopts = not has_rival and "tokens" in vars(config)["defaulted"]
+        fits = adopts or plain.stored_config().tokens == config.tokens
+    else:
+        fits = not has_rival or config.tokens == TOKEN_RULES
+    return plain.path if fits and not apart.exists() else apart

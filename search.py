@@ -50,7 +50,8 @@ def greedy(beams: Beams, max_words: int) -> Tensor:
     """(images, max_words); a caption stops at its first END."""
     device = beams.states[0]["h"].device
     written = torch.full((len(beams), max_words), END, device=device)
-    images, words = torch.arange(len(beams), device=device), torch.full((len(beams),), START, device=device)
+    images = torch.arange(len(beams), device=device)  # those whose captions are unfinished
+    words = torch.full_like(images, START)
     every = 6 if written.is_cuda else 1  # finding the finished captions makes a GPU wait
     for place in range(max_words):
         words = beams.read(words, normalise=False).max(1).indices
@@ -72,11 +73,16 @@ def beam_search(beams: Beams, max_words: int, width: int) -> Tensor:
     fall, so an image is done once its best finished caption beats all its unfinished ones. A caption
     that reaches `max_words` counts as finished.
     """
-    device, n = beams.states[0]["h"].device, len(beams)
-    best, best_score = (torch.full((n, max_words), END, device=device), torch.full((n,), -math.inf, device=device))
-    # One row per unfinished caption: its image, its place in that image's beam, its words and its score.
-    image, slot = torch.arange(n, device=device), torch.zeros(n, dtype=torch.long, device=device)
-    written, score, words = (best.clone(), torch.zeros(n, device=device), torch.full((n,), START, device=device))
+    device = beams.states[0]["h"].device
+    n = len(beams)
+    best = torch.full((n, max_words), END, device=device)
+    best_score = torch.full((n,), -math.inf, device=device)
+    # One row per unfinished caption.
+    image = torch.arange(n, device=device)
+    slot = torch.zeros_like(image)  # its place in that image's beam
+    written = best.clone()
+    score = torch.zeros_like(best_score)
+    words = torch.full_like(image, START)  # the word that it reads next
     for place in range(max_words):
         scores = beams.read(words)
         top, top_words = scores.topk(min(width, scores.shape[1]))  # (rows, k)

@@ -14,10 +14,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from batches import Batch, Examples, Shape
-from config import Config, Method, _declare
+from config import Config, Method, declare
 from hardware import Hardware, Replayed
 from models import Decoder, Weights, cast, word_loss
 from text import PAD
+
+_FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
+_COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
 
 
 @dataclass
@@ -71,14 +74,14 @@ class Lesson:
     within: list[dict[str, Tensor]] = field(init=False)  # each source's places in that copy, unless it has all
 
     def __post_init__(self) -> None:
-        self.within = [
-            {
-                kind: torch.isin(picked, own[kind]).nonzero()[:, 0]
-                for kind, picked in self.picks.items()
-                if len(picked) > len(own[kind])
-            }
-            for own in (source.head.picks for source in self.sources)
-        ]
+        self.within = [self._places_of(source.head) for source in self.sources]
+
+    def _places_of(self, head: Head) -> dict[str, Tensor]:
+        return {
+            kind: torch.isin(picked, head.picks[kind]).nonzero()[:, 0]
+            for kind, picked in self.picks.items()
+            if len(picked) > len(head.picks[kind])
+        }
 
     @property
     def head(self) -> Head:
@@ -99,8 +102,8 @@ class Strategy:
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
-            _declare(cls.method)
-            _STRATEGIES[cls.method.name] = cls
+            declare(cls.method)
+            STRATEGIES[cls.method.name] = cls
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         self.config, self.decoder, self.hardware = config, decoder, hardware
@@ -174,7 +177,7 @@ class Strategy:
         return whole
 
 
-_STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # `captioner.STRATEGIES`, which adds the others
+STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # captioner.py adds the others
 
 
 class Joint(Strategy):
@@ -225,7 +228,8 @@ class EWC(Strategy):
         def add_caption(shape: Shape, data: Tensor) -> Tensor:
             batch = examples.unpack(shape, data)
             log_p = self.decoder.logits(leaves, batch).log_softmax(1, dtype=sums[0].dtype)
-            likelihood = (log_p.gather(1, self.sample(log_p.detach()))[:, 0] * (batch.targets != PAD)).sum()
+            drawn = self.sample(log_p.detach())
+            likelihood = log_p.gather(1, drawn)[:, 0].masked_fill(batch.targets == PAD, 0).sum()
             slopes = [g.to(sums[0].dtype) for g in torch.autograd.grad(likelihood, list(leaves.values()))]
             torch._foreach_addcmul_(sums, slopes, slopes)
             return likelihood.detach()
@@ -254,8 +258,8 @@ class LwF(Strategy):
         return torch.cat([old[~torch.isin(old, needed)], needed])
 
     def begin(self, lesson: Lesson) -> None:
-        self.known = int(lesson.old["word"].sum())
-        self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)
+        self.known = int(lesson.old["word"].sum())  # the old words end at this row
+        self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)  # and the task's words begin at this
         self.teacher = cast({name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
@@ -306,7 +310,8 @@ def annealed(progress: Tensor, s_max: float) -> Tensor:
 
 def compensation(attention: Tensor, s: Tensor, s_max: float) -> Tensor:
     """Eq. 14-15: the gradient of A_i is multiplied by s_max (cosh(s A_i) + 1) / (s (cosh A_i + 1)). (units,)"""
-    return s_max * ((s * attention).clamp(-50, 50).cosh() + 1) / (s * (attention.cosh() + 1))
+    scaled = (s * attention).clamp(-_COSH_LIMIT, _COSH_LIMIT)
+    return s_max * (scaled.cosh() + 1) / (s * (attention.cosh() + 1))
 
 
 def price(used: Tensor) -> Tensor:
@@ -328,12 +333,11 @@ class RATT(Strategy):
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         super().__init__(config, decoder, hardware)
-        self.layers = (
-            {"lstm", "classifier", "embedding"} if config.mask_layers == "all" else set(config.mask_layers.split("+"))
-        )
-        self.shapes = {
-            kind: shape for kind, shape in decoder.units.items() if kind[0] == "h" or "embedding" in self.layers
-        }
+        layers = "lstm+classifier+embedding" if config.mask_layers == "all" else config.mask_layers
+        self.layers = set(layers.split("+"))
+        self.shapes = dict(decoder.units)  # of the masks, by kind of unit
+        if "embedding" not in self.layers:
+            self.shapes = {kind: shape for kind, shape in self.shapes.items() if not kind.startswith("x")}
 
     def by_kind(self, units: Tensor) -> dict[str, Tensor]:
         """One vector holds all of a task's A, or all its masks: a_x, a_h and, for SCN, the factors'."""
@@ -341,7 +345,8 @@ class RATT(Strategy):
         return {kind: part.view(shape) for (kind, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
-        attention = torch.randn(sum(map(math.prod, self.shapes.values()))) + math.log(0.6 / 0.4)
+        count = sum(map(math.prod, self.shapes.values()))
+        attention = torch.randn(count) + math.log(_FIRST_MASK / (1 - _FIRST_MASK))
         return {"attention": attention.to(self.hardware.device).requires_grad_()}
 
     def units(self, head: Head) -> dict[str, Tensor]:
@@ -364,12 +369,13 @@ class RATT(Strategy):
         used = self.used(lesson.earlier)
         self.price = self.config.lambda_ * self.prices(used)
         always = torch.ones(1, device=self.hardware.device)  # a bias and the image map have one end only
-        used |= {"feature": always, "one": always} | {kind: old.float() for kind, old in lesson.old.items()}
-        self.protection = {
-            name: gradient_mask(used[role.outputs], used[role.inputs]).expand_as(lesson.weights[name]).contiguous()
-            for name, role in self.decoder.roles.items()
-            if lesson.earlier and self.layer(name) in self.layers
-        }
+        used |= {"feature": always, "one": always}
+        used |= {kind: old.float() for kind, old in lesson.old.items()}  # words and tags are fixed masks
+        self.protection = {}  # B of eq. 6-13, by weight
+        for name, role in self.decoder.roles.items():
+            if lesson.earlier and self.layer(name) in self.layers:
+                mask = gradient_mask(used[role.outputs], used[role.inputs])
+                self.protection[name] = mask.expand_as(lesson.weights[name]).contiguous()
 
     @staticmethod
     def layer(name: str) -> str:
@@ -379,11 +385,12 @@ class RATT(Strategy):
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()  # a = σ(s A)
+        penalty = masks @ self.price  # eq. 5; the price includes λ
         a = self.by_kind(masks)
-        picks = self.decoder.opened(a)
-        a |= {kind: a[kind].index_select(-1, index) for kind, index in picks.items()}
-        w = cast(self.decoder.fold(self.decoder.cut(lesson.weights, picks), a), self.hardware.dtype)
-        return self.caption_loss(w, batch) + self.log("penalty", masks @ self.price)  # eq. 5; the price includes λ
+        open_units = self.decoder.opened(a)  # closed units add nothing, so leaving them out only saves work
+        a |= {kind: a[kind].index_select(-1, index) for kind, index in open_units.items()}
+        masked = self.decoder.fold(self.decoder.cut(lesson.weights, open_units), a)
+        return self.caption_loss(cast(masked, self.hardware.dtype), batch) + self.log("penalty", penalty)
 
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:

@@ -11,7 +11,11 @@ from torch.nn import functional as F
 from models import Weights
 from text import Tokens
 
-HIDDEN, BATCH, LEARNING_RATE, MOST_EPOCHS, PATIENCE = 512, 128, 1e-3, 60, 3
+HIDDEN = 512
+BATCH = 128
+LEARNING_RATE = 1e-3
+MOST_EPOCHS = 60
+PATIENCE = 3  # epochs with no lower validation loss
 
 
 def labels(tokens: Tokens, tags: Sequence[str]) -> Tensor:

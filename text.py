@@ -9,6 +9,7 @@ from itertools import count
 
 import numpy as np
 
+from config import TOKEN_RULES
 from files import UserError, say
 
 SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
@@ -20,7 +21,7 @@ MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
 PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
 SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
 TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
-TOKENS = 2  # the rules of `tokenize`. A run keeps those that it began with
+TOKENS = TOKEN_RULES  # the rules of `tokenize`. A run keeps those that it began with
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
 # Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer: more letters in a row than a word has.

@@ -1,10 +1,12 @@
-"""The one training loop, for every strategy and decoder."""
+"""The one training loop, for every strategy and decoder.
+
+Read it from `learn`, which trains one task. `prepare` and `Trainer` are its parts, and `run` calls it for each task.
+"""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,49 +15,103 @@ from torch.optim.adam import adam
 
 import tagger
 from batches import Shape
-from captioner import Captioner, _captions_as, strategy_class
-from config import Config
+from captioner import Captioner, captions_like, strategy_class
+from config import Config, experiment_of
 from corpus import Corpus, TaskData
+from evaluate import SCORER
 from files import UserError, digest, say, seed_for, write_whole
-from hardware import Hardware, Replayed, _threads_for, choose
-from models import word_loss
+from hardware import Hardware, Replayed, choose, threads_for
+from models import Weights, word_loss
+from progress import Progress
 from record import Record
-from runs import RunFolder, _Checkpoint, _EpochState, _History, _Point, _Results
-from strategies import Lesson, Source
+from runs import Checkpoint, History, Point, Results, RunFolder, default_folder
+from strategies import Head, Lesson, Source
 from text import PAD
 
+OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
+Step = Callable[[Shape, Tensor], Tensor]
 
-def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[dict[str, Tensor]] = ()) -> Lesson:
+
+def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: OnEpoch) -> None:
+    """Learn a task (under joint training, all at once), from the folder's last finished epoch on."""
+    began = time.perf_counter()
+    progress = Progress(record.folder, model)
+    trainer = Trainer(model, prepare(model, tasks, progress.taggers))
+    progress.resume(trainer)
+    preparing = time.perf_counter() - began
+
+    epochs = epochs_of(model.config, progress.position)
+    step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
+    while len(progress.curve) < epochs and not progress.out_of_patience:
+        point = _train_and_validate(trainer, step, len(progress.curve), tasks, record)
+        progress.add(trainer, point, merit(point, model.config), record.decoded)
+        say(_log_line(point, epochs))
+        on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
+
+    began = time.perf_counter()
+    _end_on_best(trainer, progress, tasks, record)
+    progress.curve[-1]["seconds"]["other"] = preparing + time.perf_counter() - began
+    record.add_task(model, progress.best["task"], progress.curve, progress.best["epoch"])
+
+
+def merit(point: Point, config: Config) -> float:
+    """What chooses the epoch: a task ends on the one where this is highest. It reads that task's validation data."""
+    return -point["val_loss"] if config.select == "loss" else _own_bleu(point)
+
+
+def _own_bleu(point: Point) -> float:
+    """Validation BLEU-4 of the task in training; under joint training, the mean over all."""
+    if "Bleu_4_paper" in point:
+        return point["Bleu_4_paper"]
+    scores = point["Bleu_4"]
+    return scores.get(point["task"], float(np.mean(list(scores.values()))))
+
+
+def epochs_of(config: Config, position: int) -> int:
+    return config.epochs if position or strategy_class(config.strategy).all_at_once else config.first_epochs
+
+
+def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[Weights] = ()) -> Lesson:
     """Give each task a head, and cut out the weights that they train."""
-    config, strategy, earlier = model.config, model.strategy, list(model.heads)
+    strategy, earlier = model.strategy, list(model.heads)
     known = {kind: len(names) for kind, names in model.names.items()}
-    sources = []
-    for number, task in enumerate(tasks):
-        torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
-        tags = task.train.tokens.tags(config.tags) if model.decoder.reads_tags else []
-        head = model.add_head(task.name, task.vocabulary, tags)
-        if config.centre != "none":
-            own = config.centre == "task" or len(model.heads) == 1
-            head.mean = task.train.features.mean(0, dtype=torch.float32) if own else model.heads[0].mean
-        seen = tagger.detect({}, task.train.features)
-        if model.decoder.reads_tags:
-            labelled = [
-                x for part in (task.train, task.val) for x in (part.features, tagger.labels(part.tokens, head.tags))
-            ]
-            head.tagger = taggers[number] if taggers else tagger.fit(*labelled)
-            seen = tagger.detect(head.tagger, task.train.features)
-            if config.tag_folds > 1:
-                torch.manual_seed(seed_for(config.seed, "folds", len(model.heads)))
-                seen = tagger.detect_unseen(config.tag_folds, *labelled)
-        examples = model.decoder.examples(task.train.tokens, head.vocabulary, task.train.features, seen, model.hardware)
-        sources.append(Source(head, examples, task.train.captions))
+    sources = [_new_source(model, task, taggers[number] if taggers else {}) for number, task in enumerate(tasks)]
     sources += strategy.rehearsal(earlier)
     picks = {kind: torch.cat([source.head.picks[kind] for source in sources]).unique() for kind in known}
     picks["word"] = strategy.trained_words(picks["word"], known["word"])
+    old = {kind: picks[kind] < known[kind] for kind in known}
     weights = {name: w.clone().requires_grad_() for name, w in model.decoder.cut(model.weights, picks).items()}
-    lesson = Lesson(sources, earlier, picks, {kind: picks[kind] < known[kind] for kind in known}, weights)
+    lesson = Lesson(sources, earlier, picks, old, weights)
     strategy.begin(lesson)
     return lesson
+
+
+def _new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
+    """Add a task's head to the model. `fitted` is its tagger, if an interrupted run had one."""
+    config, train = model.config, task.train
+    torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
+    tags = train.tokens.tags(config.tags) if model.decoder.reads_tags else []
+    head = model.add_head(task.name, task.vocabulary, tags)
+    if config.centre == "first" and len(model.heads) > 1:
+        head.mean = model.heads[0].mean
+    elif config.centre != "none":
+        head.mean = train.features.mean(0, dtype=torch.float32)
+    seen = _fit_tagger(model, head, task, fitted) if model.decoder.reads_tags else tagger.detect({}, train.features)
+    examples = model.decoder.examples(train.tokens, head.vocabulary, train.features, seen, model.hardware)
+    return Source(head, examples, train.captions)
+
+
+def _fit_tagger(model: Captioner, head: Head, task: TaskData, fitted: Weights) -> Tensor:
+    """Give the head its tagger; return the training images' tags."""
+    train, val = task.train, task.val
+    train_labels = tagger.labels(train.tokens, head.tags)
+    val_labels = tagger.labels(val.tokens, head.tags)
+    labelled = train.features, train_labels, val.features, val_labels
+    head.tagger = fitted or tagger.fit(*labelled)
+    if model.config.tag_folds == 1:
+        return tagger.detect(head.tagger, train.features)
+    torch.manual_seed(seed_for(model.config.seed, "folds", len(model.heads)))
+    return tagger.detect_unseen(model.config.tag_folds, *labelled)
 
 
 class Trainer:
@@ -65,8 +121,9 @@ class Trainer:
         self.model, self.lesson = model, lesson
         own = [w for head in model.heads[len(lesson.earlier) :] for w in head.own.values() if w.requires_grad]
         self.parameters = [*lesson.weights.values(), *own]
-        self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in range(2)]
+        self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in ("first", "second")]
         self.steps = [w.new_zeros(()) for w in self.parameters]
+        self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
         strategy, lesson = self.model.strategy, self.lesson
@@ -83,43 +140,52 @@ class Trainer:
     def update(self) -> None:
         """torch's fused Adam with its usual settings, as a function: the class takes seconds to import."""
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.parameters]
+        first, second = self.moments
         adam(
-            self.parameters, gradients, self.moments[0], self.moments[1], [], self.steps, fused=True,
+            self.parameters, gradients, first, second, max_exp_avg_sqs=[], state_steps=self.steps, fused=True,
             lr=self.model.config.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
         )  # fmt: skip
         self.model.strategy.stepped(self.lesson)
         for w in self.parameters:
             w.grad = None
 
-    def epoch(self, number: int, step: Callable[[Shape, Tensor], Tensor]) -> float:
+    def epoch(self, number: int, step: Step) -> float:
         """Train for an epoch without once waiting for the device; return the mean loss."""
-        config, sources = self.model.config, self.lesson.sources
-        seed = seed_for(config.seed, "epoch", len(self.lesson.earlier), number)
+        seed = seed_for(self.model.config.seed, "epoch", len(self.lesson.earlier), number)
         torch.manual_seed(seed)
-        rng = np.random.default_rng(seed)
-        batches = [
-            (i, captions)
-            for i, source in enumerate(sources)
-            for _ in range(source.passes)
-            for captions in source.examples.shuffled(config.batch, rng)
-        ]
-        last = len(batches) - 1
+        batches = self._batches(np.random.default_rng(seed))
         logged = self.model.strategy.logged
         for total in logged.values():
             total.zero_()  # in place, since recorded steps go on adding to it
         losses = torch.empty(len(batches), device=self.model.hardware.device)
-        with _threads_for(sum(w.numel() for w in self.parameters)):
-            for place, (i, captions) in enumerate(batches[k] for k in rng.permutation(len(batches))):
-                losses[place] = step(*sources[i].examples.pack(captions, i, place, last))
-        # A gradient that is not finite leaves NaN in Adam's update, even where it was masked, and NaN stays.
-        if not (losses.isfinite().all() and all(w.isfinite().all() for w in self.parameters)):
-            place = min((~losses.isfinite()).nonzero().flatten().tolist(), default=last)
-            raise UserError(
-                f"the loss or a gradient stopped being finite in task {self.lesson.head.name!r}, epoch "
-                f"{number + 1}, by step {place + 1}; the last good epoch is kept; try a lower --lr or --lambda"
-            )
+        with threads_for(sum(w.numel() for w in self.parameters)):
+            for place, (source, captions) in enumerate(batches):
+                examples = self.lesson.sources[source].examples
+                losses[place] = step(*examples.pack(captions, source, step=place, last=len(batches) - 1))
+        self._check_finite(losses, number)
         self.parts = {name: total.item() / len(batches) for name, total in logged.items()}
         return losses.mean().item()
+
+    def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
+        """Each batch's source and captions, with the sources interleaved."""
+        batches = [
+            (number, captions)
+            for number, source in enumerate(self.lesson.sources)
+            for _ in range(source.passes)
+            for captions in source.examples.shuffled(self.model.config.batch, rng)
+        ]
+        return [batches[place] for place in rng.permutation(len(batches))]
+
+    def _check_finite(self, losses: Tensor, epoch: int) -> None:
+        """A gradient that is not finite leaves NaN in Adam's update, even where it was masked, and NaN stays."""
+        if losses.isfinite().all() and all(w.isfinite().all() for w in self.parameters):
+            return
+        bad_steps = (~losses.isfinite()).nonzero().flatten().tolist()
+        step = min(bad_steps, default=len(losses) - 1)
+        raise UserError(
+            f"the loss or a gradient stopped being finite in task {self.lesson.head.name!r}, epoch {epoch + 1}, "
+            f"by step {step + 1}; the last good epoch is kept; try a lower --lr or --lambda"
+        )
 
     def snapshot(self) -> list[Tensor]:
         return [w.detach().clone() for w in self.parameters]
@@ -133,13 +199,29 @@ class Trainer:
         self.model.weights = self.model.decoder.paste(self.model.weights, self.lesson.weights, self.lesson.picks)
 
 
+def _train_and_validate(trainer: Trainer, step: Step, epoch: int, tasks: Sequence[TaskData], record: Record) -> Point:
+    model, config = trainer.model, trainer.model.config
+    began = time.perf_counter()
+    loss = trainer.epoch(epoch, step)
+    trainer.publish()
+    trained = time.perf_counter()
+    name = "all" if model.strategy.all_at_once else tasks[0].name
+    point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4=record.validate(model), seconds={})
+    if config.recipe == "authors":
+        point["Bleu_4_paper"] = tasks[0].paper_bleu_4(tasks[0].val, record.decoded[name], config.recipe)
+    if config.select == "loss":
+        point["val_loss"] = float(np.mean([validation_loss(model, task) for task in tasks]))
+    point["seconds"] = {"train": trained - began, "validate": time.perf_counter() - trained}
+    return point
+
+
 @torch.no_grad()
 def validation_loss(model: Captioner, task: TaskData) -> float:
     head = model.head(task.name)
     member = model.member(head, task.val.features)
     examples = model.decoder.examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
     total, slots = 0.0, 0
-    for captions in examples.shuffled(256, np.random.default_rng(0)):
+    for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
         count = int((batch.targets != PAD).sum())
         total += count * float(word_loss(model.decoder.logits(member.weights, batch), batch))
@@ -147,191 +229,128 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     return total / slots
 
 
-def epochs_of(config: Config, position: int) -> int:
-    return config.epochs if position or strategy_class(config.strategy).all_at_once else config.first_epochs
+def _log_line(point: Point, epochs: int) -> str:
+    losses = dict(point["parts"])
+    rest = point["loss"] - sum(losses.values())  # what a strategy added to the loss without logging it
+    if abs(rest) > 0.01 * abs(point["loss"]):
+        losses["other terms" if losses else "loss"] = rest
+    listed = ", ".join(f"{name} {value:.3f}" for name, value in losses.items())
+    seconds = sum(point["seconds"].values())
+    where = f"{point['task']} {point['epoch']}/{epochs}"
+    return f"{where}: {listed}, validation BLEU-4 {_own_bleu(point):.3f}, {seconds:.1f} s"
 
 
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_copied, value))
-    return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _refilled(now: Any, saved: Any) -> Any:
-    """`saved`, in the tensors and containers of `now` where they fit, since a strategy may hold on to those."""
-    if isinstance(now, Tensor) and isinstance(saved, Tensor) and (now.shape, now.dtype) == (saved.shape, saved.dtype):
-        now.detach().copy_(saved)
-    elif isinstance(now, dict) and isinstance(saved, dict):
-        items = {key: _refilled(now.get(key), value) for key, value in saved.items()}
-        now.clear()
-        now.update(items)
-    elif isinstance(now, list) and isinstance(saved, list):
-        now[:] = map(_refilled, now + [None] * len(saved), saved)
-    else:
-        return saved
-    return now
-
-
-def _begin(model: Captioner, tasks: Sequence[TaskData], folder: RunFolder) -> tuple[Trainer, _EpochState]:
-    """A trainer at the start of the tasks or, if they were interrupted, after their last finished epoch."""
-    position = len(model.heads)
-    state: _EpochState = folder.load("epoch.pt", model.hardware.device) if folder.has("epoch.pt") else {}
-    if state.get("position") != position:
-        state = {"position": position, "curve": [], "best_merit": -math.inf}
-    trainer = Trainer(model, prepare(model, tasks, state.get("taggers", ())))
-    state["taggers"] = [head.tagger for head in model.heads[position:]]
-    if curve := state["curve"]:
-        say(f"going on after epoch {len(curve)} of {curve[0]['task']}")
-        trainer.restore(state["parameters"])
-        trainer.moments, trainer.steps = state["adam"]
-        _refilled(model.strategy.memory, state.get("memory", model.strategy.memory))
-    return trainer, state
-
-
-def _close_epoch(trainer: Trainer, state: _EpochState, merit: float, record: Record) -> None:
-    """Save the epoch, also as the best if it is."""
-    memory = trainer.model.strategy.memory
-    state |= {"parameters": trainer.snapshot(), "adam": (trainer.moments, trainer.steps), "memory": memory}
-    if merit > state["best_merit"]:
-        state |= {"best": state["parameters"], "best_memory": _copied(memory), "best_captions": record._decoded}
-        state |= {"best_merit": merit, "best_epoch": len(state["curve"]) - 1}
-    record.folder.save("epoch.pt", state)
-
-
-def _end_on_best(trainer: Trainer, state: _EpochState, tasks: Sequence[TaskData], record: Record) -> None:
+def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], record: Record) -> None:
     model, strategy = trainer.model, trainer.model.strategy
-    if model.config.select == "bleu" and state["best_merit"] < 1e-3:
-        name = state["curve"][0]["task"]
+    if model.config.select == "bleu" and _own_bleu(progress.best) < 1e-3:
+        name = progress.best["task"]
         say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
-    trainer.restore(state["best"])
+    progress.restore_best(trainer)
     trainer.publish()
-    if strategy.rolls_back:
-        _refilled(strategy.memory, state.get("best_memory", strategy.memory))
-    torch.manual_seed(seed_for(model.config.seed, "end", state["position"]))
+
+    torch.manual_seed(seed_for(model.config.seed, "end", progress.position))
     before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
     strategy.end(trainer.lesson, model.weights)
     unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
-    reusable = unchanged and model.config.beam == 1 and _captions_as(type(strategy))
-    record._decoded = state.get("best_captions", {}) if reusable else {}
-    for head, task in zip(model.heads[state["position"] :], tasks, strict=True):
+    # The best epoch's validation captions need no second decoding, unless something can have changed them.
+    reusable = unchanged and model.config.beam == 1 and captions_like(type(strategy))
+    record.decoded = progress.best_captions if reusable else {}
+
+    for head, task in zip(model.heads[progress.position :], tasks, strict=True):
         head.own = {key: value.detach() for key, value in head.own.items()}
         model.guesser.add(task.train.features)
-
-
-def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: Callable[[int, float], None]) -> None:
-    """Learn some tasks together, going on from the folder's last finished epoch, and end on the best."""
-    config, name = model.config, "all" if model.strategy.all_at_once else tasks[0].name
-    called = time.perf_counter()
-    trainer, state = _begin(model, tasks, record.folder)
-    preparing = time.perf_counter() - called
-    step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
-    epochs = epochs_of(config, state["position"])
-    for epoch in range(len(state["curve"]), epochs):
-        if config.patience and epoch and epoch - state["best_epoch"] > config.patience:
-            break
-        began = time.perf_counter()
-        loss = trainer.epoch(epoch, step)
-        trainer.publish()
-        trained = time.perf_counter()
-        point = _Point(task=name, epoch=epoch + 1, loss=loss, Bleu_4=record.validate(model), seconds={})
-        bleu = float(np.mean([point["Bleu_4"][task.name] for task in tasks]))
-        point["parts"] = trainer.parts
-        if config.recipe == "authors":
-            bleu = point["Bleu_4_paper"] = tasks[0].paper_bleu_4(tasks[0].val, record._decoded[name], "authors")
-        if config.select == "loss":
-            point["val_loss"] = float(np.mean([validation_loss(model, task) for task in tasks]))
-        point["seconds"] = {"train": trained - began, "validate": time.perf_counter() - trained}
-        state["curve"].append(point)
-        _close_epoch(trainer, state, bleu if config.select == "bleu" else -point["val_loss"], record)
-        seconds = time.perf_counter() - began
-        losses = ", ".join(f"{part} {value:.3f}" for part, value in (trainer.parts or {"loss": loss}).items())
-        say(f"{name} {epoch + 1}/{epochs}: {losses}, validation BLEU-4 {bleu:.3f}, {seconds:.1f} s")
-        on_epoch(sum(len(source.examples) for source in trainer.lesson.sources[: len(tasks)]), seconds)
-    ended = time.perf_counter()
-    _end_on_best(trainer, state, tasks, record)
-    state["curve"][-1]["seconds"]["other"] = preparing + time.perf_counter() - ended
-    record.add_task(model, name, state["curve"], state["best_epoch"] + 1)
-
-
-def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, _History]:
-    """The model and record of the run that --from names, checked against the new data."""
-    earlier = RunFolder(config.from_)
-    earlier.results()
-    saved: _Checkpoint = earlier.load("checkpoint.pt", hardware.device)
-    if saved["others"]:
-        raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
-    model = Captioner.from_saved(saved["model"], hardware, config)
-    model._check_features(earlier.path, corpus.width, corpus.encoder, corpus._encoder_checksum)
-    if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
-        raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
-    return model, saved["record"]
-
-
-def _inherit(history: _History, config: Config, folder: RunFolder) -> None:
-    """Take over the earlier run's captions, and note what a report must know of that run."""
-    for file in Path(config.from_).glob("captions/*/*.json"):
-        write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
-    begun = RunFolder(config.from_).read("run.json")
-    earlier = Config.from_saved(begun["config"])
-    history["lineage"] = digest(history.get("lineage", ""), earlier._experiment(), begun["data"].get("features"))
-    for row in history["rows"]:
-        row.setdefault("decoding", [earlier.beam, earlier.max_words])
-    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
-        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")
-
-
-def _warn_if_brief(config: Config, tasks: Sequence[TaskData]) -> None:
-    """Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all."""
-    task = min(tasks, key=lambda task: len(task.train.tokens.lengths))
-    steps = config.epochs * math.ceil(len(task.train.tokens.lengths) / config.batch)
-    if steps * config.lr < 0.4 and config.preset not in ("few", "toy"):
-        say(f"warning: task {task.name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
 
 
 def run(
     config: Config,
     out: str | Path | None = None,
     corpus: Corpus | None = None,
-    on_epoch: Callable[[int, float], None] = lambda captions, seconds: None,
-) -> _Results:
+    on_epoch: OnEpoch = lambda captions, seconds: None,
+) -> Results:
     """Train, or go on training, into a run folder; return the content of its results.json."""
-    folder = RunFolder(out or Path("runs", config.name()))
-    asked, config = config, folder.settings_for(config)
-    strategy_class(config.strategy)
+    folder = RunFolder(out or default_folder(config, Path("runs")))
+    asked = config
+    config = folder.settings_for(asked)
+    strategy_class(config.strategy)  # refuse an unknown one before the data is read
     folder.check(config)
     hardware = choose(config.device, config.precision)
-    corpus = corpus if corpus and asked.tokens == config.tokens else Corpus(config, hardware.device)
+    if corpus is None or config.tokens != asked.tokens:
+        corpus = Corpus(config, hardware.device)
 
-    identity, history = corpus.identity(), None
-    model = Captioner(config, hardware, corpus.width, corpus.encoder)
-    model.encoder_checksum = corpus._encoder_checksum
+    identity = corpus.identity()
+    history: History | None = None
     if config.from_:
         model, history = go_on_from(config, corpus, hardware)
         identity["--from run"] = digest(history)
+    else:
+        model = Captioner(config, hardware, corpus.width, corpus.encoder)
+        model.encoder_checksum = corpus.encoder_checksum
 
     if folder.finished:
         folder.check(config, identity)
         if folder.has("checkpoint.pt"):
-            folder._intact("checkpoint.pt")
+            folder.intact("checkpoint.pt")
         say(f"{folder.path} is finished")
-    else:
-        with folder.claimed(config, identity):
-            if folder.has("checkpoint.pt"):
-                saved: _Checkpoint = folder.load("checkpoint.pt", hardware.device)
-                model, history = Captioner.from_saved(saved["model"], hardware, config), saved["record"]
-            elif history:
-                _inherit(history, config, folder)
-            _learn_the_rest(model, Record(folder, corpus, hardware, history), on_epoch)
+        return folder.results()
+    with folder.claimed(config, identity):
+        if folder.has("checkpoint.pt"):
+            saved: Checkpoint = folder.load("checkpoint.pt", hardware.device)
+            model = Captioner.from_saved(saved["model"], hardware, config)
+            history = saved["record"]
+        elif history:
+            _inherit(history, config, folder)
+        record = Record(folder, corpus, hardware, history)
+        if record.history.get("scorer") != SCORER:
+            record.rescore()
+        _learn_the_rest(model, record, on_epoch)
     return folder.results()
 
 
-def _learn_the_rest(model: Captioner, record: Record, on_epoch: Callable[[int, float], None]) -> None:
-    if todo := [task for task in record.corpus.tasks if task.name not in {head.name for head in model.heads}]:
-        _warn_if_brief(model.config, todo)
-        for tasks in [todo] if model.strategy.all_at_once else [[task] for task in todo]:
+def _learn_the_rest(model: Captioner, record: Record, on_epoch: OnEpoch) -> None:
+    learned = {head.name for head in model.heads}
+    if todo := [task for task in record.corpus.tasks if task.name not in learned]:
+        _warn_of_schedule(model.config, todo)
+        lessons = [todo] if model.strategy.all_at_once else [[task] for task in todo]
+        for tasks in lessons:
             learn(model, tasks, record, on_epoch)
             record.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
     (record.folder.path / "epoch.pt").unlink(missing_ok=True)
     record.finish(model)
+
+
+def _warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
+    smallest = min(tasks, key=lambda task: len(task.train.tokens.lengths))
+    steps = config.epochs * math.ceil(len(smallest.train.tokens.lengths) / config.batch)
+    # Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all.
+    if steps * config.lr < 0.4 and config.preset not in ("few", "toy"):
+        name = smallest.name
+        say(f"warning: task {name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
+    if (config.recipe, config.strategy) == ("authors", "ewc") and config.preset not in ("paper", "lite"):
+        say("warning: the authors' F grows with the steps in an epoch, so their λ suits only --preset paper and lite")
+
+
+def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, History]:
+    """The model and record of the run that --from names, checked against the new data."""
+    earlier = RunFolder(config.from_)
+    earlier.results()  # refuses an unfinished run
+    saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
+    if saved["others"]:
+        raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
+    model = Captioner.from_saved(saved["model"], hardware, config)
+    model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
+    if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
+        raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
+    return model, saved["record"]
+
+
+def _inherit(history: History, config: Config, folder: RunFolder) -> None:
+    """Take over the earlier run's captions, and note what a report must know of that run."""
+    for file in Path(config.from_).glob("captions/*/*.json"):
+        write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
+    begun = RunFolder(config.from_).read("run.json")
+    earlier = Config.from_saved(begun["config"])
+    history["lineage"] = digest(history.get("lineage", ""), experiment_of(earlier), begun["data"].get("features"))
+    for row in history["rows"]:
+        row.setdefault("decoding", [earlier.beam, earlier.max_words])
+    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
+        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")

@@ -23,6 +23,7 @@ import torch  # noqa: E402
 from PIL import Image as PIL  # noqa: E402
 from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence  # noqa: E402
 
+import encoders  # noqa: E402
 import features  # noqa: E402
 import tagger  # noqa: E402
 import train  # noqa: E402
@@ -30,7 +31,7 @@ from captioner import Captioner  # noqa: E402
 from config import configure  # noqa: E402
 from corpus import TaskData  # noqa: E402
 from data import Image, Task  # noqa: E402
-from files import _cores  # noqa: E402
+from files import usable_cores  # noqa: E402
 from hardware import Replayed, choose  # noqa: E402
 from search import search  # noqa: E402
 from text import SPECIALS  # noqa: E402
@@ -198,7 +199,7 @@ def time_jobs(hardware, rounds):
 
 def time_busy(hardware, rounds):
     """The README's toy run and a larger model, beside one busy process: as we set the threads, and as torch would."""
-    settings = {"ours": {}, "torch's": {"GOMP_SPINCOUNT": "300000", "OMP_NUM_THREADS": str(_cores())}}
+    settings = {"ours": {}, "torch's": {"GOMP_SPINCOUNT": "300000", "OMP_NUM_THREADS": str(usable_cores())}}
     for preset, epochs in (("toy", "2"), ("small", "1")):
         flags, seconds = ["--strategy", "lwf", "--lambda", "1", "--preset", preset, "--epochs", epochs], {}
         for _, load, name in itertools.product(range(rounds), ("pass", "while True: pass"), settings):
@@ -277,7 +278,7 @@ def time_features(hardware, rounds):
 
     on_gpu = hardware.device.type == "cuda"
     count, batch = (4096, 64) if on_gpu else (24, 8)
-    encoder = features.ResNet("", hardware.device)
+    encoder = encoders.ResNet("", hardware.device)
     encoder.network = resnet152().eval().to(hardware.device, memory_format=torch.channels_last)
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         paths = [str(Path(folder, f"{i}.jpg")) for i in range(count)]

@@ -7,6 +7,7 @@ from helpers import QUICK, ROOT
 
 import evaluate
 import hardware
+import report
 import train
 from config import configure
 
@@ -50,6 +51,11 @@ def trained(tmp_path_factory):
 def no_meteor(monkeypatch):
     """METEOR is slow to start, and has a test of its own."""
     monkeypatch.setattr(evaluate, "find_spec", lambda name: None)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    monkeypatch.setattr(report, "write", lambda *_: "")
 
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

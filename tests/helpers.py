@@ -1,5 +1,7 @@
 import csv
 import json
+import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +30,18 @@ def as_flags(settings):
 
 def command(*words, script="ratt.py", **options):
     return subprocess.run([sys.executable, ROOT / script, *map(str, words)], capture_output=True, text=True, **options)
+
+
+def reproduce(*words, launcher=(), checkout=ROOT):
+    program = [*launcher, "bash", checkout / "reproduce.sh", *map(str, words)]
+    return subprocess.run(program, capture_output=True, text=True, env=os.environ | {"PYTHON": sys.executable})
+
+
+def copy_of_the_checkout(folder):
+    shutil.copytree(ROOT / "inputs", folder / "inputs")
+    for path in [*ROOT.glob("*.py"), ROOT / "reproduce.sh", ROOT / "pyproject.toml"]:
+        shutil.copy(path, folder)
+    return folder
 
 
 def read(path):

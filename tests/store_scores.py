@@ -1,8 +1,9 @@
-"""Stores runs' scores in docs/scores.json, for `reproduce.sh` to compare a user's with.
+"""Stores runs' scores in inputs/scores.json, for `reproduce.sh` to compare a user's with.
 
 python tests/store_scores.py RUN...
 
-Entries with the same settings are replaced. Give toy runs 20 seeds: forgetting has a long tail, which five miss.
+Entries with the same settings are replaced. If the runs include all four of the paper's methods, so are the claims that
+held. Give toy runs 20 seeds: forgetting has a long tail, which five miss.
 """
 
 import json
@@ -10,53 +11,73 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.insert(0, str(ROOT))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np  # noqa: E402
+import torch  # noqa: E402
 
 import checks  # noqa: E402
 import compare  # noqa: E402
-from report_ratt import NO_FORGETTING  # noqa: E402
+import report_ratt  # noqa: E402
+from config import INPUTS  # noqa: E402
+from corpus import Corpus  # noqa: E402
 
-# For a run with one seed: the largest standard deviations over three seeds at `small` (docs/results.md).
+# The largest standard deviation over seeds that any method has on `coco-objects` at `small` (docs/results.md).
 SPREAD = {"BLEU-4": 0.006, "CIDEr": 0.016, "forgetting %": 3.5}
-# EWC's two seeds at `lite` lie further apart than that.
-EWC_SPREAD = {"BLEU-4": 0.009, "CIDEr": 0.033, "forgetting %": 8.9}
 
 
-def entry(runs, pooled):
-    """A tolerance is 3 standard deviations of a new run's distance from the mean; 4 for the many toy figures."""
-    first, figures = runs[0], {}
-    known = EWC_SPREAD if first.config.strategy == "ewc" else SPREAD
-    for name in SPREAD:
-        values = np.array([compare._figures(run)[name] for run in runs])
-        if np.isfinite(values).all():
-            spread = 4 * max(values.std(ddof=1), pooled[name]) if len(runs) > 1 else 3 * known[name]
-            frozen = name == "forgetting %" and abs(values).max() < NO_FORGETTING / 4
-            figures[name] = [values.mean(), NO_FORGETTING if frozen else spread * (1 + 1 / len(runs)) ** 0.5]
-    settings, images = checks._about(first)
-    details = [f"{name} {compare.shown(settings[name])}" for name in ("decoder", "mask_layers") if name in settings]
-    details += [f"s_max {first.config.s_max:g}"] * ("s_max" in settings)
-    found = {"label": ", ".join([compare.method_name(first.config), *details]), "runs": len(runs), "figures": figures}
+def tolerance(figure, runs):
+    """The one rule for real data: three standard deviations of the difference between two runs.
+
+    It does not look at the scores that it will judge. Toy scores swing far more, and take theirs from many seeds.
+    """
+    config = runs[0].config
+    if figure == "forgetting %" and config.strategy in ("ratt", "ratt+") and config.mask_layers == "all":
+        return report_ratt.NO_FORGETTING
+    if config.dataset == "toy":
+        return 4 * np.std([compare.headline_figures(run)[figure] for run in runs], ddof=1) * (1 + 1 / len(runs)) ** 0.5
+    return 3 * 2**0.5 * SPREAD[figure]
+
+
+def entry(runs):
+    first = runs[0]
+    means = {figure: np.mean([compare.headline_figures(run)[figure] for run in runs]) for figure in SPREAD}
+    figures = {figure: [value, tolerance(figure, runs)] for figure, value in means.items() if np.isfinite(value)}
+    found = {"label": compare.method_name(first.config), "runs": len(runs), "figures": figures}
     if len(runs) == 1:
         found["by task"] = {key: first.final(key).tolist() for key in ("Bleu_4", "Bleu_4_paper", "CIDEr")}
         if np.isfinite(lost := first.forgetting()).any():
             found["by task"]["forgetting"] = lost[np.isfinite(lost)].tolist()
         found["environment"] = first.results["environment"]
-    return json.loads(json.dumps(found), parse_float=lambda x: round(float(x), 5)) | dict(
-        settings=settings, images=images
-    )
+    rounded = json.loads(json.dumps(found), parse_float=lambda x: round(float(x), 5))
+    sketch = checks.caption_sketch(Corpus(first.config, torch.device("cpu")))
+    return rounded | dict(settings=checks.compared_settings(first), images=checks.image_counts(first), captions=sketch)
+
+
+def claims_held(runs):
+    by_key = defaultdict(list)
+    for run in runs:
+        if run.config.dataset != "toy":
+            by_key[checks.claims_key(run.config)].append(run)
+    studies = {key: report_ratt.Study(compare.group_runs(own)) for key, own in by_key.items()}
+    return {
+        key: [claim for claim, finding in report_ratt.verdicts(study).items() if finding.verdict == "held"]
+        for key, study in studies.items()
+        if len(study.methods) == len(report_ratt.METHODS)
+    }
+
+
+def write(path, entries, held):
+    lines = ",\n".join(map(json.dumps, entries))
+    path.write_text(f'{{"format": 1,\n"held": {json.dumps(held)},\n"runs": [\n{lines}\n]}}\n')
 
 
 if __name__ == "__main__":
-    groups, path = defaultdict(list), ROOT / "docs/scores.json"
-    for run in map(compare.Run, sys.argv[1:]):
-        if run.results["members"] == 1:
-            groups[json.dumps(checks._about(run))].append(run)
-    seeded = [[compare._figures(run) for run in runs] for runs in groups.values() if len(runs) > 1]
-    variances = {name: [np.var([one[name] for one in each], ddof=1) for each in seeded] for name in SPREAD}
-    pooled = {name: float(compare.mean(np.array(values))) ** 0.5 for name, values in variances.items()}
-    new = [entry(runs, pooled) for runs in groups.values()]
-    kept = [old for old in checks._read_stored(path) if old["settings"] not in [one["settings"] for one in new]]
-    path.write_text('{"format": 1, "runs": [\n' + ",\n".join(map(json.dumps, kept + new)) + "\n]}\n")
+    runs = [compare.Run(path) for path in sys.argv[1:]]
+    experiments = defaultdict(list)
+    for run in runs:
+        experiments[json.dumps(checks.compared_settings(run))].append(run)
+    new = [entry(seeds) for seeds in experiments.values()]
+    stored = checks.read_stored(INPUTS / "scores.json")
+    kept = [old for old in stored["runs"] if old["settings"] not in [one["settings"] for one in new]]
+    write(INPUTS / "scores.json", kept + new, stored.get("held", {}) | claims_held(runs))

@@ -11,14 +11,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import read
+from helpers import QUICK, read, start
 
 import authors
+import compare
 import train
 from captioner import Captioner
 from config import configure
+from corpus import TaskData
 from hardware import Hardware
-from text import Tokens
+from models import LSTM
+from text import START, Tokens
 
 TOLERANCE = 1e-4
 GIVEN = Path(os.environ.get("RATT_DATA", "/no such folder"), "authors", "steps.json")
@@ -124,3 +127,42 @@ def test_every_loss_and_weight_equals_the_authors(strategy, monkeypatch, float64
             assert_close(
                 {name: model.strategy.memory[name] for name in model.weights}, laid_out(expected["fisher"], model)
             )
+
+
+def test_decoding_reads_the_image_steps_best_word_in_place_of_the_start_token():
+    model, [task, *_] = start(recipe="authors", strategy="ft")
+    member = model.member(train.prepare(model, [task]).head, task.val.features[:1])
+    w, decoder = member.weights, model.decoder
+    w["classifier_bias"][7] = 99
+    logits, _ = decoder.step(w, decoder.start(w, member.features, member.tags), torch.tensor([START]))
+    torch.testing.assert_close(logits, decoder.classify(w, LSTM.plain_outputs(w, member.features[0], [7])))
+    assert [configure(recipe="authors", dataset=name).max_words for name in ("coco", "flickr30k")] == [24, 38]
+
+
+def test_their_bleu_on_five_references_picks_the_epoch_and_gives_forgetting(tmp_path, monkeypatch):
+    _, [task, *_] = start()
+    task.val.images = [task.val.images[0]._replace(captions=["a"] * 5 + ["a red bar stands"])]
+    assert [round(task.paper_bleu_4(task.val, ["a red bar stands"], recipe)) for recipe in ("ours", "authors")] == [
+        1,
+        0,
+    ]
+
+    calls = iter(range(999, 0, -1))  # their BLEU-4 falls with each call, while the usual one rises
+    monkeypatch.setattr(TaskData, "paper_bleu_4", lambda *_: next(calls) / 1000)
+    results = train.run(configure(**QUICK, recipe="authors", strategy="ft"), tmp_path)
+    theirs = np.array(results["test"]["Bleu_4_paper"])
+    assert results["best_epochs"] == [1, 1, 1]
+    assert compare.Run(tmp_path).forgetting()[0] == pytest.approx(100 * (1 - theirs[2, 0] / theirs[0, 0]))
+
+
+def test_ewcs_running_gradient_comes_from_the_last_step_and_not_from_the_best_epoch(tmp_path, monkeypatch):
+    last, stepped = [], authors.AuthorsEWC.stepped
+
+    def noting(self, lesson):
+        last[:] = [lesson.weights["recurrent"].grad.clone()]
+        stepped(self, lesson)
+
+    monkeypatch.setattr(authors.AuthorsEWC, "stepped", noting)
+    monkeypatch.setattr(train, "merit", lambda point, config: -point["epoch"])
+    train.run(configure(**QUICK, recipe="authors", strategy="ewc", split="karpathy"), tmp_path)
+    assert torch.equal(torch.load(tmp_path / "checkpoint.pt")["model"]["memory"]["G recurrent"], last[0])

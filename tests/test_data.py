@@ -38,30 +38,21 @@ def counts(capsys, *flags):
 
 def test_tokens_equal_nltks_on_random_text():
     rng = random.Random(0)
-    pieces = [
-        "A",
-        "dog",
-        "cannot",
-        "wanna",
-        "t-shirt",
-        "3",
-        "it's",
-        " ",
-        " ",
-        " ",
-        " ",
-        ", ",
-        ",",
-        ".",
-        "-",
-        '"',
-        "(",
-        "\n",
-    ]
+    pieces = ["A", "dog", "cannot", "wanna", "t-shirt", "3", "it's", ", ", *'    ,.-"(\n']
     for _ in range(4000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 7)))
         assert tokenize(text, 1) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
-        assert "." in text.rstrip(" \n.") or ".." in text or "".join(tokenize(text)) == "".join(tokenize(text, 1))
+        if "." not in text:
+            assert tokenize(text) == tokenize(text, 1), text
+
+
+def test_a_text_of_several_sentences_has_the_tokens_that_nltk_gives_each():
+    rng = random.Random(0)
+    words = ["A", "dog", "cannot", "t-shirt", "3", "2.5", "it's", "red,", "(big)", "u.s. flag"]
+    for _ in range(1000):
+        sentences = [" ".join(rng.choices(words, k=rng.randint(1, 4))) + "." for _ in range(rng.randint(1, 3))]
+        expected = [word for one in sentences for word in word_tokenize(one.lower(), preserve_line=True)]
+        assert tokenize(" ".join(sentences)) == expected, sentences
 
 
 def test_inner_full_stops_and_other_scripts_marks_are_split_off_under_the_new_rules_only():
@@ -356,8 +347,24 @@ def test_presets_and_flags():
 
 
 @pytest.mark.parametrize(
+    "flags, centre",
+    [
+        (dict(preset="small"), config.CENTRE),
+        (dict(preset="few", features="f.npz"), config.CENTRE),
+        (dict(preset="small", encoder="boxes"), "none"),
+        (dict(preset="few", encoder="pixels"), "none"),
+        (dict(preset="small", recipe="authors"), "none"),
+        *((dict(preset=name), "none") for name in ("paper", "lite", "scn")),
+    ],
+)
+def test_only_our_presets_centre_and_only_the_features_of_photos(flags, centre):
+    assert configure(dataset="coco", **flags).centre == centre
+
+
+@pytest.mark.parametrize(
     "flags",
-    ["--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .",
+    ["--recipe authors --strategy joint", "--recipe authors --masks hard", "--recipe authors --decoder scn-lstm",
+     "--strategy nope", "--epochs 0", "--lambda -1", "--lambda nan", "--batch x", "--dataset table", "--data .",
      "--nope", "--dataset coco --data nowhere", "--dataset coco", "--encoder a --features b",
      "--features nowhere.npz --dataset toy",
      "report nowhere --out x", "caption nowhere x.jpg", "split --tasks nowhere.json", "--own imag",
@@ -398,6 +405,13 @@ def test_tables_as_public_datasets_write_them(tmp_path, header, row):
     assert captions_in(tmp_path, text) == captions_in(tmp_path, text.encode("cp1252"), encoding="cp1252") == expected
     with pytest.raises(UserError, match="line 2: not UTF-8.*--encoding cp1252"):
         captions_in(tmp_path, text.encode("cp1252"))
+
+
+def test_a_ragged_column_that_is_not_read_is_passed_over(tmp_path, capsys):
+    assert captions_in(tmp_path, "caption,image,note\nx,a\ny,b,blurry\nz,c") == dict(a=["x"], b=["y"], c=["z"])
+    assert "warning" not in capsys.readouterr().err
+    assert captions_in(tmp_path, "image,caption,note\na,x\nb,y,blurry\nc,z") == dict(a=["x"], b=["y"], c=["z"])
+    assert "line 3: rows differ" in capsys.readouterr().err  # "y,blurry" may have been one caption
 
 
 def test_stray_quotes_in_a_tab_separated_file_are_text(tmp_path):
@@ -465,7 +479,7 @@ def test_lite_is_the_papers_schedule_on_the_listed_images():
         "preset": ("lite", "paper"),
         "batch": (29, 128),
     }
-    assert len(set((ROOT / "docs/lite_images.txt").read_text().split())) == 29_937
+    assert len(set((ROOT / "inputs/lite_images.txt").read_text().split())) == 29_937
 
 
 def test_each_lambda_is_the_one_in_the_manuals_table():

@@ -41,6 +41,7 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
     assert capsys.readouterr().out.count("[animals]") == 12
 
 
+@pytest.mark.whole
 def test_the_manuals_new_strategy_forgets_less_than_fine_tuning_and_opens_without_its_file(tmp_path):
     (tmp_path / "si.py").write_text(blocks("python")[0])
     program = [sys.executable, *shlex.split(blocks("sh")[-1])[1:], "--jobs", "2"]
@@ -53,7 +54,7 @@ def test_the_manuals_new_strategy_forgets_less_than_fine_tuning_and_opens_withou
 
 
 def test_the_manuals_new_strategy_resumes_to_the_same_results(tmp_path, monkeypatch):
-    for table in (strategies._STRATEGIES, config._METHODS, config.STRATEGY_SETTINGS):
+    for table in (strategies.STRATEGIES, config.DECLARED, config.NAMES, config.STRATEGY_SETTINGS):
         monkeypatch.setitem(table, "si", None)  # so that it is removed afterwards
     exec(blocks("python")[0].replace("sys.exit(ratt.main())", ""), {})
     flags, save = [*as_flags(QUICK), "--strategy", "si", "--out"], RunFolder.save

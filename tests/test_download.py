@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import os
 import random
 import shutil
 import threading
@@ -10,12 +11,14 @@ import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from helpers import as_flags, read
+import torch
+from helpers import as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
 import download
 import ratt
 import toy
-from config import download_folder
+from config import PAPER_ENCODER, download_folder
+from data import COCO_TASKS
 from files import UserError
 
 
@@ -29,6 +32,7 @@ def zipped(files):
 
 FILES = {f"photos/{i}.jpg": random.Random(i).randbytes(3000) for i in range(3)}
 ZIP = zipped(FILES)
+OFFICIAL_MD5 = {remote.name: remote.md5 for remote in download.COCO_ANNOTATIONS + download.COCO_PHOTOS}
 REMOTE = download.Remote("http://127.0.0.1/never-asked/photos.zip", hashlib.md5(ZIP).hexdigest(), ("photos",))
 
 
@@ -132,13 +136,18 @@ def test_a_busy_server_is_waited_for(server, tmp_path, capsys):
     assert visible(tmp_path) == FILES and capsys.readouterr().err.count("asking again") == 2
 
 
-@pytest.mark.parametrize("encoder", ["pixels", "boxes"])
-def test_coco_with_no_data_is_fetched_and_trained_on(encoder, server, tmp_path, monkeypatch):
-    source = shutil.copytree(toy.folder(), tmp_path / "source")
-    for path in source.glob("annotations/instances_*"):
+def mirror_a_tiny_coco(server, folder, monkeypatch):
+    """The toy photos, under the names of one category from each of the paper's tasks."""
+    source = shutil.copytree(toy.folder(), folder)
+    names = [own[0] for own in COCO_TASKS.values()]
+    for path in source.glob("annotations/*2014.json"):
         content = read(path)
-        content["images"] = [{"id": image, "width": 9, "height": 9} for image in range(660)]
-        content["annotations"] = [box | {"bbox": [1, 2, 3, 4]} for box in content["annotations"]]
+        kept = {image["id"] for image in content["images"][:20]}
+        content["images"] = [image | {"width": 9, "height": 9} for image in content["images"][:20]]
+        content["categories"] = [{"id": number, "name": name} for number, name in enumerate(names)]
+        content["annotations"] = [entry for entry in content["annotations"] if entry["image_id"] in kept]
+        if "instances" in path.name:
+            content["annotations"] = [{"image_id": i, "category_id": i % 5, "bbox": [1, 2, 3, 4]} for i in kept]
         path.write_text(json.dumps(content))
     for group in ("COCO_ANNOTATIONS", "COCO_PHOTOS"):
         remotes = []
@@ -147,9 +156,52 @@ def test_coco_with_no_data_is_fetched_and_trained_on(encoder, server, tmp_path, 
             server.files[remote.name] = zipped({str(p.relative_to(source)): p.read_bytes() for p in files})
             remotes.append(remote._replace(md5=hashlib.md5(server.files[remote.name]).hexdigest()))
         monkeypatch.setattr(download, group, remotes)
+    return source
+
+
+@pytest.mark.whole
+def test_the_target_coco_goes_from_the_download_to_its_report(server, tmp_path, monkeypatch):
+    """With the paper's preset and encoder, but for narrow layers, one epoch and seeded weights."""
+    from safetensors.torch import save_file
+    from torchvision.models import resnet152
+
+    mirror_a_tiny_coco(server, tmp_path / "source", monkeypatch)
+    torch.manual_seed(0)
+    hub = tmp_path / "hub" / f"models--{PAPER_ENCODER.replace('/', '--')}"
+    (hub / "snapshots" / "0").mkdir(parents=True)
+    (hub / "refs").mkdir()
+    (hub / "refs" / "main").write_text("0")
+    save_file(resnet152(zero_init_residual=True).state_dict(), hub / "snapshots/0/model.safetensors")
+    # The target runs in other processes, which must expect the checksums of the mirror's files.
+    checkout = copy_of_the_checkout(tmp_path / "checkout")
+    code = (checkout / "download.py").read_text("utf-8")
+    for name, md5 in OFFICIAL_MD5.items():
+        code = code.replace(md5, hashlib.md5(server.files[name]).hexdigest())
+    (checkout / "download.py").write_text(code, "utf-8")
+    (tmp_path / "java").symlink_to(shutil.which("false"))  # METEOR takes minutes, and the report goes on without it
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    for name, value in dict(RATT_CACHE=tmp_path / "cache", HF_HUB_CACHE=hub.parent, HF_HUB_OFFLINE=1).items():
+        monkeypatch.setenv(name, str(value))
+
+    flags = as_flags(dict(epochs=1, embedding=8, hidden=8, jobs=1, out=tmp_path / "runs"))
+    done = reproduce("coco", *flags, checkout=checkout)
+    assert done.returncode == 0, done.stderr
+    [report] = tmp_path.glob("runs/reports/*/")
+    assert {read(path)["encoder"] for path in tmp_path.glob("runs/*/data.json")} == {PAPER_ENCODER}
+    methods = [row[0] for row in rows_of(report / "table_main_bleu_4_paper.csv")[1:]]
+    for place, name in enumerate(["FT", "EWC", "LwF", "RATT"]):
+        assert methods[3 * place : 3 * place + 3] == [name, f"{name} (authors' recipe)", f"{name}, published"]
+    assert len(rows_of(report / "table_claims.csv")) == 1 + 5 + 4
+    assert {path.name.split("_")[0] for path in report.glob("fig[0-9]*")} == {
+        f"fig{n}" for n in (2, 3, 4, 6, 7, 10, 12)
+    }
+
+
+@pytest.mark.parametrize("encoder", ["pixels", "boxes"])
+def test_coco_with_no_data_is_fetched_and_trained_on(encoder, server, no_report, tmp_path, monkeypatch):
+    source = mirror_a_tiny_coco(server, tmp_path / "source", monkeypatch)
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
-    (tmp_path / "tasks.json").write_text('{"round": ["ball"]}')
-    flags = as_flags(dict(dataset="coco", preset="toy", encoder=encoder, epochs=1, tasks=tmp_path / "tasks.json"))
+    flags = as_flags(dict(dataset="coco", preset="toy", encoder=encoder, epochs=1))
     assert ratt.main(["grid", "--run", "--strategy ft", *flags, "--out", str(tmp_path / "runs")]) == 0
     wanted = {name: content for name, content in visible(source).items() if "test2014" not in name}
     assert visible(download_folder("coco")) == {n: c for n, c in wanted.items() if encoder == "pixels" or ".json" in n}

@@ -14,17 +14,19 @@ from PIL import Image as PIL
 from PIL import ImageCms
 from safetensors.torch import save_file
 
+import encoders
 import features
 import ratt
 import toy
 from config import configure
 from data import Image
 from files import UserError
+from photos import centre, read_photo
 
 CPU = torch.device("cpu")
 
 
-class Counting(features.Encoder):
+class Counting(encoders.Encoder):
     def __init__(self, die_after=None):
         super().__init__("pixels", CPU)
         self.encoded, self.die_after = 0, die_after
@@ -77,21 +79,21 @@ SHOWN = {
 @pytest.mark.parametrize("photo, kind, options, colour", SHOWN.values(), ids=SHOWN)
 def test_a_photo_is_read_as_a_viewer_shows_it(tmp_path, photo, kind, options, colour):
     photo.save(tmp_path / "x.jpg", kind, **options)
-    assert features.read_photo(str(tmp_path / "x.jpg")).getpixel((1, 1)) == pytest.approx(colour, abs=2)
+    assert read_photo(str(tmp_path / "x.jpg")).getpixel((1, 1)) == pytest.approx(colour, abs=2)
 
 
 def test_a_colour_profile_is_applied(tmp_path):
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     swapped = srgb.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
     PIL.new("RGB", (4, 4), (255, 0, 0)).save(tmp_path / "x.png", icc_profile=swapped)
-    assert features.read_photo(str(tmp_path / "x.png")).getpixel((1, 1)) == pytest.approx((0, 255, 0), abs=2)
+    assert read_photo(str(tmp_path / "x.png")).getpixel((1, 1)) == pytest.approx((0, 255, 0), abs=2)
 
 
 def test_a_photo_taken_sideways_is_read_upright(tmp_path):
     exif = PIL.Exif()
     exif[0x0112] = 6  # to be turned a quarter clockwise
     noise(0).transpose(PIL.Transpose.ROTATE_90).save(tmp_path / "x.png", exif=exif)
-    assert features.read_photo(str(tmp_path / "x.png")).tobytes() == noise(0).tobytes()
+    assert read_photo(str(tmp_path / "x.png")).tobytes() == noise(0).tobytes()
 
 
 def test_features_are_made_once_and_again_for_a_changed_photo(photos):
@@ -142,7 +144,7 @@ def test_resnet_features_equal_torchvisions_and_follow_the_weights(tmp_path):
     prepared = models.ResNet18_Weights.IMAGENET1K_V1.transforms()(PIL.open(images[0].path))
     for seed in range(2):
         expected = seeded_weights(path, models.resnet18, seed)(prepared[None]).detach().numpy()
-        found = features.extract(features.ResNet(str(path), CPU), images, False).matrix
+        found = features.extract(encoders.ResNet(str(path), CPU), images, False).matrix
         np.testing.assert_allclose(found, expected, rtol=0.01, atol=0.01)
 
 
@@ -223,7 +225,7 @@ def test_video_files_go_through_both_networks(msvd, tmp_path, capsys):
     assert ratt.main(["features", *as_flags(flags), "--out", str(tmp_path / "f.npz")]) == 0
 
     def prepared(chosen, short, crop, statistics):
-        pixels = torch.from_numpy(np.stack([features.centre(frame, short, crop) for frame in chosen])) / 255
+        pixels = torch.from_numpy(np.stack([centre(frame, short, crop) for frame in chosen])) / 255
         return ((pixels - torch.tensor(statistics.mean)) / torch.tensor(statistics.std)).permute(0, 3, 1, 2)
 
     with torch.no_grad():
@@ -259,14 +261,13 @@ def test_any_decoders_error_and_32_bit_pixels_can_be_skipped(photos, monkeypatch
     PIL.new("F", (4, 4), 0.5).save(photos[0].path, "TIFF")
     with pytest.raises(UserError, match="0.jpg: 32-bit pixels"):
         features.extract(Counting(), photos[:2], False)
-    read_photo = features.read_photo
-    monkeypatch.setattr(features, "read_photo", lambda path: {}["exif"] if path == photos[5].path else read_photo(path))
+    monkeypatch.setattr(encoders, "read_photo", lambda path: {}["exif"] if path == photos[5].path else read_photo(path))
     assert len(features.extract(Counting(), photos, True).rows) == 18
 
 
 def test_cocos_known_corrupt_photo_passes_with_a_note(photos, tmp_path, capsys):
-    (tmp_path / features._KNOWN_CORRUPT).write_bytes(b"junk")
-    found = features.extract(Counting(), [*photos, Image(167126, str(tmp_path / features._KNOWN_CORRUPT))], False)
+    (tmp_path / features.KNOWN_CORRUPT).write_bytes(b"junk")
+    found = features.extract(Counting(), [*photos, Image(167126, str(tmp_path / features.KNOWN_CORRUPT))], False)
     assert len(found.rows) == 20 and "known to be corrupt" in capsys.readouterr().err
 
 
@@ -299,7 +300,7 @@ def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights
         model.save_pretrained(tmp_path / name), processor.save_pretrained(tmp_path / name)
         output = model(**processor(PIL.open(rows[0][0]), return_tensors="pt"))
         expected = output.pooler_output if pools else output.last_hidden_state[:, 0]
-        encoder = features.make_encoder(str(tmp_path / name), configure(), CPU)
+        encoder = encoders.make_encoder(str(tmp_path / name), configure(), CPU)
         found = features.extract(encoder, [Image(0, rows[0][0])], False).matrix
         np.testing.assert_allclose(found, expected.detach(), rtol=2e-3, atol=1e-4)
     flags = dict(dataset="table", data=write_table(tmp_path / "t.csv", rows), encoder=tmp_path / "a/vit")

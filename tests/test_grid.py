@@ -1,6 +1,5 @@
-"""reproduce.sh and the grid of runs behind it: workers, the checks before, and the stored scores after."""
+"""A grid of runs: its plan, its workers, and the checks before it."""
 
-import os
 import re
 import shutil
 import signal
@@ -17,60 +16,12 @@ import checks
 import grid
 import hardware
 import ratt
-import report
 import strategies
+import train
 from config import configure
 from files import UserError
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
-
-
-@pytest.fixture
-def no_report(monkeypatch):
-    monkeypatch.setattr(report, "write", lambda *_: "")
-
-
-def reproduce(*words, launcher=(), python=sys.executable):
-    done = subprocess.run(
-        [*launcher, "bash", ROOT / "reproduce.sh", *map(str, words)],
-        capture_output=True,
-        text=True,
-        env=os.environ | {"PYTHON": python},
-    )
-    assert done.returncode == 0, done.stderr
-    return done
-
-
-def test_smoke_makes_every_item_of_both_papers_and_matches_the_stored_scores(tmp_path, monkeypatch):
-    (tmp_path / "java").symlink_to(shutil.which("false"))  # METEOR takes minutes, and the reports go on without it
-    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    done = reproduce("smoke", "--out", tmp_path)
-    made = {path.name for path in tmp_path.glob("reports/*/*")}
-    assert {int(re.match(r"fig(\d*)", name)[1] or 0) for name in made if name.endswith(".png")} == set(range(13))
-    assert {
-        "table1_word_overlap.tex",
-        "table_tasks.md",
-        "table_units.csv",
-        "table_poster.md",
-        "table_task_auto.md",
-    } <= made
-    assert {"fig_tag_editing.pdf", "fig_tags_and_features.pdf", "fig_position.pdf", "test_server.zip"} <= made
-    assert done.stdout.count("figures match the stored ones") == 4 and "Not compared" not in done.stdout
-    assert done.stdout.splitlines()[-1].startswith("The install works") and "RATT does not forget" not in done.stdout
-    assert "estimate: about" in done.stderr and "is finished" in done.stderr
-    for page in tmp_path.glob("reports/*/index.html"):
-        assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
-    for path in tmp_path.glob("reports/*/table*"):
-        assert "Not a reproduction" in path.read_text("utf-8")
-
-
-def test_the_stored_scores_fail_without_ratts_gradient_masks(no_report, tmp_path, monkeypatch, capsys):
-    words = ["grid", "--run", "--strategy ratt", "--preset", "toy", "--stored", str(ROOT / "docs/scores.json")]
-    monkeypatch.setattr(strategies, "gradient_mask", lambda outputs, inputs: torch.ones_like(outputs).unsqueeze(-1))
-    assert ratt.main([*words, "--out", str(tmp_path)]) == 1
-    assert "RATT hard (ours): forgetting %" in capsys.readouterr().err.splitlines()[-1]
-    assert ratt.main([*words, "--epochs", "1", "--out", str(tmp_path)]) == 0
-    assert "Not compared: 1 run(s)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -80,9 +31,9 @@ def test_the_stored_scores_fail_without_ratts_gradient_masks(no_report, tmp_path
 def test_beyond_adds_ten_tasks_only_to_cocos_own(flags, ten, monkeypatch):
     grids = []
     monkeypatch.setattr(grid, "run_all", lambda configs, *_: grids.append(configs[0].tasks))
-    needs = f"--dataset coco --split disjoint --tasks {ROOT / 'docs/ten_tasks.json'}"
+    needs = f"--dataset coco --split disjoint --tasks {ROOT / 'inputs/ten_tasks.json'}"
     assert ratt.main(["grid", "--needs", needs, "--run", "--strategy ft", *flags.split()]) == 0
-    assert grids == [str(ROOT / "docs/ten_tasks.json")] * ten
+    assert grids == [str(ROOT / "inputs/ten_tasks.json")] * ten
 
 
 def test_only_keeps_one_method(monkeypatch):
@@ -93,15 +44,7 @@ def test_only_keeps_one_method(monkeypatch):
     assert kept == [[("ratt", "soft")], [("ft", "hard"), ("ratt", "hard")]]
 
 
-def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = reproduce("beyond", *as_flags(QUICK | dict(dataset="toy", epochs=1, out=tmp_path)), launcher=torchrun)
-    assert len(re.findall(r"\] (blocks|all) 1/1", done.stderr)) == len(list(tmp_path.glob("*/results.json"))) == 5
-    [overview] = tmp_path.glob("reports/*/table_overview.csv")
-    assert len(rows_of(overview)) == 1 + 5
-
-
+@pytest.mark.whole
 def test_ctrl_c_stops_all_workers(tmp_path):
     words = ["grid", "--run=", "--seeds", "2", "--jobs", "2", *as_flags(QUICK | dict(epochs=9999, out=tmp_path))]
     with subprocess.Popen([sys.executable, ROOT / "ratt.py", *words], stderr=subprocess.PIPE, text=True) as process:
@@ -165,3 +108,24 @@ def test_an_old_driver_or_card_is_named_with_the_install_line(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(UserError, match="as old as the V100.*whl/cu126"):
         hardware.choose("cuda")
+
+
+def test_runs_that_differ_in_their_rules_for_tokens_alone_stay_apart(no_report, tmp_path):
+    words = ["grid", *as_flags(QUICK | dict(epochs=1, strategy="ft", out=tmp_path))]
+    for rules in ([1, 2], [2], [1]):  # whichever of them is asked for again is found
+        assert ratt.main([*words, *(f"--run=--tokens {number}" for number in rules)]) == 0
+        assert sorted(read(path)["config"]["tokens"] for path in tmp_path.glob("*/run.json")) == [1, 2]
+
+
+def test_a_further_seed_of_an_old_grid_joins_its_row(tmp_path):
+    flags = QUICK | dict(epochs=1, strategy="ft")
+    train.run(configure(**flags, tokens=1), tmp_path / configure(**flags).name())  # as the first release left it
+    assert ratt.main(["grid", "--run=", "--seeds", "2", *as_flags(flags), "--out", str(tmp_path)]) == 0
+    [overview] = tmp_path.glob("reports/*/table_overview.csv")
+    assert [row[:2] for row in rows_of(overview)[1:]] == [["FT", "2"]]
+
+
+def test_the_checks_before_a_grid_show_no_progress_bar(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
+    checks.preflight([configure(dataset="coco", encoder="boxes")], tmp_path, jobs=1)
+    assert len(capsys.readouterr().err.splitlines()) == 1

@@ -80,6 +80,21 @@ def test_backward_works_twice_and_second_derivatives_are_refused(kind):
         torch.autograd.grad(loss, leaves, create_graph=True)
 
 
+def test_the_fast_lstm_equals_the_plain_one_beside_it():
+    decoder, w, features, tags = small("lstm")
+    batch = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU).batch(np.array([0]))
+    torch.testing.assert_close(decoder.outputs(w, batch), decoder.plain_outputs(w, features[0], batch.inputs))
+
+
+def test_a_batch_is_laid_out_as_its_docstring_draws_it():
+    words = [*SPECIALS, "a", "red", "bus", "dogs"]
+    examples = Examples(Tokens.of([["dogs"], ["a red bus"]]), words, torch.eye(2), torch.zeros(2, 0), CPU)
+    batch = examples.batch(np.arange(2))
+    assert (batch.sizes, batch.rows.tolist()) == ((2, 2, 1, 1), [0, 1, 0, 1, 0, 0])
+    assert [words[i] for i in batch.inputs] == ["<start>", "<start>", "a", "dogs", "red", "bus"]
+    assert [words[i] for i in batch.targets] == ["a", "dogs", "red", "<end>", "bus", "<end>"]
+
+
 def test_lstm_equals_the_benchmarks_plain_loop():
     decoder, w, features, tags = small("lstm")
     theirs = plain.PlainLSTM(7, 6, 5, len(VOCABULARY)).double()

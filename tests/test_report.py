@@ -32,7 +32,7 @@ class Scripted(compare.Run):
     def __init__(self, folder, last, draw=0, **flags):
         super().__init__(folder)
         self.config, self.last, self.draw = configure(**flags), last, draw
-        scores = [[evaluate.bleu(self._scored(task, after)[0])[3] for task in self.tasks] for after in self.tasks]
+        scores = [[evaluate.bleu(self.scored(task, after)[0])[3] for task in self.tasks] for after in self.tasks]
         self.results["val"]["Bleu_4"] = self.results["test"]["Bleu_4"] = scores
 
     def test_images(self, task):
@@ -119,11 +119,11 @@ def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path)
     ]
     assert (tmp_path / "table_overview_order2.md").exists()
     run = compare.Run(folders[0])
-    width, (shared, _, memory, _, guesser, _, _) = run.data["width"], report_beyond._kept(run)
+    width, (shared, _, memory, _, guesser, _, _) = run.data["width"], report_beyond.kept_bytes(run)
     assert shared == 4 * run.results["parameters"]["shared"] and guesser == 4 * (width**2 / 3 + width + 1)
     assert 20 * 2 * width < memory < 20 * (2 * width + 5 * 100)  # half-precision features, and five captions each
     run.captions = lambda task: ["a <unk> .", "a dog", "a dog", "a dog"]
-    assert report_beyond._variety([compare.Group([run])]).rows[0][1:] == ["50.0", "25.0"]
+    assert report_beyond.variety([compare.Group([run])]).rows[0][1:] == ["50.0", "25.0"]
 
 
 def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
@@ -144,7 +144,9 @@ def test_a_report_goes_on_where_meteor_fails(trained, monkeypatch, capsys):
         raise UserError("Java stopped")
 
     monkeypatch.setattr(compare, "meteor", stopped)
-    assert compare.Group([compare.Run(trained())]).score_cells("METEOR") == ["–"] * 4
+    run = compare.Run(trained())
+    run.config = configure(dataset="coco")  # the toy data gets no METEOR
+    assert compare.Group([run]).score_cells("METEOR") == ["–"] * 4
     assert "going on without METEOR" in capsys.readouterr().err
 
 

@@ -223,7 +223,7 @@ def test_ewc_pulls_old_weights_back_and_leaves_new_words_alone():
     fisher = model.strategy.memory["recurrent"]
     assert fisher.min() > 0
     torch.testing.assert_close(lesson.weights["recurrent"].grad, 7 * fisher * 0.5, rtol=1e-4, atol=0)
-    slopes = torch.autograd.grad(model.strategy._penalty(lesson), trainer.parameters)
+    slopes = torch.autograd.grad(model.strategy.penalty(lesson), trainer.parameters)
     torch.testing.assert_close([weight.grad for weight in trainer.parameters], slopes)
     for name in ("embed", "classifier", "classifier_bias"):
         pulled = {word for word, row in zip(new.vocabulary, lesson.weights[name].grad, strict=True) if row.any()}

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -22,6 +23,7 @@ from helpers import (
     read,
     second_lesson,
     some_batch,
+    start,
     toy_rows,
     write_table,
 )
@@ -40,10 +42,13 @@ from config import DECODERS, configure
 from corpus import Corpus
 from files import UserError
 from hardware import choose
+from models import LSTM
 from record import Record
 from runs import RunFolder
+from text import END, START, tokenize
 
 
+@pytest.mark.whole
 def test_the_readmes_command_learns_each_task_with_no_data(tmp_path):
     done = command("--strategy", "lwf", "--lambda", "1", cwd=tmp_path)
     assert done.returncode == 0 and "--dataset coco" in done.stderr
@@ -73,12 +78,21 @@ def test_every_strategy_learns_the_toy_tasks_and_only_fine_tuning_loses_them(str
         assert (run.forgetting()[:2].mean() > 70) == (strategy == "ft")
 
 
-@pytest.mark.parametrize("strategy", ["ewc", "lwf", "joint", "replay"])
 @pytest.mark.parametrize("decoder", DECODERS[1:])
-def test_every_strategy_trains_every_decoder(strategy, decoder, trained, monkeypatch):
+def test_every_strategy_keeps_more_of_the_first_task_than_fine_tuning_with_every_decoder(decoder, monkeypatch):
+    """A strategy that did nothing would have fine-tuning's loss on it."""
     monkeypatch.setattr(tagger, "MOST_EPOCHS", 1)
-    curves = read(trained(strategy=strategy, decoder=decoder, batch=400) / "results.json")["curves"]
-    assert all(late["loss"] < early["loss"] for early, late in zip(curves[::2], curves[1::2], strict=True))
+    losses = {}
+    for strategy in ("ft", "ewc", "lwf", "joint", "replay"):
+        model, tasks = start(strategy=strategy, decoder=decoder, lambda_=1000 if strategy == "ewc" else 3, lr=0.03)
+        for together in [tasks[:2]] if model.strategy.all_at_once else [tasks[:1], tasks[1:2]]:
+            trainer = train.Trainer(model, train.prepare(model, together))
+            for epoch in range(3):
+                trainer.epoch(epoch, trainer.step)
+            trainer.publish()
+            model.strategy.end(trainer.lesson, model.weights)
+        losses[strategy] = train.validation_loss(model, tasks[0])
+    assert max(losses[name] for name in ("ewc", "lwf", "joint", "replay")) < 0.9 * losses["ft"], losses
 
 
 def test_one_seed_gives_the_same_results_twice_and_another_seed_does_not(trained, tmp_path, machine):
@@ -100,19 +114,63 @@ def test_a_task_ends_on_its_best_epoch_and_stops_when_patience_runs_out(tmp_path
     assert outcome(tmp_path)[2]["recurrent"] == seen[1] != seen[3]
 
 
-def test_select_loss_keeps_the_epoch_with_the_lowest_validation_loss(trained):
-    results = read(trained(split="karpathy", strategy="ft", select="loss", epochs=4) / "results.json")
-    losses = [point["val_loss"] for point in results["curves"]]
-    assert results["best_epochs"] == [1 + losses.index(min(losses))]
-    assert losses[-1] == pytest.approx(results["curves"][-1]["loss"], rel=0.25)
+def test_select_loss_keeps_the_epoch_with_the_lowest_validation_loss(tmp_path, monkeypatch):
+    scripted, seen = iter([3.0, 1.0, 2.0, 2.5]), []
+
+    def validation_loss(model, task):
+        seen.append(model.weights["recurrent"].numpy().tobytes())
+        return next(scripted)
+
+    monkeypatch.setattr(train, "validation_loss", validation_loss)
+    results = train.run(configure(**QUICK | dict(split="karpathy", strategy="ft", select="loss", epochs=4)), tmp_path)
+    bleu = [point["Bleu_4"]["all"] for point in results["curves"]]
+    assert results["best_epochs"] == [2] != [1 + np.argmax(bleu)]
+    assert outcome(tmp_path)[2]["recurrent"] == seen[1] != seen[3]
+
+
+def test_validation_loss_is_the_mean_over_all_validation_tokens():
+    model, [task, *_] = start(strategy="ft", centre="task")
+    head = train.prepare(model, [task]).head
+    centred = task.val.features.float() - task.train.features.float().mean(0)
+    losses = []
+    for feature, captions in zip(centred, task.val.captions, strict=True):
+        for caption in captions:
+            words = torch.tensor([START, *map(head.vocabulary.index, tokenize(caption)), END])
+            logits = model.decoder.classify(model.weights, LSTM.plain_outputs(model.weights, feature, words[:-1]))
+            losses += torch.nn.functional.cross_entropy(logits, words[1:], reduction="none").tolist()
+    assert train.validation_loss(model, task) == pytest.approx(np.mean(losses), rel=1e-5)
+
+
+@pytest.mark.parametrize("centre, whose", [("task", 1), ("first", 0)])
+def test_training_and_captioning_take_the_same_mean_off_and_the_guesser_none(centre, whose, trained):
+    model, trainer = second_lesson(centre=centre, strategy="replay")
+    tasks = start()[1]
+    means = [task.train.features.float().mean(0) for task in tasks]
+    new, replayed = (source.examples for source in trainer.lesson.sources)
+    torch.testing.assert_close(new.batch(np.array([0])).features[0], tasks[1].train.features[0] - means[whose])
+    torch.testing.assert_close(replayed.batch(np.array([0])).features[0], replayed.features[0] - means[0])
+    seen = model.member(model.heads[1], tasks[1].val.features).features
+    torch.testing.assert_close(seen, tasks[1].val.features - means[whose])
+    centred, plain = (read(folder / "results.json") for folder in (trained(centre=centre), trained()))
+    assert centred["guessed_right"] == plain["guessed_right"] and centred["test"] != plain["test"]
+
+
+def test_the_log_shows_the_caption_loss_apart_from_the_penalty(tmp_path, capsys):
+    [first, *_] = train.run(configure(**QUICK | dict(lambda_=5000, epochs=1)), tmp_path)["curves"]
+    caption, penalty = map(
+        float, re.search(r"caption loss ([\d.]+), penalty ([\d.]+),", capsys.readouterr().err).groups()
+    )
+    assert caption < 4 and penalty > 1000 and caption + penalty == pytest.approx(first["loss"], abs=0.01)
 
 
 RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
-    dict(masks="soft"),
+    dict(masks="soft", centre="task"),
+    dict(strategy="ewc", recipe="authors"),
     dict(strategy="lwf", decoder="scn-lstm", dropout=0.3),
 ]
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize("flags", RESUMED, ids=lambda flags: "-".join(map(str, flags.values())))
 def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine, trained, tmp_path, monkeypatch):
     # Emulated bf16 is slow. A GPU keeps small batches: it may sum a large one's gradient in no fixed order.
@@ -139,6 +197,7 @@ def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine
     }
 
 
+@pytest.mark.whole
 def test_a_killed_process_goes_on_to_the_same_results(trained, tmp_path):
     flags = [*as_flags(QUICK | dict(epochs=6)), "--out", tmp_path]
     with subprocess.Popen([sys.executable, ROOT / "ratt.py", *flags], stderr=subprocess.PIPE, text=True) as process:
@@ -348,7 +407,7 @@ def test_the_first_task_has_its_own_epochs_and_beam_reaches_the_scores(trained):
 def test_reusing_the_best_epochs_captions_changes_no_score(trained, tmp_path, monkeypatch):
     reused = trained(strategy="ft", epochs=4, lr=0.1)
     assert min(read(reused / "results.json")["best_epochs"]) < 4
-    monkeypatch.setattr(train, "_captions_as", lambda kind: "")
+    monkeypatch.setattr(train, "captions_like", lambda kind: "")
     train.run(configure(**QUICK | dict(strategy="ft", epochs=4, lr=0.1)), tmp_path)
     assert outcome(tmp_path) == outcome(reused)
 

@@ -1,0 +1,113 @@
+"""From command-line words to settings: each field of `Config` is a flag."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import Field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from compare import Run, shown
+from config import (
+    DECLARED,
+    PRESETS,
+    SETTINGS,
+    Config,
+    Values,
+    configure,
+    defaults_for,
+    flag,
+    idle_settings,
+)
+from files import UserError, say
+
+_VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
+
+
+def _all_settings() -> dict[str, Field[Any]]:
+    """With those that users' methods declare."""
+    return SETTINGS | {name: spec for method in DECLARED.values() for name, spec in method.settings.items()}
+
+
+def _default_notes() -> dict[str, str]:
+    """For --help: each setting's default for RATT on COCO, with a star where other runs have another."""
+    usual = defaults_for(Config(dataset="coco"))
+    others = [Config(dataset="flickr30k", preset=preset) for preset in SETTINGS["preset"].metadata["choices"]]
+    others.append(Config(strategy="ratt+"))
+    others.append(Config(strategy="replay", preset="small"))
+    tables = [*map(defaults_for, others), *PRESETS.values()]
+    notes = {}
+    for name, spec in _all_settings().items():
+        default = usual.get(name, spec.default)
+        if default != "" and default is not False:
+            star = "*" if any(table.get(name, default) != default for table in tables) else ""
+            notes[name] = f" [{shown(default)}{star}]"
+    return notes
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, epilog: str = "") -> None:
+        name = f"{Path(sys.argv[0]).name} {command}".strip()
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(name, description=description, epilog=epilog, formatter_class=layout, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+    def add_settings(self, only: Collection[str] | None = None) -> "Parser":
+        """A flag per setting, or for `only` some. One that is not given stays absent, for the preset to fill."""
+        if only is not None:
+            for name, spec in _all_settings().items():
+                if name in only:
+                    _add_flag(self, name, spec)
+            return self
+        notes = _default_notes()
+        section: argparse._ActionsContainer = self
+        for name, spec in _all_settings().items():
+            if spec.metadata["group"]:
+                section = self.add_argument_group(spec.metadata["group"])
+            _add_flag(section if name in SETTINGS else self, name, spec, notes.get(name, ""))
+        return self
+
+
+def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], note: str = "") -> None:
+    kind, choices = type(spec.default), spec.metadata["choices"]
+    how: dict[str, Any] = {"action": "store_true"}
+    if kind is not bool:
+        how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
+    text = (spec.metadata["help"] + note).replace("%", "%%")
+    section.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **how)
+
+
+def given(args: argparse.Namespace) -> Values:
+    """The settings that the command line gave."""
+    return {name: getattr(args, name) for name in _all_settings() if hasattr(args, name)}
+
+
+def parsed(line: str) -> Values:
+    """The settings in a line of flags, such as a grid's --run."""
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
+    return given(Parser("", description=None).add_settings().parse_args(words))
+
+
+def make_config(flags: Values) -> Config:
+    """`configure`, which under --from starts from the earlier run's settings."""
+    if not flags.get("from_"):
+        return configure(**flags)
+    earlier = Run(flags["from_"])
+    config = configure(replace(earlier.config, encoder=earlier.data["encoder"]), **flags)
+    if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
+        raise UserError(f"{earlier.folder.path} read features of an unnamed encoder; give --features or --encoder")
+    return config
+
+
+def warn_if_idle(names: Collection[str], configs: Sequence[Config]) -> None:
+    """Name the flags that have no effect on any of the runs."""
+    for name in names:
+        reasons = [idle_settings(config).get(name, "") for config in configs]
+        if all(reasons):
+            say(f"warning: {flag(name)} has no effect with {' or '.join(dict.fromkeys(reasons))}")

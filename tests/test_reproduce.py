@@ -1,0 +1,228 @@
+"""reproduce.sh: each target's plan, the fingerprints before it, and the stored scores after it."""
+
+import importlib
+import json
+import re
+import shutil
+import sys
+
+import pytest
+from filelock import FileLock
+from helpers import QUICK, as_flags, copy_of_the_checkout, read, reproduce, rows_of
+
+import checks
+import compare
+import config
+import fingerprints
+import ratt
+import strategies
+import toy
+from captioner import STRATEGIES
+from config import DECODERS, INPUTS, PAPER_METHODS, configure
+from files import UserError
+
+
+def planned(*words):
+    """The names of a target's run folders, without their checksums."""
+    done = reproduce(*words, "--dry-run", "--out", "nowhere")
+    assert done.returncode == 0, done.stderr
+    return [name.rsplit("-", 1)[0] for name in re.findall(r"^\[\d+\] nowhere/(\S+)", done.stdout, re.M)]
+
+
+@pytest.mark.parametrize(
+    "words, count, one",
+    [
+        ("smoke", 6 + 2, "toy-toy-scn-lstm-ft-seed0"),
+        ("lite", 7, "coco-lite-lstm-ratt-lambda5000-soft-seed0"),
+        ("lite --recipe authors", 4, "coco-lite-lstm-ewc-authors-lambda10-seed0"),
+        ("coco --seeds 2", 2 * (6 + 4) + 3 + 3, "coco-paper-lstm-lwf-authors-lambda1-seed1"),
+        ("flickr30k", 6 + 4 + 3, "flickr30k-paper-lstm-ewc-authors-lambda20-seed0"),
+        ("scn", 7 + 4, "coco-scn-scn-lstm-ft-seed4"),
+        ("video --data .", 7 + 4, "msvd-scn-lstm-rt2-ft-seed0"),
+        ("beyond", 5 + 3, "coco-paper-lstm-ratt+-seed0"),
+        ("beyond --only replay", 1, "coco-paper-lstm-replay-seed0"),
+        ("all", 16 + 11 + 8 + 13, "flickr30k-paper-lstm-ratt-lambda5-soft-seed0"),
+        ("all --only ratt-soft", 8 + 5, "flickr30k-paper-lstm-ratt-authors-lambda5-soft-seed0"),
+    ],
+)
+def test_each_target_plans_its_runs(words, count, one):
+    names = planned(*words.split())
+    assert len(names) == count and one in names
+
+
+@pytest.mark.parametrize(
+    "words, cause", [("coco --only replay", "no run"), ("all --only rat", "--only rat"), ("beyond --lr x", "--lr")]
+)
+def test_a_wrong_flag_stops_a_target_before_anything_trains(words, cause):
+    done = reproduce(*words.split())
+    assert done.returncode == 1 and cause in done.stderr.splitlines()[-1] and "toy runs" not in done.stderr
+
+
+@pytest.mark.whole
+def test_smoke_matches_what_is_stored_and_trains_its_fingerprints_each_time(tmp_path):
+    checkout = copy_of_the_checkout(tmp_path / "checkout")
+    done = reproduce("smoke", "--out", tmp_path, checkout=checkout)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("figures match the stored ones") == 2 and "Not compared" not in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("The install works") and "RATT does not forget" not in done.stdout
+    assert "fingerprints match" in done.stdout and "estimate: about" in done.stderr
+    for page in tmp_path.glob("reports/*/index.html"):
+        assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
+
+    change(checkout / "strategies.py", "self.config.lambda_ * fisher", "0.1 * self.config.lambda_ * fisher")
+    again = reproduce("smoke", "--out", tmp_path, checkout=checkout)  # with all its runs finished
+    assert again.returncode == 1 and "(ewc, by" in again.stderr.splitlines()[-1]
+
+
+@pytest.mark.whole
+def test_the_other_targets_make_the_rest_of_both_papers_items(tmp_path):
+    flags = as_flags(QUICK | dict(dataset="toy", preset="toy", epochs=1, jobs=1, out=tmp_path))
+    for words in (["scn"], ["flickr30k", "--split", "incremental", "--only", "ft,ratt-soft"]):
+        done = reproduce(*words, *flags)
+        assert done.returncode == 0, done.stderr
+    made = {path.name for path in tmp_path.glob("reports/*/*")}
+    assert {name.split("_")[0] for name in made} >= {"table1", "fig1", "fig3", "fig5", "fig8", "fig9", "fig11"}
+    assert {"table_poster.md", "fig_tag_editing.pdf", "fig_tags_and_features.pdf", "test_server.zip"} <= made
+    for path in tmp_path.glob("reports/*/table*"):
+        assert "Not a reproduction" in path.read_text("utf-8")
+
+
+@pytest.mark.whole
+def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = reproduce("beyond", *as_flags(QUICK | dict(dataset="toy", epochs=1, out=tmp_path)), launcher=torchrun)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"\] (blocks|all) 1/1", done.stderr)) == len(list(tmp_path.glob("*/results.json"))) == 5
+    [report] = tmp_path.glob("reports/*/")
+    assert len(rows_of(report / "table_overview.csv")) == 1 + 5
+    assert (report / "fig_position.pdf").exists() and (report / "table_task_auto.md").exists()
+
+
+def test_there_is_a_fingerprint_for_every_strategy_and_decoder():
+    configs = [configure(**flags) for flags in fingerprints.RUNS.values()]
+    assert {c.strategy for c in configs if c.recipe == "ours"} == STRATEGIES.keys()
+    assert {c.strategy for c in configs if c.recipe == "authors"} == set(PAPER_METHODS)
+    assert {c.decoder for c in configs} == set(DECODERS)
+
+
+def test_the_fingerprints_match():
+    assert "fingerprints match" in fingerprints.check(INPUTS / "fingerprints.json")
+
+
+def test_a_lacking_or_broken_loss_is_no_match():
+    assert fingerprints.distance({"a": 1.001}, {"a": 1.0}) == pytest.approx(0.001)
+    for found, stored in [({"a": 1.0}, {}), ({}, {"a": 1.0}), ({"a": float("nan")}, {"a": 1.0})]:
+        assert fingerprints.distance(found, stored) > fingerprints.TOLERANCE
+
+
+def change(path, old, new):
+    code = path.read_text("utf-8")
+    assert code.count(old) == 1, old
+    path.write_text(code.replace(old, new), "utf-8")
+
+
+ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's old and new text
+    ("ewc", "strategies.py", "self.config.lambda_ * fisher", "0.1 * self.config.lambda_ * fisher"),
+    ("ewc", "strategies.py", "before + fisher[name]", "fisher[name]"),
+    ("lwf", "strategies.py", "return caption + added", "return caption"),
+    ("lwf", "strategies.py", "embed[: self.known] = 0", "pass"),
+    ("lwf", "strategies.py", "if self.config.temperature != 1:", "if False:"),
+    ("ratt, hard masks", "strategies.py", "penalty = masks @ self.price", "penalty = 0 * masks @ self.price"),
+    ("ratt, hard masks", "strategies.py", "attention.grad *= compensation(", "compensation("),
+    ("ratt, hard masks", "strategies.py", "torch.maximum(used[kind], masks[kind])", "masks[kind]"),
+    ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
+    ("ratt, soft masks", "strategies.py", "(s_max - 1 / s_max) * progress", "s_max * progress"),
+    ("ratt+", "beyond.py", "alpha=self.config.own_scale", "alpha=1"),
+    ("replay", "beyond.py", "captions, self.config.rehearsals)", "captions)"),
+    ("authors' ewc", "authors.py", "running[name] + gradient", "gradient"),
+    ("authors' lwf", "authors.py", "self.counts += ", "self.counts |= "),
+    ("authors' ratt", "authors.py", "step / (last + 1)", "step / last"),
+    ("scn-lstm", "models.py", 'if "first_step" in context:', "if False:"),
+]
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("name, file, old, new", ONE_LINE_CHANGES, ids=[change[2] for change in ONE_LINE_CHANGES])
+def test_a_changed_line_in_a_method_changes_its_fingerprint(name, file, old, new, tmp_path, monkeypatch):
+    checkout = copy_of_the_checkout(tmp_path / "changed")
+    change(checkout / file, old, new)
+    monkeypatch.syspath_prepend(tmp_path)
+    try:  # as a package, the copy has modules of its own
+        found = importlib.import_module("changed.fingerprints").measure([name])[name]
+    finally:
+        sys.meta_path.pop(0)
+        for module in [module for module in sys.modules if module.split(".")[0] == "changed"]:
+            del sys.modules[module]
+    assert fingerprints.distance(found, fingerprints.read(INPUTS / "fingerprints.json")[name]) > fingerprints.TOLERANCE
+
+
+@pytest.fixture
+def compared(no_report, tmp_path, capsys):
+    """Runs hard masks on the toy data against stored scores; gives the exit status and the last line."""
+
+    def run(*flags, stored=INPUTS / "scores.json"):
+        status = ratt.main(["grid", "--run=", "--stored", str(stored), "--out", str(tmp_path), *map(str, flags)])
+        out, err = capsys.readouterr()
+        return status, (err if status else out).splitlines()[-1]
+
+    return run
+
+
+def test_the_stored_scores_fail_without_ratts_gradient_masks(compared, monkeypatch):
+    monkeypatch.setattr(strategies, "gradient_mask", lambda outputs, inputs: 1 + 0 * outputs.unsqueeze(-1))
+    status, line = compared()
+    assert status == 1 and "RATT hard (ours): forgetting %" in line
+
+
+def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_fails(compared, monkeypatch):
+    assert compared("--epochs", 1, "--seed", 3) == (0, "Not compared: 1 run(s). No scores are stored for --epochs 1.")
+    monkeypatch.setitem(config.PRESETS["toy"], "batch", 999)
+    status, line = compared("--seed", 3)
+    assert status == 1 and "--batch 999, where the nearest stored run has --batch 48" in line
+
+
+def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, monkeypatch):
+    other = shutil.copytree(toy.folder(), tmp_path / "other")
+    path = other / "annotations/captions_train2014.json"
+    path.write_text(path.read_text().replace("floor", "ground"))
+    monkeypatch.setattr(toy, "folder", lambda: other)
+    status, line = compared()
+    assert status == 1 and "other images or captions" in line
+    status, line = compared("--dataset", "toy", "--data", other)
+    assert status == 0 and line.endswith(f"No scores are stored for --data {other}.")
+
+
+def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
+    (held := tmp_path / configure().name()).mkdir()
+    with FileLock(held / "lock"):
+        status, line = compared()
+    assert status == 1 and "nothing was compared" in line
+    stored = read(INPUTS / "scores.json")
+    stored["runs"][0]["figures"] = {}
+    (tmp_path / "empty.json").write_text(json.dumps(stored))
+    status, line = compared(stored=tmp_path / "empty.json")
+    assert status == 1 and "needs figures" in line
+
+
+def test_a_claim_that_is_stored_as_held_fails_the_check_if_it_is_contradicted(trained):
+    folder = trained(masks="soft", s_max=1, epochs=6, lr=0.05)  # masks as flat as these protect nothing
+    run = compare.Run(folder)
+    entry = dict(label="RATT", settings=checks.compared_settings(run), images=checks.image_counts(run))
+    stored = {"runs": [entry | {"figures": {"BLEU-4": [0, 1]}}], "held": {}}
+    checks.compare_with_stored({folder: []}, stored, flags=[])
+    stored["held"][checks.claims_key(run.config)] = ["RATT does not forget"]
+    with pytest.raises(UserError, match="contradicted: RATT does not forget"):
+        checks.compare_with_stored({folder: []}, stored, flags=[])
+
+
+@pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors"])
+def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags):
+    stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("dataset") == "coco"]
+    paths = dict(dataset="coco", data=config.download_folder("coco"), images=INPUTS / "lite_images.txt")
+    names = {config.Config(**run["settings"] | {k: str(v) for k, v in paths.items()}).name() for run in stored}
+    listed = reproduce("lite", *flags.split(), "--dry-run").stdout
+    assert listed and set(re.findall(r"runs/(\S+)", listed)) <= names
+    for run in stored:
+        tolerances = [round(tolerance, 3) for _, tolerance in run["figures"].values()]
+        assert tolerances in ([0.025, 0.068], [0.025, 0.068, 14.849], [0.025, 0.068, 2])
