@@ -46,3 +46,10 @@ sys.meta_path.insert(0, _SiblingLoader)
 def load(run: str | Path, **options: str) -> Any:
     """See `ratt.load`."""
     return _import_siblings_first("ratt").load(run, **options)
+
+
+def __getattr__(name: str) -> Any:
+    """`fit`, `main`, `__version__` and the names in api.py, as ratt.py offers them."""
+    if name in _SIBLINGS:  # not imported yet: `from ratt_captioning import config` asks first
+        raise AttributeError(name)
+    return getattr(_import_siblings_first("ratt"), name)

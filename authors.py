@@ -12,7 +12,7 @@ from batches import Batch, Examples, Shape
 from files import seed_for
 from models import LSTM, State, Weights, cast
 from strategies import EWC, RATT, Lesson, LwF, Strategy, gradients, grown, price
-from text import PAD, START
+from text import START
 
 
 class AuthorsExamples(Examples):
@@ -72,7 +72,7 @@ class AuthorsEWC(EWC):
         rng = np.random.default_rng(seed_for(self.config.seed, "fisher", len(lesson.earlier)))
         for captions in examples.shuffled(self.config.batch, rng):
             batch = examples.batch(captions)
-            count = int((batch.targets != PAD).sum())
+            count = int(batch.real.sum())
             for name, gradient in self._sampled_gradient(lesson, batch).items():
                 running[name] = running[name] + gradient
                 if self.decoder.roles[name].outputs == "word":

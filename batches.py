@@ -10,6 +10,8 @@ from torch import Tensor
 from hardware import Hardware
 from text import END, PAD, START, Tokens
 
+_NONE = torch.zeros(0, dtype=torch.long)
+
 
 class Batch(NamedTuple):
     """Captions are sorted longest first. A *slot* is one caption at one time step.
@@ -25,10 +27,17 @@ class Batch(NamedTuple):
     rows: Tensor  # (slots,) each slot's caption
     inputs: Tensor  # (slots,) the word read
     targets: Tensor  # (slots,) the word to predict; PAD in a slot that only fills a fixed shape
+    times: Tensor = _NONE  # (slots,) each slot's time step
+    captions: Tensor = _NONE  # (captions,) their numbers in their `Examples`, to look up what a strategy stored
+
+    @property
+    def real(self) -> Tensor:
+        """(slots,) False where a slot only fills a fixed shape."""
+        return self.targets != PAD
 
     def mean(self, losses: Tensor) -> Tensor:
         """The mean per token of a loss per slot."""
-        real = self.targets != PAD
+        real = self.real
         return (losses.float() * real).sum() / real.sum()
 
 
@@ -83,7 +92,7 @@ class Examples:
             inputs   START  START   a      dogs    red     bus
             targets  a      dogs    red    END     bus     END
 
-        The tensor is [step, last | each caption's image | rows | inputs | targets].
+        The tensor is [step, last | each caption's image | rows | inputs | targets | time | the captions' numbers].
         """
         captions = captions[np.argsort(-self.steps[captions], kind="stable")]  # longest first
         steps = self.steps[captions]
@@ -93,19 +102,20 @@ class Examples:
         place = np.where(real, self.starts[captions][rows] + time, 0)  # in the stream
         inputs = np.where(real, self.stream[place], PAD)
         targets = np.where(real, self.stream[place + 1], PAD)
-        data = np.concatenate([[step, last], self.images[captions], rows, inputs, targets])
+        data = np.concatenate([[step, last], self.images[captions], rows, inputs, targets, time, captions])
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
         count, slots = shape.sizes[0], sum(shape.sizes)
-        step, last, images, rows, inputs, targets = data.split([1, 1, count, slots, slots, slots])
+        pieces = data.split([1, 1, count, slots, slots, slots, slots, count])
+        step, last, images, rows, inputs, targets, times, captions = pieces
         features = self.features.index_select(0, images)
         if self.mean is not None:
             features = features - self.mean
         tags = self.tags.index_select(0, images)
         progress = torch.where(last > 0, step / last, 1)[0]
-        dtype = self.hardware.dtype
-        return Batch(shape.source, shape.sizes, progress, features.to(dtype), tags.to(dtype), rows, inputs, targets)
+        features, tags = features.to(self.hardware.dtype), tags.to(self.hardware.dtype)
+        return Batch(shape.source, shape.sizes, progress, features, tags, rows, inputs, targets, times, captions)
 
     def batch(self, captions: np.ndarray) -> Batch:
         return self.unpack(*self.pack(captions))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from batches import Batch, Examples
-from models import Weights, cast
+from models import Weights
 from strategies import RATT, Head, Lesson, Source, Strategy
 from tagger import detect
 from text import Tokens
@@ -15,19 +15,22 @@ from text import Tokens
 class RATTPlus(RATT):
     """RATT with allotted masks, where each later task has its own biases and low-rank changes to the matrices."""
 
+    needs_units = False
     IMAGE_RANK = 3  # times the others' rank: all that a task sees of a photo passes through this one matrix
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         own = {"attention": self.allotted(len(earlier))}
         if not earlier:  # nothing is frozen yet
             return own
+        parts = {name: self.decoder.parts.get(name) or self.part(name) for name in weights}
         adapted = {
             name: w.flatten(0, -2)
             for name, w in self.decoder.cut(weights, picks).items()
-            if self.part(name) in self.config.own.split(",") and name != "input_bias"  # the gates' other bias will do
+            if parts[name] in self.config.own.split(",") and name != "input_bias"  # the gates' other bias will do
         }
-        new = {name: torch.zeros_like(w) for name, w in adapted.items() if self.part(name) == "bias"}
-        ranks = {name: self.IMAGE_RANK if name == "image" else 1 for name in adapted if name not in new}
+        new = {name: torch.zeros_like(w) for name, w in adapted.items() if parts[name] == "bias"}
+        reads_photo = {name for name in adapted if self.decoder.roles[name].inputs == "feature"}
+        ranks = {name: self.IMAGE_RANK if name in reads_photo else 1 for name in adapted if name not in new}
         room = self.config.budget * sum(w.numel() for w in weights.values())
         room -= sum(w.numel() for w in (own | new).values())
         size_at_rank_1 = sum(rank * sum(adapted[name].shape) for name, rank in ranks.items())
@@ -49,11 +52,10 @@ class RATTPlus(RATT):
         """In place of a learned A: a task has all the earlier tasks' units, and a share of the free ones."""
         taken = 1 - (1 - self.config.first_share) * (1 - self.config.later_share) ** position
         places = [((torch.arange(s[-1]) + 0.5) / s[-1]).expand(s).flatten() for s in self.shapes.values()]
-        return (taken - torch.cat(places)).sign().to(self.hardware.device)
+        return (taken - torch.cat([torch.zeros(0), *places])).sign().to(self.hardware.device)
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        w = cast(self.personalise(lesson.weights, lesson.head), self.hardware.dtype)
-        return self.caption_loss(w, batch)
+        return self.personal_loss(lesson, batch)
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         """The changes go in before the masks, or they would read units that later tasks go on to train."""
@@ -80,6 +82,7 @@ class Replay(Strategy):
         return sources
 
     def end(self, lesson: Lesson, weights: Weights) -> None:
+        super().end(lesson, weights)
         source = lesson.sources[0]
         kept = torch.randperm(len(source.captions))[: self.config.memory].tolist()
         self.memory[source.head.name] = (source.examples.features[kept], [list(source.captions[i]) for i in kept])

@@ -11,13 +11,16 @@ from torch import Tensor
 
 import authors
 from beyond import RATTPlus, Replay, TaskGuesser
-from config import Config
+from config import DECODERS, Config
 from files import UserError, file_checksum, nearest
 from hardware import Hardware
+from memory import refilled, stored
 from models import Decoder, Weights, cast, make_decoder
+from networks import NETWORKS, NetworkDecoder
 from search import Member, search
 from strategies import EWC, RATT, STRATEGIES, Head, Joint, LwF, Strategy
 from tagger import detect
+from usercode import code_checksum
 
 STRATEGIES.update({"ewc": EWC, "lwf": LwF, "ratt": RATT, "joint": Joint, "ratt+": RATTPlus, "replay": Replay})
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind")
@@ -27,6 +30,27 @@ def strategy_class(name: str) -> type[Strategy]:
     if name not in STRATEGIES:
         raise UserError(f"--strategy {name}: choose from {', '.join(STRATEGIES)}")
     return STRATEGIES[name]
+
+
+def _strategy_for(config: Config) -> type[Strategy]:
+    return authors.STRATEGIES[config.strategy] if config.recipe == "authors" else strategy_class(config.strategy)
+
+
+def new_decoder(config: Config, feature_width: int) -> Decoder:
+    if config.decoder in NETWORKS:
+        return NetworkDecoder(config, feature_width)
+    if config.decoder not in DECODERS:
+        raise UserError(f"the run's decoder, {config.decoder}, is not ours; use the script that defines it")
+    if config.recipe == "authors":
+        return authors.AuthorsLSTM(config, feature_width)
+    return make_decoder(config, feature_width)
+
+
+def users_code(config: Config) -> str:
+    """A checksum of the run's strategy and decoder, as far as a user wrote them. An unknown strategy is refused."""
+    if config.decoder in NETWORKS:
+        return code_checksum(_strategy_for(config), NETWORKS[config.decoder])
+    return code_checksum(_strategy_for(config))
 
 
 def captions_like(kind: type[Strategy]) -> str:
@@ -48,12 +72,8 @@ class Captioner:
     def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
         self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
         self.encoder_checksum = ""  # where it is known
-        if config.recipe == "authors":
-            self.decoder: Decoder = authors.AuthorsLSTM(config, width)
-            self.strategy = authors.STRATEGIES[config.strategy](config, self.decoder, hardware)
-        else:
-            self.decoder = make_decoder(config, width)
-            self.strategy = strategy_class(config.strategy)(config, self.decoder, hardware)
+        self.decoder = new_decoder(config, width)
+        self.strategy = _strategy_for(config)(config, self.decoder, hardware)
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
         self.weights: Weights = {}
         self.heads: list[Head] = []
@@ -135,7 +155,8 @@ class Captioner:
             "names": self.names,
             "weights": self.weights,
             "heads": [vars(head) for head in self.heads],
-            "memory": self.strategy.memory,
+            "memory": stored(self.strategy.memory),
+            "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
         }
 
@@ -148,10 +169,12 @@ class Captioner:
                 raise UserError(f"the run's strategy, {config.strategy}, is not ours; use the script that defines it")
             config = replace(config, strategy=saved["captions_as"])
         model = cls(config, hardware, saved["width"], saved["encoder"])
+        if saved.get("frozen", "") != model.decoder.frozen_checksum:
+            raise UserError(f"the frozen weights of --decoder {config.decoder} are not those that the run learned with")
         model.encoder_checksum = saved.get("encoder_checksum", "")
         model.names = saved["names"]
         model.weights = saved["weights"]
-        model.strategy.memory = saved["memory"]
+        refilled(model.strategy.memory, saved["memory"])
         model.heads = [Head(**head) for head in saved["heads"]]
         model.guesser = TaskGuesser(saved["guesser"])
         return model

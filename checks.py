@@ -6,7 +6,6 @@ import re
 import shutil
 import zlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -14,14 +13,13 @@ import torch
 
 import report_ratt
 import train
-from captioner import Captioner
+from captioner import Captioner, new_decoder
 from compare import Run, group_runs, headline_figures, number, shown
-from config import DATA_SETTINGS, INPUTS, Config, Values, configure, experiment_of, flag, settings_of
+from config import DATA_SETTINGS, DECODERS, INPUTS, Config, Values, configure, experiment_of, flag, settings_of
 from corpus import Corpus
 from encoders import make_encoder
 from files import UserError, check_format, read_json, say
 from hardware import Hardware, Replayed, choose
-from models import make_decoder
 from page import Table
 from runs import check_layout
 
@@ -44,8 +42,7 @@ def preflight(configs: Sequence[Config], root: Path, jobs: int) -> None:
 
 
 def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
-    with torch.device("meta"):
-        weights = make_decoder(configs[0], feature_width=2048).draw(words=10_000, tags=configs[0].tags)
+    weights = new_decoder(configs[0], feature_width=2048).draw(words=10_000, tags=configs[0].tags)
     # Each run keeps a checkpoint. One in progress also has Adam's state and the best epoch, twice while it writes them.
     copies = 2 * len(configs) + 10 * jobs
     needed = copies * sum(w.nbytes for w in weights.values())
@@ -63,8 +60,8 @@ def load_encoder(config: Config, device: torch.device | None = None) -> None:
 
 
 def _trial_loss(config: Config, hardware: Hardware, graphs: bool) -> float:
-    """After two epochs of RATT on a toy task, with the run's decoder."""
-    trial = replace(configure(batch=128), decoder=config.decoder)
+    """After two epochs of RATT on a toy task, with the run's decoder if that is one of ours."""
+    trial = configure(batch=128, decoder=config.decoder if config.decoder in DECODERS else "lstm")
     corpus = Corpus(trial, hardware.device)
     model = Captioner(trial, hardware, corpus.width)
     trainer = train.Trainer(model, train.prepare(model, corpus.tasks[:1]))

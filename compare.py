@@ -13,8 +13,10 @@ from config import (
     DECLARED,
     NAMES,
     Config,
+    defaults_for,
     experiment_of,
     flag,
+    idle_settings,
     method_of,
     settings_of,
     unread_settings,
@@ -103,6 +105,22 @@ class Run:
         kept = percent(self.final(self.forgetting_key), self.fresh(self.forgetting_key))
         return (100 - kept) * self.followed
 
+    def points_lost(self) -> np.ndarray:
+        """Per task, 100 × the BLEU-4 lost since it was learned. Unlike `forgetting`, no weak task can dominate it."""
+        return 100 * (self.fresh("Bleu_4") - self.final("Bleu_4")) * self.followed
+
+    @property
+    def unread(self) -> set[str]:
+        """The settings that its strategy ignores, also where that strategy's file is not at hand."""
+        stored = self.results.get("method", {}).get("unread")
+        if (
+            stored is None and self.config.strategy not in DECLARED
+        ):  # an earlier release left such settings as they were
+            stored = [
+                name for name in unread_settings("ft") if getattr(self.config, name, 0) == getattr(Config, name, 0)
+            ]
+        return unread_settings(self.config.strategy) | set(stored or ())
+
     def captions(self, task: str, after: str | None = None) -> list[str]:
         """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
         return self.folder.test_captions(after or self.results["after"][-1], task, len(self.test_images(task)))
@@ -156,9 +174,13 @@ class Run:
         return draws
 
     def draws(self, measure: str) -> np.ndarray:
-        """(1 + draws, tasks) "BLEU-4" or "forgetting": as measured, then under the bootstrap."""
-        if measure == "BLEU-4":
-            return np.vstack([self.final("Bleu_4"), self.bootstrap("Bleu_4")])
+        """(1 + draws, tasks) "BLEU-4", "CIDEr", "points lost" or "forgetting": as measured, then as drawn."""
+        if measure in ("BLEU-4", "CIDEr"):
+            key = "Bleu_4" if measure == "BLEU-4" else measure
+            return np.vstack([self.final(key), self.bootstrap(key)])
+        if measure == "points lost":
+            lost = 100 * (self.bootstrap("Bleu_4", fresh=True) - self.bootstrap("Bleu_4"))
+            return np.vstack([self.points_lost(), lost * self.followed])
         kept = percent(self.bootstrap(self.forgetting_key), self.bootstrap(self.forgetting_key, fresh=True))
         return np.vstack([self.forgetting(), (100 - kept) * self.followed])
 
@@ -203,6 +225,7 @@ class Group:
     runs: list[Run]
     label: str = ""
     details: dict[str, str] = field(default_factory=dict)  # the label's parts after the method, by setting
+    named: bool = False  # by the user, with --label
 
     @property
     def first(self) -> Run:
@@ -273,6 +296,8 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         group.runs.append(run)
     groups = list(by_key.values())
     for group in groups:
+        if len({run.folder.read("run.json").get("code") for run in group.runs} - {None}) > 1:
+            raise UserError(f"the seeds of {group.first.folder.path} were made with different code; train them again")
         group.details = _details(group.first, [other.first for other in groups])
         group.label = ", ".join([_method_label(group.first), *group.details.values()])
     counts = Counter(group.label for group in groups)
@@ -307,11 +332,15 @@ def _telling_settings(config: Config, everyone: Sequence[Config]) -> list[str]:
     """A common setting tells if any runs of one recipe differ in it; a method's own, if runs of that method do."""
     same_recipe = [other for other in everyone if other.recipe == config.recipe]
     same_method = [other for other in everyone if method_name(other) == method_name(config)]
-    methods_own = unread_settings("ft") | {name for other in everyone for name, _ in other.added}
-    telling = set(varied_settings(same_recipe)) - methods_own
-    telling |= set(varied_settings(same_method))
-    telling |= dict(config.added).keys()
-    return sorted(telling - {"strategy", "order"})
+    same_network = [other for other in same_method if other.decoder == config.decoder]
+    added = {name for other in everyone for name, _ in other.added}
+    telling = set(varied_settings(same_recipe)) - unread_settings("ft") - added
+    telling |= set(varied_settings(same_method)) - added
+    telling |= set(varied_settings(same_network))
+    if "preset" in telling:  # it stands for its values
+        usual = defaults_for(config)
+        telling = {name for name in telling if name not in usual or usual[name] != getattr(config, name, None)}
+    return sorted(telling - {"strategy", "order"} - idle_settings(config).keys())
 
 
 def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
@@ -358,13 +387,19 @@ def overview(groups: Sequence[Group]) -> Table:
     rows = [
         [group.label, str(len({run.config.seed for run in group.runs}))]
         + [cell for measure in measures.values() for cell in group.cells(measure)]
-        + group.cells(lambda run: mean(run.forgetting()), digits=1)
+        + group.cells(lambda run: [mean(run.points_lost()), mean(run.forgetting())], digits=1)
         for group in groups
     ]
-    note = "Test scores right after each task was learned and after the last. ± is the standard deviation over seeds."
-    if any("–" in row[2:-1] for row in rows):
+    note = (
+        "Test scores right after each task was learned and after the last. Points lost are 100 × the fall in BLEU-4, "
+        "on all tasks but the last, and forgetting is that fall in % of each task's score. "
+        "± is the standard deviation over seeds."
+    )
+    if any("–" in row[2:-2] for row in rows):
         note += " A dash: some task's data was not at hand."
-    return Table("table_overview", "Mean over the tasks", ["method", "seeds", *measures, "forgetting %"], rows, note)
+    header = ["method", "seeds", *measures, "points lost", "forgetting %"]
+    best = dict.fromkeys(measures, "highest") | dict.fromkeys(["points lost", "forgetting %"], "lowest")
+    return Table("table_overview", "Mean over the tasks", header, rows, note, best)
 
 
 def task_by_task(run: Run, name: str = "", title: str = "") -> Table:
@@ -373,7 +408,8 @@ def task_by_task(run: Run, name: str = "", title: str = "") -> Table:
         for after, scores in zip(run.results["after"], run.matrix("Bleu_4"), strict=True)
     ]
     if len(rows) > 1:
-        rows.append(["forgetting %", *(number(value, digits=1) for value in with_mean(run.forgetting(), mean))])
+        for label, lost in (("points lost", run.points_lost()), ("forgetting %", run.forgetting())):
+            rows.append([label, *(number(value, digits=1) for value in with_mean(lost, mean))])
     rows.append(["final CIDEr", *map(number, with_mean(run.final("CIDEr")))])
     if len(run.tasks) > 1:
         rows.append(["final CIDEr, task guessed", *map(number, with_mean(run.final("CIDEr", "test_auto")))])

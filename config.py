@@ -8,10 +8,11 @@ from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import Field, InitVar, dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from files import UserError, cache_folder, digest, file_name
+from files import UserError, cache_folder, digest, file_name, nearest
 
+VERSION = "0.2.0"
 DECODERS = ("lstm", "lstm-t", "lstm-rt", "lstm-rt2", "scn-rnn", "scn-lstm", "scn-lstm-t")
 MASK_LAYERS = ("lstm", "lstm+classifier", "lstm+embedding", "all")
 OWN_PARTS = ("image", "embed", "input", "recurrent", "classifier", "bias")
@@ -76,7 +77,7 @@ class Config:
     from_: str = setting("", "a finished run to go on from, with new tasks")
 
     preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "toy", group="model")
-    decoder: str = setting("lstm", "the network", *DECODERS)
+    decoder: str = setting("lstm", f"the network: {', '.join(DECODERS)}")
     centre: str = setting("none", "subtract each task's mean feature, or the first task's", "none", "task", "first")
     embedding: int = setting(256, "width of a word's embedding", least=1)
     hidden: int = setting(512, "hidden units", least=1)
@@ -145,6 +146,10 @@ class Config:
         code = digest({name: _as_named(now) for name, (now, _) in changed.items() if name not in ("device", "tokens")})
         return file_name("-".join([*parts, f"seed{self.seed}", code[:6]]))
 
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...  # the added settings
+
     @property
     def untuned(self) -> "Config | None":
         """What the same flags meant under the first release's defaults."""
@@ -183,7 +188,7 @@ _LIMITS = {  # of flags only: a stored run opens whatever its sizes
 
 
 class Method(NamedTuple):
-    """What flags and reports know of a strategy. A user's strategy gives its own, as its class's `method`."""
+    """What flags and reports know of a strategy. A user's strategy or decoder gives its own, as `method`."""
 
     name: str
     label: str
@@ -195,16 +200,30 @@ class Method(NamedTuple):
 
 
 DECLARED: dict[str, Method] = {}
+DECLARED_DECODERS: dict[str, Method] = {}  # users' own
 NAMES: dict[str, str] = {}  # each strategy's label in reports
 STRATEGY_SETTINGS: dict[str, tuple[str, ...]] = {}  # what only some strategies read
 
 
 def declare(method: Method) -> None:
-    if taken := method.settings.keys() & {*dir(Config), "out"}:
-        raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
+    _check_setting_names(method)
     DECLARED[method.name] = method
     NAMES[method.name] = method.label
     STRATEGY_SETTINGS[method.name] = (*method.reads, *method.settings)
+
+
+def declare_decoder(method: Method) -> None:
+    _check_setting_names(method)
+    DECLARED_DECODERS[method.name] = method
+
+
+def _check_setting_names(method: Method) -> None:
+    if taken := method.settings.keys() & {*dir(Config), "out"}:
+        raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
+
+
+def decoder_of(name: str) -> Method:
+    return DECLARED_DECODERS.get(name, Method(name, name))
 
 
 def method_of(strategy: str) -> Method:
@@ -310,8 +329,9 @@ def defaults_for(config: Config) -> Values:
     preset = preset_values(config.preset, config.dataset, config.strategy)
     tuned = tuned_values(config)
     recipe = _recipe_values(config, preset.get("max_words", Config.max_words))
+    decoders_own = dict(decoder_of(config.decoder).defaults)
     methods_own = dict(method_of(config.strategy).defaults)
-    return preset | tuned | recipe | {"tokens": TOKEN_RULES} | methods_own
+    return preset | tuned | recipe | {"tokens": TOKEN_RULES} | decoders_own | methods_own
 
 
 # Former defaults. A folder that began under them keeps them, so that the command that began it still opens it.
@@ -350,12 +370,18 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     defaults = _new_preset(earlier, asked) if earlier else defaults_for(asked)
     values: Values = taken_over | defaults | flags | {"preset": asked.preset, "dataset": asked.dataset}
 
-    unread = unread_settings(asked.strategy)
+    decoder = values.get("decoder", Config.decoder)
+    if decoder not in (*DECODERS, *DECLARED_DECODERS):
+        known = ", ".join([*DECODERS, *DECLARED_DECODERS])
+        raise UserError(f"--decoder {decoder}: choose from {known}, or use the script that defines it")
+    declared = {**method_of(asked.strategy).settings, **decoder_of(decoder).settings}
+    added = [(name, values.pop(name, spec.default)) for name, spec in declared.items()]
+    for name, value in added:
+        _check(name, value, declared[name])
+    unread = unread_settings(asked.strategy) | _other_decoders_settings(decoder)
     values = {name: value for name, value in values.items() if name not in unread}
-    added = []
-    for name, spec in method_of(asked.strategy).settings.items():
-        added.append((name, values.pop(name, spec.default)))
-        _check(*added[-1], spec)
+    if unknown := values.keys() - SETTINGS.keys():
+        raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
     defaulted = frozenset(() if earlier else defaults.keys() - flags.keys())
     values |= data_defaults(values)
     config = Config(**values, added=tuple(added), defaulted=defaulted)
@@ -473,7 +499,7 @@ def _check_recipe(config: Config) -> None:
 
 def _check_same_weights(earlier: Config, config: Config) -> None:
     for name, (was, now) in differences(earlier, config).items():
-        if name in FIXED_BY_WEIGHTS:
+        if name in (*FIXED_BY_WEIGHTS, *decoder_of(config.decoder).settings):
             raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
 
 
@@ -513,9 +539,15 @@ def unread_settings(strategy: str) -> set[str]:
     return special - set(STRATEGY_SETTINGS.get(strategy, special & SETTINGS.keys()))
 
 
+def _other_decoders_settings(decoder: str) -> set[str]:
+    every = {name for method in DECLARED_DECODERS.values() for name in method.settings}
+    return every - decoder_of(decoder).settings.keys()
+
+
 def idle_settings(config: Config) -> dict[str, str]:
     """Each setting that has no effect on a run, and the flag that makes it so."""
     idle = dict.fromkeys(unread_settings(config.strategy), f"--strategy {config.strategy}")
+    idle |= dict.fromkeys(_other_decoders_settings(config.decoder), f"--decoder {config.decoder}")
     if config.recipe == "authors":
         idle["fisher_captions"] = "--recipe authors"
     if config.strategy == "joint":
@@ -526,8 +558,8 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle["later_share"] = "--first-share 1"
     if not config.decoder.startswith("scn"):
         idle["factors"] = f"--decoder {config.decoder}"
-    if config.decoder == "lstm":
-        idle["tags"] = idle["tag_folds"] = "--decoder lstm"
+    if config.decoder == "lstm" or config.decoder not in DECODERS:
+        idle["tags"] = idle["tag_folds"] = f"--decoder {config.decoder}"
     if config.features:
         idle["video_encoder"] = "--features"
     if config.dataset != "msvd":

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -123,10 +123,7 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for ax, (title, lines) in zip(axes, panels.items(), strict=True):
         for place, values in enumerate(lines.values()):
-            middle, spread = values.mean(0), values.std(0, ddof=min(1, len(values) - 1))
-            colour = COLOURS[place % len(COLOURS)]
-            ax.plot(middle, "o-", color=colour, ms=4, lw=1.3)
-            ax.fill_between(range(len(tasks)), middle - spread, middle + spread, color=colour, alpha=0.15, lw=0)
+            _line_with_band(ax, np.arange(len(tasks)), values, place)
         ax.axhline(100, color="#555555", lw=0.8, ls="--")
         ax.set_xticks(
             range(len(tasks)),
@@ -138,6 +135,55 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
         ax.set_title(title)
     axes[0].set(ylabel=label, ylim=(0, None))
     figure.legend(axes[0].lines[: len(lines)], list(lines), loc="outside lower center", ncols=min(len(lines), 5))
+    return figure
+
+
+def so_far(panels: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
+    """Each line is [run, number of tasks seen], drawn as its mean with a band of one standard deviation."""
+    figure = Figure(figsize=(5.5, 2.9), layout="constrained")  # a page's width
+    axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    for ax, (score, lines) in zip(axes, panels.items(), strict=True):
+        for place, values in enumerate(lines.values()):
+            seen = np.arange(values.shape[1]) + 1
+            _line_with_band(ax, seen, values, place)
+        ax.set(xlabel="tasks seen", ylabel=f"mean {score}", xticks=seen, ylim=(0, None))
+    figure.legend(axes[0].lines, list(lines), loc="outside lower center", ncols=_legend_columns(lines))
+    return figure
+
+
+def _line_with_band(ax: Axes, x: np.ndarray, values: np.ndarray, place: int) -> None:
+    middle = values.mean(0)
+    spread = values.std(0, ddof=min(1, len(values) - 1))
+    colour = COLOURS[place % len(COLOURS)]
+    style = "o-" if place < len(COLOURS) else "s--"
+    ax.plot(x, middle, style, color=colour, ms=4, lw=1.3)
+    ax.fill_between(x, middle - spread, middle + spread, color=colour, alpha=0.15, lw=0)
+
+
+def _legend_columns(labels: Collection[str]) -> int:
+    """As many as fit a page's width, which holds about 75 letters."""
+    return max(1, min(len(labels), 75 // (max(map(len, labels)) + 7)))
+
+
+def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]]) -> Figure:
+    """A panel for each swept setting. Each line is a method's (value, validation score), with a ring at its best."""
+    figure = Figure(figsize=(max(3.5, 2.75 * len(panels)), 2.6), layout="constrained")
+    axes = figure.subplots(1, len(panels), squeeze=False)[0]
+    methods = list(dict.fromkeys(label for lines in panels.values() for label in lines))
+    handles = {}
+    for ax, (setting, lines) in zip(axes, panels.items(), strict=True):
+        for label, points in lines.items():
+            colour = COLOURS[methods.index(label) % len(COLOURS)]
+            [handles[label]] = ax.plot(*zip(*points, strict=True), "o-", color=colour, ms=4, lw=1.3)
+            ax.plot(*max(points, key=lambda point: point[1]), "o", color=colour, ms=10, mfc="none")
+        numbers = sorted({value for points in lines.values() for value, _ in points if not isinstance(value, str)})
+        if numbers:
+            if numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:
+                ax.set_xscale("log")
+            ax.set_xticks(numbers, [f"{value:g}" for value in numbers])
+            ax.minorticks_off()
+        ax.set(xlabel=setting, ylabel="validation BLEU-4")
+    figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=_legend_columns(methods))
     return figure
 
 

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from compare import Run, shown
 from config import (
     DECLARED,
+    DECLARED_DECODERS,
     PRESETS,
     SETTINGS,
     Config,
@@ -27,7 +28,8 @@ _VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
 
 def _all_settings() -> dict[str, Field[Any]]:
     """With those that users' methods declare."""
-    return SETTINGS | {name: spec for method in DECLARED.values() for name, spec in method.settings.items()}
+    methods = [*DECLARED.values(), *DECLARED_DECODERS.values()]
+    return SETTINGS | {name: spec for method in methods for name, spec in method.settings.items()}
 
 
 def _default_notes() -> dict[str, str]:
@@ -73,7 +75,7 @@ class Parser(argparse.ArgumentParser):
 
 def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], note: str = "") -> None:
     kind, choices = type(spec.default), spec.metadata["choices"]
-    how: dict[str, Any] = {"action": "store_true"}
+    how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     if kind is not bool:
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
     text = (spec.metadata["help"] + note).replace("%", "%%")

@@ -1,6 +1,6 @@
 """Many runs from one command. plan.py says which.
 
-The parent, `run_all`, checks the machine, starts the workers and writes the report. A worker, `_Grid.train`, takes the
+The parent, `run_plan`, checks the machine, starts the workers and writes the report. A worker, `_Grid.train`, takes the
 longest run that no other holds. The parent is a worker too, and with one job it is the only one.
 """
 
@@ -11,8 +11,10 @@ import sys
 import time
 import traceback
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from filelock import FileLock
@@ -22,7 +24,7 @@ import checks
 import download
 import report
 import train
-from captioner import strategy_class
+from captioner import users_code
 from compare import method_name
 from config import SETTINGS, Config, method_of
 from corpus import Corpus
@@ -30,6 +32,7 @@ from files import UserError, digest, explained, say, speaker, usable_cores
 from hardware import choose
 from plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
 from runs import Held, RunFolder
+from sweep import Ranking
 
 _OURS = "ratt-jobs"  # torchrun's id for the workers of --jobs
 _RUN_MEMORY = 4e9  # bytes, with room to spare at the papers' sizes
@@ -84,8 +87,7 @@ class _Grid:
         self.folders = folders_of(plan.every_run(), root)
         self.runs = settled(self.folders)
         for path, config in self.runs.items():
-            strategy_class(config.strategy)  # refuses an unknown one
-            RunFolder(path).check(config)
+            RunFolder(path).check(config, code=users_code(config))
         self.loaded: Corpus | None = None
 
     def todo(self) -> dict[Path, Config]:
@@ -133,36 +135,65 @@ class _Grid:
 # The parent.
 
 
-def run_all(
-    configs: Sequence[Config],
-    ensembles: Sequence[Config],
-    kind: str,
-    root: Path,
-    jobs: int = 1,
-    command: Sequence[str] = (),
-    stored: Path | None = None,
-    flags: Collection[str] = tuple(SETTINGS),
-) -> None:
-    """Train the runs and report on them.
+@dataclass
+class Options:
+    """How a plan is run and reported."""
 
-    `command` is the script and arguments that make this call, for the workers of `jobs`. `stored` is a file of scores
-    to compare with; a run that has none there is an error, unless one of the settings in `flags` explains it.
-    """
-    grid = _Grid(Plan(list(configs), list(ensembles)), root)
-    if os.environ.get("TORCHELASTIC_RUN_ID") == _OURS:  # started by `_launch`
-        grid.train()
+    kind: str = "scores"
+    root: Path = Path("runs")
+    jobs: int = 1  # 0 for as many as suit
+    command: Sequence[str] = ()  # the script and arguments that make this call; without them there are no workers
+    fresh: bool = False
+    stored: Path | None = None  # scores to compare with
+    flags: Collection[str] = tuple(SETTINGS)  # the user's, which may explain why a run has no stored score
+    report: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `report.write`
+
+
+def run_plan(plan: Plan, options: Options) -> None:
+    """Train the runs, then the further seeds of each sweep's winner, and report on them."""
+    is_launched = os.environ.get("TORCHELASTIC_RUN_ID") == _OURS
+    expected = checks.read_stored(options.stored) if options.stored else None
+    if options.fresh and not is_launched:
+        _set_aside(plan, options.root)
+    grid = _Grid(plan, options.root)
+    rankings = []
+    if plan.sweeps:
+        if grid.todo() and not _train(grid, options, is_launched):
+            return
+        rankings = [Ranking(sweep, [grid.folders[c] for c in sweep.candidates]) for sweep in plan.sweeps]
+        winners = [config for ranking in rankings for config in repeated(ranking.winner, ranking.sweep.seeds)]
+        grid = _Grid(Plan(plan.configs + winners, plan.ensembles), options.root)
+    if not _train(grid, options, is_launched):
         return
-    expected = checks.read_stored(stored) if stored else None
-    jobs = _get_ready(grid, jobs)
-    if jobs > 1:
-        _launch(jobs, command)
-    stopped = grid.train()  # after workers, this tries once more what failed among them
-    if not _is_complete(stopped, grid.todo(), must_compare=expected is not None):
-        return
-    _report(grid, kind)
+    for ranking in rankings:
+        ranking.tell()
+    _report(grid, options, rankings)
     if expected is not None:
         sketches = {path: checks.caption_sketch(grid.corpus(config)) for path, config in grid.runs.items()}
-        checks.compare_with_stored(sketches, expected, flags)
+        checks.compare_with_stored(sketches, expected, options.flags)
+
+
+def _set_aside(plan: Plan, root: Path) -> None:
+    _, workers = worker()
+    if workers > 1:
+        raise UserError("--fresh would set aside what other workers have begun; give it to one process, with --jobs")
+    later_seeds = [seed for sweep in plan.sweeps for c in sweep.candidates for seed in repeated(c, sweep.seeds)]
+    for config, path in folders_of(plan.every_run() + later_seeds, root).items():
+        RunFolder(path).set_aside(config)
+
+
+def _train(grid: _Grid, options: Options, is_launched: bool) -> bool:
+    """Whether this process is to go on, with all runs finished. A worker of `_launch` never is."""
+    if is_launched:
+        grid.train()
+        return False
+    jobs = _get_ready(grid, options.jobs)
+    if jobs > 1 and options.command:
+        _launch(jobs, options.command)
+    elif jobs > 1:
+        say("one run at a time: workers would lack what this script has defined, unless its flags come from the shell")
+    stopped = grid.train()  # after workers, this tries once more what failed among them
+    return _is_complete(stopped, grid.todo(), must_compare=options.stored is not None)
 
 
 def _get_ready(grid: _Grid, jobs: int) -> int:
@@ -235,7 +266,8 @@ def _is_complete(stopped: Mapping[Path, Exception], todo: Mapping[Path, Config],
     return False
 
 
-def _report(grid: _Grid, kind: str) -> None:
+def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
+    kind = options.kind
     folders = list(grid.runs)
     first = grid.runs[folders[0]]
     code = digest([path.name for path in folders])[:6]
@@ -243,7 +275,7 @@ def _report(grid: _Grid, kind: str) -> None:
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out.with_name(out.name + ".lock")):
         ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
-        print(report.write(folders + ensembles, out, kind), flush=True)
+        print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
         on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")
         if ensembles and on_coco and not (out / "test_server.zip").exists():
             try:
@@ -258,3 +290,18 @@ def _ensemble(grid: _Grid, first: Config) -> Path:
     out = members[0].with_name(f"{members[0].name}-ensemble")
     apply.ensemble(members, out, config, grid.corpus(config))
     return out
+
+
+# For scripts written against earlier releases.
+
+
+def run_all(
+    configs: Sequence[Config],
+    ensembles: Sequence[Config],
+    kind: str,
+    root: Path,
+    jobs: int = 1,
+    command: Sequence[str] = (),
+    stored: Path | None = None,
+) -> None:
+    run_plan(Plan(list(configs), list(ensembles)), Options(kind, root, jobs, command, stored=stored))

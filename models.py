@@ -46,12 +46,14 @@ class Decoder:
     roles: dict[str, Role]
     examples: type[Examples] = Examples  # what lays its batches out
     scores_image_step = False
+    frozen_checksum = ""  # of weights that a run does not store
 
     def __init__(self, config: Config, feature_width: int) -> None:
         self.config = config
         self.gates = 1 if config.decoder == "scn-rnn" else 4
         self.widths = {"x": config.embedding, "h": config.hidden, "feature": feature_width, "one": 1}
         self.units: dict[str, tuple[int, ...]] = {"x": (config.embedding,), "h": (config.hidden,)}  # maskable
+        self.parts: dict[str, str] = {}  # a weight's name in ratt+'s --own, where its own name does not show it
         self.roles = {
             "embed": Role("word", "x"),
             "classifier": Role("word", "h"),
@@ -65,19 +67,16 @@ class Decoder:
 
     def draw(self, words: int, tags: int) -> Weights:
         """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
+        return {name: self.drawn(name, words, tags) for name in self.roles}
+
+    def drawn(self, name: str, words: int, tags: int) -> Tensor:
         widths = self.widths | {"word": words, "tag": tags}
-        weights = {}
-        for name, role in self.roles.items():
-            matrix = widths[role.outputs], widths[role.inputs]
-            weight = torch.empty((self.gates, *matrix) if role.gated else matrix)
-            if self.config.init_range:
-                weight.uniform_(-self.config.init_range, self.config.init_range)
-            elif name == "embed":
-                weight.normal_()
-            else:
-                weight.uniform_(*self.first_range(name, widths))
-            weights[name] = weight
-        return weights
+        role = self.roles[name]
+        matrix = widths[role.outputs], widths[role.inputs]
+        weight = torch.empty((self.gates, *matrix) if role.gated else matrix)
+        if self.config.init_range:
+            return weight.uniform_(-self.config.init_range, self.config.init_range)
+        return weight.normal_() if name == "embed" else weight.uniform_(*self.first_range(name, widths))
 
     def first_range(self, name: str, widths: Mapping[str, int]) -> tuple[float, float]:
         inputs = self.roles[name].inputs

@@ -7,9 +7,11 @@ import base64
 import csv
 import io
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,7 @@ LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would be read as its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "λ": r"$\lambda$", "±": r"$\pm$", "–": "--"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "λ": r"$\lambda$", "±": r"$\pm$", "–": "--", "×": r"$\times$"}
 )
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
@@ -43,6 +45,25 @@ def as_csv_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(tuple("=+-@")) and not is_negative_number else cell
 
 
+def _stacked(lines: Sequence[str]) -> str:
+    if len(lines) < 2:
+        return "".join(lines)
+    return r"\begin{tabular}[c]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
+
+
+def _latex_number(cell: str, bold: bool) -> str:
+    """A value with its spread in smaller type: a deviation beside it, an interval below it."""
+    value, _, spread = cell.partition(" ")
+    value, spread = (re.sub(r"-(?=\d)", "$-$", part.translate(LATEX)) for part in (value, spread))
+    if bold:
+        value = rf"\textbf{{{value}}}"
+    if not spread:
+        return value
+    if "[" in spread:
+        return _stacked([value, rf"{{\scriptsize {spread}}}"])
+    return value + r"\,{\scriptsize " + spread.replace(" ", "") + "}"
+
+
 @dataclass
 class Table:
     name: str  # of its files
@@ -50,6 +71,7 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    best: Mapping[str, str] = field(default_factory=dict)  # by column, "highest" or "lowest": LaTeX sets it in bold
 
     def __post_init__(self) -> None:
         self.header, *self.rows = ([" ".join(cell.split()) for cell in row] for row in [self.header, *self.rows])
@@ -77,22 +99,62 @@ class Table:
     def csv(self, label: str) -> str:
         buffer = io.StringIO()
         rows = [self.header, *self.rows]
-        if label:
-            rows = [[*self.header, "note"], *([*row, label] for row in self.rows)]
+        if label:  # once, in the first row
+            notes = chain(["note", label], repeat(""))
+            rows = [[*row, note] for row, note in zip(rows, notes, strict=False)]
         csv.writer(buffer).writerows(map(as_csv_text, row) for row in rows)
         return buffer.getvalue()
 
+    def _winners(self, column: int) -> list[int]:
+        """The rows that hold a column's best value. Published figures take no part."""
+        direction = self.best.get(self.header[column])
+        ours = {i: row[column] for i, row in enumerate(self.rows) if ", published" not in row[0]}
+        values = {i: float(found[0]) for i, cell in ours.items() if (found := re.match(r"-?\d+(\.\d+)?", cell))}
+        if not direction or not self.numeric[column] or len(set(values.values())) < 2:
+            return []
+        best = max(values.values()) if direction == "highest" else min(values.values())
+        return [i for i, value in values.items() if value == best]
+
     def latex(self, label: str) -> str:
-        header, *rows = (" & ".join(c.translate(LATEX) for c in row) + r" \\" for row in [self.header, *self.rows])
+        """It needs the packages booktabs and graphicx, and is never wider than the text."""
+        cells = [[cell.translate(LATEX) for cell in row] for row in self.rows]
+        header = [cell.translate(LATEX) for cell in self.header]
+        for column in (column for column, is_numeric in enumerate(self.numeric) if is_numeric):
+            header[column] = _stacked([line.translate(LATEX) for line in textwrap.wrap(self.header[column], width=12)])
+            winners = self._winners(column)
+            for i, row in enumerate(self.rows):
+                cells[i][column] = _latex_number(row[column], bold=i in winners)
         caption = " ".join(f"{self.title}. {self.note} {label}".split()).translate(LATEX)
-        wide = [max(len(row[i]) for row in [self.header, *self.rows]) > 40 for i in range(len(self.header))]
-        columns = "".join(
-            "r" if right else "p{5.5cm}" if w else "l" for right, w in zip(self.numeric, wide, strict=True)
-        )
-        return "\n".join(
-            [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{columns}}}"]
-            + [r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}", r"\end{table}", ""]
-        )
+        lines = [
+            r"% Needs \usepackage{booktabs,graphicx}",
+            r"\begin{table}",
+            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            rf"\caption{{{caption}}}",
+            rf"\label{{tab:{self.name.removeprefix('table_')}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{@{{}}{self._latex_columns()}@{{}}}}",
+            r"\toprule",
+            " & ".join(header) + r" \\",
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in cells),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _latex_columns(self) -> str:
+        """Columns of long text wrap, and share most of the line between them."""
+        longest = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        wraps = [length > 36 and not is_numeric for length, is_numeric in zip(longest, self.numeric, strict=True)]
+        room = 0.3 if any(self.numeric) else 0.75
+        columns = ""
+        for is_numeric, is_long in zip(self.numeric, wraps, strict=True):
+            if is_long:
+                columns += rf"p{{{room / sum(wraps):.2f}\linewidth}}"
+            else:
+                columns += "r" if is_numeric else "l"
+        return columns
 
     def save(self, out: Path, label: str) -> str:
         """Write the files; return the table as HTML."""
@@ -117,14 +179,19 @@ class Picture:
     note: str = ""
 
     def save(self, out: Path, label: str) -> str:
+        """The files carry the label, since they can travel alone. The page has it once already."""
+        bare = self._rendered("png")
         if label:
             self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
-        for kind in ("pdf", "png"):
-            buffer = io.BytesIO()
-            self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight", pad_inches=0.2)
-            write_whole(out / f"{self.name}.{kind}", buffer.getbuffer())
-        source = "data:image/png;base64," + base64.b64encode(buffer.getbuffer()).decode()
+        write_whole(out / f"{self.name}.png", self._rendered("png") if label else bare)
+        write_whole(out / f"{self.name}.pdf", self._rendered("pdf"))
+        source = "data:image/png;base64," + base64.b64encode(bare).decode()
         return f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
+
+    def _rendered(self, kind: str) -> bytes:
+        buffer = io.BytesIO()
+        self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight", pad_inches=0.2)
+        return buffer.getvalue()
 
 
 Item = Table | Picture
@@ -148,7 +215,7 @@ def _files_of(out: Path, name: str) -> list[Path]:
 
 
 def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path:
-    """`label` says how the runs fall short of a reproduction. It goes on the page and into every table."""
+    """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file."""
     earlier = own_files(out)
     if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
@@ -160,8 +227,7 @@ def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path
     for whole in (False, True):  # the headings first, so that an interrupted report's files are listed too
         parts = []
         for item in items:
-            note = f"{item.note} {label.split(':')[0]}." if label else item.note
-            body = f'{item.save(out, label)}\n<p class="note">{escape(note.strip())}</p>' if whole else "unfinished"
+            body = f'{item.save(out, label)}\n<p class="note">{escape(item.note)}</p>' if whole else "unfinished"
             parts.append(f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{body}</section>\n')
         write_whole(out / "index.html", (top + "".join(parts) + "</body></html>\n").encode())
     return out / "index.html"

@@ -10,6 +10,7 @@ from config import DECLARED, DECODERS, Config, NotInRecipe, Values, flag, tidied
 from files import UserError, say
 from flags import given, make_config, parsed, warn_if_idle
 from runs import RunFolder, default_folder
+from sweep import Sweep, applies, read_range
 
 ENSEMBLE = 5  # members
 
@@ -18,10 +19,11 @@ ENSEMBLE = 5  # members
 class Plan:
     configs: list[Config] = field(default_factory=list)  # every run, once for each of its seeds
     ensembles: list[Config] = field(default_factory=list)  # the first member of each
+    sweeps: list[Sweep] = field(default_factory=list)  # runs whose settings are still to be chosen
 
     def every_run(self) -> list[Config]:
         members = [member for first in self.ensembles for member in repeated(first, ENSEMBLE)]
-        return self.configs + members
+        return self.configs + members + [candidate for sweep in self.sweeps for candidate in sweep.candidates]
 
 
 @dataclass
@@ -47,12 +49,22 @@ def make_plan(args: argparse.Namespace) -> Plan:
         return Plan()
     entries = _entries(args, needs | common)
     _warn_of_idle_flags(entries, needs | common)
+    kept = _kept(entries, args.only, may_keep_none=args.part)
+    ranges = [read_range(line) for line in args.sweep]
+    for line, tried in zip(args.sweep, ranges, strict=True):
+        if not args.part and not any(applies(tried, entry.config, entry.own) for entry in kept):
+            raise UserError(
+                f"--sweep {line!r} fits no run: each fixes {flag(tried.setting)} itself or does not read it"
+            )
     plan = Plan()
-    for entry in _kept(entries, args.only, may_keep_none=args.part):
+    for entry in kept:
+        seeds = args.seeds if entry.kind == "run" else 1
         if entry.kind == "ensemble":
             plan.ensembles.append(entry.config)
+        elif fitting := [tried for tried in ranges if applies(tried, entry.config, entry.own)]:
+            plan.sweeps.append(Sweep.of(needs | common | entry.own, fitting, seeds))
         else:
-            plan.configs += repeated(entry.config, args.seeds if entry.kind == "run" else 1)
+            plan.configs += repeated(entry.config, seeds)
     return plan
 
 

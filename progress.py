@@ -1,12 +1,11 @@
 """A task's progress from epoch to epoch: what an interrupted run goes on from, and which epoch was best."""
 
 import math
-from typing import TYPE_CHECKING, Any
-
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from captioner import Captioner
 from files import say
+from memory import refilled, stored
 from models import Weights
 from runs import EpochState, Point, RunFolder
 
@@ -33,6 +32,10 @@ class Progress:
         return self.state.get("taggers", [])
 
     @property
+    def phase(self) -> int:
+        return self.state.get("phase", 0)
+
+    @property
     def best(self) -> Point:
         return self.curve[self.state["best_epoch"]]
 
@@ -40,10 +43,19 @@ class Progress:
     def best_captions(self) -> dict[str, list[str]]:
         return self.state.get("best_captions", {})
 
-    @property
-    def out_of_patience(self) -> bool:
+    def goes_on(self, epochs: int) -> bool:
+        """Whether the phase has epochs left, and patience for them."""
+        done = sum(point.get("phase", 0) == self.phase for point in self.curve)
         patience = self.model.config.patience
-        return bool(patience and self.curve) and len(self.curve) - self.best["epoch"] >= patience
+        stalled = patience and done and len(self.curve) - self.best["epoch"] >= patience
+        return done < epochs and not stalled
+
+    def begin_phase(self, trainer: "Trainer", phase: int) -> None:
+        """Start from the best epoch of the phase before, with a new Adam. None of its epochs can be chosen any more."""
+        self.restore_best(trainer)
+        trainer.reset_adam()
+        self.state["phase"] = phase
+        self.state["best_merit"] = -math.inf
 
     def resume(self, trainer: "Trainer") -> None:
         """Bring a new trainer to the end of the last saved epoch, if there is one."""
@@ -52,50 +64,27 @@ class Progress:
         say(f"going on after epoch {len(self.curve)} of {self.curve[0]['task']}")
         trainer.restore(self.state["parameters"])
         trainer.moments, trainer.steps = self.state["adam"]
-        memory = self.model.strategy.memory
-        _refilled(memory, self.state.get("memory", memory))
+        if "memory" in self.state:
+            refilled(self.model.strategy.memory, self.state["memory"])
 
     def add(self, trainer: "Trainer", point: Point, merit: float, captions: dict[str, list[str]]) -> None:
         """Save a finished epoch. If its merit is the highest so far, it becomes the epoch that the task will end on."""
-        state, memory = self.state, self.model.strategy.memory
+        state = self.state
         self.curve.append(point)
         state["taggers"] = [head.tagger for head in self.model.heads[self.position :]]
         state["parameters"] = trainer.snapshot()
         state["adam"] = (trainer.moments, trainer.steps)
-        state["memory"] = memory
+        state["memory"] = stored(self.model.strategy.memory)
         if merit > state["best_merit"]:
             state["best_merit"] = merit
             state["best_epoch"] = len(self.curve) - 1
             state["best"] = state["parameters"]
-            state["best_memory"] = _copied(memory)
+            state["best_memory"] = state["memory"]
             state["best_captions"] = captions
         self.folder.save("epoch.pt", state)
 
     def restore_best(self, trainer: "Trainer") -> None:
         strategy = self.model.strategy
         trainer.restore(self.state["best"])
-        if strategy.rolls_back:
-            _refilled(strategy.memory, self.state.get("best_memory", strategy.memory))
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_copied, value))
-    return value.detach().clone() if isinstance(value, Tensor) else value
-
-
-def _refilled(now: Any, saved: Any) -> Any:
-    """`saved`, in the tensors and containers of `now` where they fit, since a strategy may hold on to those."""
-    if isinstance(now, Tensor) and isinstance(saved, Tensor) and (now.shape, now.dtype) == (saved.shape, saved.dtype):
-        now.detach().copy_(saved)
-    elif isinstance(now, dict) and isinstance(saved, dict):
-        items = {key: _refilled(now.get(key), value) for key, value in saved.items()}
-        now.clear()
-        now.update(items)
-    elif isinstance(now, list) and isinstance(saved, list):
-        now[:] = map(_refilled, now + [None] * len(saved), saved)
-    else:
-        return saved
-    return now
+        if strategy.rolls_back and "best_memory" in self.state:
+            refilled(strategy.memory, self.state["best_memory"])

@@ -13,21 +13,54 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import compare
 import plan
-from config import DATA_SETTINGS, INPUTS, Config, configure, flag, idle_settings, settings_of
+from config import DATA_SETTINGS, INPUTS, VERSION, Config, configure, flag, idle_settings, settings_of
 from data import PARTS, Image, read_dataset
 from files import UserError, check_replaceable, exit_status, say
 from flags import Parser, given, make_config, warn_if_idle
 from page import Table
-from runs import RunFolder, default_folder
+from runs import Results, RunFolder, default_folder
 
 if TYPE_CHECKING:
+    from api import *  # noqa: F403
     from apply import LoadedRun
 
+__version__ = VERSION
 REPORTS = ("paper", "scn", "beyond", "scores")
+
+
+def __getattr__(name: str) -> Any:
+    """The names in api.py, such as `ratt.Strategy`. They need torch, so they are imported on first use."""
+    if not name.startswith("_"):
+        import api
+
+        if name in api.__all__:
+            return getattr(api, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def fit(
+    out: str | Path | None = None,
+    on_epoch: Callable[[dict[str, Any]], object] | None = None,
+    fresh: bool = False,
+    **flags: Any,
+) -> Results:
+    """Train as the command does, and return the content of results.json. Flags are named as `Config`'s fields.
+
+    `on_epoch` is given each epoch's row of curves.csv.
+    """
+    _spin_briefly()
+    config = make_config(flags)
+    warn_if_idle(flags, [config])
+    folder = RunFolder(out or default_folder(config, Path("runs")))
+    if fresh:
+        folder.set_aside(config)
+    import train
+
+    return train.run(config, folder.path, listener=on_epoch)
 
 
 def load(run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> "LoadedRun":
@@ -43,6 +76,7 @@ def train_command(argv: Sequence[str]) -> None:
     parser = Parser("", __doc__, "\n".join([legend, "", "commands, each with its own --help:", *commands]))
     parser.add_settings().add_argument("--dry-run", action="store_true", help="print the settings that would be used")
     parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")
+    parser.add_argument("--fresh", action="store_true", help="set the folder's run aside, and start again")
     args = parser.parse_args(argv)
     config = make_config(given(args))
     warn_if_idle(given(args), [config])
@@ -55,6 +89,8 @@ def train_command(argv: Sequence[str]) -> None:
         return
     if config.dataset == "toy":
         say("Training on the toy data. For COCO add --dataset coco --data DIR, or run: bash reproduce.sh coco")
+    if args.fresh:
+        RunFolder(out).set_aside(config)
     import train
 
     train.run(config, out)
@@ -130,10 +166,27 @@ def report_command(argv: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--kind", choices=REPORTS, help="which tables and figures; by default, what suits the runs")
-    args = parser.parse_args(argv)
+    parser.add_argument(
+        "--label", type=_run_and_label, action="append", default=[], metavar="RUN=TEXT", help="name that run's method"
+    )
+    _add_report_flags(parser)
+    args = parser.parse_intermixed_args(argv)
     import report
 
-    print(report.write(args.runs, args.out, args.kind))
+    print(report.write(args.runs, args.out, args.kind, against=args.against, plain=args.plain, labels=dict(args.label)))
+
+
+def _add_report_flags(parser: Parser) -> None:
+    parser.add_argument("--against", default="", metavar="LABEL", help="add each method's difference from this one")
+    parser.add_argument("--plain", action="store_true", help="for your own paper: no notes on the published results")
+
+
+def _run_and_label(text: str) -> tuple[Path, str]:
+    """Either side may hold an = of its own."""
+    for place, letter in enumerate(text):
+        if letter == "=" and Path(text[:place]).is_dir() and text[:place] and text[place + 1 :].strip():
+            return Path(text[:place]), text[place + 1 :].strip()
+    raise argparse.ArgumentTypeError("write it as RUN=TEXT, where RUN is a run's folder")
 
 
 def tag_pair(text: str) -> tuple[str, str]:
@@ -228,6 +281,13 @@ def _grid_parser() -> Parser:
     }
     for name, text in repeats.items():
         parser.add_argument(f"--{name}", action="append", default=[], metavar="'FLAGS'", help=f"a run to do {text}")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="'--FLAG A,B,C'",
+        help="try these values on the runs that read the setting, and keep the best on validation data",
+    )
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds for each --run")
     parser.add_argument("--only", default="", metavar="A,B", help="strategies or decoders to keep, such as ratt-soft")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time; 0 for as many as suit")
@@ -238,6 +298,8 @@ def _grid_parser() -> Parser:
     parser.add_argument("--shared", action="store_true", help="the flags go to several datasets: refuse one's paths")
     parser.add_argument("--part", action="store_true", help="one of several grids, so it may be left with no run")
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and train none")
+    parser.add_argument("--fresh", action="store_true", help="set the runs' folders aside, and start again")
+    _add_report_flags(parser)
     return parser
 
 
@@ -253,12 +315,17 @@ def grid_command(argv: Sequence[str]) -> None:
     if args.dry_run:
         folders = plan.settled(plan.folders_of(planned.every_run(), args.out))
         print(*plan.listing(list(folders)), sep="\n")
+        if further := sum(sweep.seeds - 1 for sweep in planned.sweeps):
+            print(f"and {further} run(s) for the further seeds of the sweeps' winners")
         return
     import grid
 
-    program = sys.argv[0] if list(argv) == sys.argv[2:] else __file__  # a user's script has their strategies
-    command = [program, "grid", *argv]
-    grid.run_all(planned.configs, planned.ensembles, args.kind, args.out, args.jobs, command, args.stored, given(args))
+    options = grid.Options(args.kind, args.out, args.jobs, fresh=args.fresh, stored=args.stored, flags=given(args))
+    options.report = {"against": args.against, "plain": args.plain}
+    # A worker repeats this program's command line, and so has whatever a user's script defines.
+    if sys.argv[1:] == ["grid", *argv] and Path(sys.argv[0]).is_file():
+        options.command = sys.argv
+    grid.run_plan(planned, options)
 
 
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
@@ -274,9 +341,14 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    if "OMP_WAIT_POLICY" not in os.environ:  # read when torch loads; docs/performance.md has the reason
+def _spin_briefly() -> None:
+    """It is read when torch loads. docs/performance.md has the reason."""
+    if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _spin_briefly()
     words = list(sys.argv[1:] if argv is None else argv)
     command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else train_command
     return exit_status(lambda: command(words))

@@ -1,17 +1,40 @@
 """Scoring a model as it learns, and writing that down as the run's results."""
 
+import csv
+import io
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 import tagger
 from captioner import Captioner, caption_together, edit_tags, top_tags
-from config import NAMES, method_of
+from config import NAMES, SETTINGS, method_of, unread_settings
 from corpus import Corpus, TaskData
 from evaluate import SCORER, VISIBLE, References, words
-from files import say, write_json
+from files import say, write_json, write_whole
 from hardware import Hardware
+from page import as_csv_text
 from runs import SCORE_KEYS, History, Point, Pooled, Results, Row, RunFolder
+
+
+def own_bleu(point: Point) -> float:
+    """Validation BLEU-4 of the task in training; under joint training, the mean over all."""
+    if "Bleu_4_paper" in point:
+        return point["Bleu_4_paper"]
+    scores = point["Bleu_4"]
+    return scores.get(point["task"], float(np.mean(list(scores.values()))))
+
+
+def flat(point: Point) -> dict[str, Any]:
+    """An epoch as a row of curves.csv, and as `ratt.fit` hands it to `on_epoch`."""
+    row = {"task": point["task"], "epoch": point["epoch"], "loss": point["loss"], "Bleu_4": own_bleu(point)}
+    row |= {"phase": point.get("phase", 0), "seconds": point["seconds"]["train"] + point["seconds"]["validate"]}
+    if "val_loss" in point:
+        row["val_loss"] = point["val_loss"]
+    row |= {f"loss/{name}": value for name, value in point.get("parts", {}).items()}
+    return row | {f"Bleu_4/{task}": value for task, value in point["Bleu_4"].items()}
 
 
 class Record:
@@ -19,6 +42,7 @@ class Record:
         self.folder, self.corpus, self.hardware = folder, corpus, hardware
         self.history: History = history or {"data": {}, "rows": [], "curves": [], "scorer": SCORER}
         self.decoded: dict[str, list[str]] = {}  # the validation captions of the model as it stands, by task
+        self.listener: Callable[[dict[str, Any]], object] | None = None  # is given each epoch's row
         self.tasks = []  # those at hand
         for task in corpus.tasks:
             if self.history["data"].setdefault(task.name, task.summary())["fingerprint"] == task.fingerprint:
@@ -51,6 +75,21 @@ class Record:
         """Greedy validation BLEU-4 of every task: one point of the curves."""
         self.decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in self.tasks}
         return {task.name: task.val.bleu_4(self.decoded[task.name]) for task in self.tasks}
+
+    def add_epoch(self, curve: Sequence[Point]) -> None:
+        """`curve` has the epochs of the task in training."""
+        self._write_curves([*self.history["curves"], *curve])
+        if self.listener:
+            self.listener(flat(curve[-1]))
+
+    def _write_curves(self, points: Sequence[Point]) -> None:
+        """The file is written whole each time, so that no interruption repeats or loses a row."""
+        rows = [flat(point) | {"task": as_csv_text(point["task"])} for point in points]
+        buffer = io.StringIO()
+        writer = csv.DictWriter(buffer, list(dict.fromkeys(column for row in rows for column in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+        write_whole(self.folder.path / "curves.csv", buffer.getvalue().encode())
 
     def add_task(self, model: Captioner, after: str, curve: list[Point], best_epoch: int) -> None:
         self.history["curves"] += curve
@@ -120,12 +159,18 @@ class Record:
             "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
             "members": members,
             "environment": self.hardware.describe(),
-            "method": {"label": NAMES.get(config.strategy, config.strategy), "ours": method_of(config.strategy).ours},
+            "method": {
+                "label": NAMES.get(config.strategy, config.strategy),
+                "ours": method_of(config.strategy).ours,
+                "unread": sorted(unread_settings(config.strategy) & SETTINGS.keys()),
+            },
             "scorer": SCORER,
             "decoded_alike": [row.get("decoding", decoding) == decoding for row in rows],
             "lineage": self.history.get("lineage", ""),
             "differing": self.history.get("differing", {}),
         }
+        if self.history["curves"]:
+            self._write_curves(self.history["curves"])
         self.folder.write("results.json", results)
 
 

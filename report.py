@@ -1,7 +1,8 @@
 """Run folders to a report: a page, and each table and figure as files."""
 
+import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,28 +10,30 @@ import matplotlib
 
 import figures
 import report_beyond
+import report_compare
 import report_ratt
 import report_scn
-from compare import Group, Run, check_comparable, group_runs, overview, shown, task_by_task
+from compare import SPREAD, Group, Run, check_comparable, group_runs, overview, shown, task_by_task
 from config import (
+    DECODERS,
     PAPER_ENCODER,
+    PAPER_METHODS,
     PATHS,
     STRATEGY_SETTINGS,
     Config,
     defaults_for,
     flag,
-    method_of,
     settings_of,
-    unread_settings,
 )
-from files import UserError, say
+from files import UserError, say, write_whole
 from page import Item, Table, own_files, write_page
+from sweep import Ranking
 
 TITLES = {
     "paper": "RATT",
     "scn": "Semantic Compositional Networks",
     "beyond": "Beyond the RATT paper",
-    "scores": "Scores",
+    "scores": "Captioning",
 }
 DATASETS = {"coco": "MS-COCO", "flickr30k": "Flickr30k", "msvd": "Youtube2Text", "toy": "toy data", "table": "own data"}
 # Fewer training images than this cannot be the published data.
@@ -41,16 +44,23 @@ FULL_SIZE = {
     ("msvd", ""): 1200,
 }
 NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
+_HEADLINES = ("table_claims", "table_overview", "table_poster")
+_OURS_MARK = " (ours)"
+_OURS = {"ratt+", "replay"}
 # These say which experiment a run is, and not how it departs from the published one.
 _EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "encoding"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
-    if runs[0].config.dataset not in DATASETS.keys() - {"table"}:
+    strategies = {run.config.strategy for run in runs}
+    has_users_code = strategies - {*PAPER_METHODS, "joint", *_OURS} or any(
+        r.config.decoder not in DECODERS for r in runs
+    )
+    if has_users_code or runs[0].config.dataset not in DATASETS.keys() - {"table"}:
         return "scores"
     if len(runs[0].tasks) == 1:
         return "scn"
-    return "beyond" if any(method_of(run.config.strategy).ours for run in runs) else "paper"
+    return "beyond" if strategies & _OURS else "paper"
 
 
 def departures(run: Run, kind: str) -> list[str]:
@@ -72,7 +82,7 @@ def departures(run: Run, kind: str) -> list[str]:
     values = settings_of(config)
     usual = [settings_of(Config()) | defaults_for(replace(config, preset=name)) for name in (config.preset, preset)]
     changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
-    changed -= NOT_A_DEPARTURE | _EXPERIMENT | unread_settings(config.strategy)
+    changed -= NOT_A_DEPARTURE | _EXPERIMENT | run.unread
     if config.s_max in report_ratt.S_MAX.get(config.dataset, ()):  # the paper's ablation
         changed.discard("s_max")
     if "epochs" in changed:
@@ -82,9 +92,17 @@ def departures(run: Run, kind: str) -> list[str]:
 
 def scores(groups: Sequence[Group]) -> list[Item]:
     """For experiments that are neither paper's."""
-    each = [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
     study = report_ratt.Study(groups)
-    return [overview(groups), *each, *report_ratt.task_tables(study.run), *report_ratt.caption_examples(study)]
+    items: list[Item] = [overview(groups)]
+    for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr")):
+        header = ["method", *study.tasks, "mean"]
+        rows = [[group.label, *group.score_cells(key)] for group in groups]
+        title = f"{name}, on test data after the last task"
+        items.append(Table(f"table_main_{key.lower()}", title, header, rows, SPREAD, dict.fromkeys(header, "highest")))
+    items += [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
+    for item in [*report_ratt.task_tables(study.run), *report_ratt.caption_examples(study)]:
+        items.append(replace(item, title=re.sub(r"^(Table|Figure) \d+\. ", "", item.title)))  # the RATT paper's numbers
+    return items
 
 
 def validation_table(groups: Sequence[Group]) -> Table:
@@ -92,7 +110,8 @@ def validation_table(groups: Sequence[Group]) -> Table:
         [g.label, *g.cells(lambda run: [run.final(key, "val").mean() for key in ("Bleu_4", "CIDEr")])] for g in groups
     ]
     note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
-    return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note)
+    best = {"BLEU-4": "highest", "CIDEr": "highest"}
+    return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note, best)
 
 
 def provenance(groups: Sequence[Group]) -> list[Item]:
@@ -114,7 +133,7 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     ]
     listed = []
     for group in groups:
-        own = dict.fromkeys([*STRATEGY_SETTINGS.get(group.config.strategy, ()), *dict(group.config.added)])
+        own = [name for name in settings_of(group.config) if name in special - group.first.unread]
         flags = " ".join(f"{flag(name)} {shown(settings_of(group.config).get(name))}" for name in own)
         listed += [[group.label, flags, run.folder.path.name] for run in group.runs]
     return [
@@ -134,7 +153,7 @@ def _of_kind(kind: str, runs: Sequence[Run], groups: Sequence[Group]) -> list[It
     rows = [[row[0], " ".join(map(str, own)), *row[1:]] for row, own in zip(summary.rows, seen, strict=True)]
     note = "Test scores. ± is the standard deviation over a method's runs: its orders and seeds."
     items: list[Item] = [
-        Table(summary.name, "Over the task orders", ["method", "orders", *summary.header[1:]], rows, note)
+        Table(summary.name, "Over the task orders", ["method", "orders", *summary.header[1:]], rows, note, summary.best)
     ]
     for number, order in enumerate(orders, 1):
         some = [replace(group, runs=[run for run in group.runs if tuple(run.tasks) == order]) for group in groups]
@@ -144,32 +163,87 @@ def _of_kind(kind: str, runs: Sequence[Run], groups: Sequence[Group]) -> list[It
     return items
 
 
-def write(folders: Sequence[Path], out: Path, kind: str | None = None) -> str:
+def _named_groups(runs: Sequence[Run], labels: Mapping[Path, str], plain: bool) -> list[Group]:
+    groups = group_runs(runs)
+    if plain:
+        for group in groups:
+            group.label = group.label.replace(_OURS_MARK, "")
+    holders = {run.folder.path: group for group in groups for run in group.runs}
+    for path, label in labels.items():
+        if path.resolve() not in holders:
+            raise UserError(f"--label {path}: that is not one of the report's runs")
+        holders[path.resolve()].label = label
+        holders[path.resolve()].named = True
+    if len({group.label for group in groups}) < len(groups):
+        raise UserError("--label gives two different methods one name; give each its own")
+    return groups
+
+
+def _disclaimer(runs: Sequence[Run], kind: str) -> str:
+    if (kind, runs[0].config.dataset) == ("scores", "table"):  # nobody would take it for a reproduction
+        return ""
+    reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
+    return f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
+
+
+def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[Ranking]) -> list[Item]:
+    """A kind's own items, with those that every report has: the comparisons after the headline, the rest at the end."""
+    runs = [run for group in groups for run in group.runs]
+    comparisons: list[Item] = [report_compare.against(groups, against)] if against else []
+    if len(runs[0].tasks) > 1:
+        comparisons.append(report_compare.seen_so_far(groups))
+    if rankings:
+        comparisons += report_compare.tuning(rankings, groups)
+    comparisons.append(validation_table(groups))
+    own = _of_kind(kind, runs, groups)
+    headlines = [item for item in own if item.name in _HEADLINES]
+    others = [item for item in own if item.name not in _HEADLINES]
+    measures = [report_beyond.transfer(groups), report_beyond.costs(groups), report_beyond.variety(groups)]
+    return [*headlines, *comparisons, *others, *measures, *provenance(groups)]
+
+
+def write(
+    folders: Sequence[Path],
+    out: Path,
+    kind: str | None = None,
+    *,
+    against: str = "",
+    labels: Mapping[Path, str] = {},
+    plain: bool = False,
+    rankings: Sequence[Ranking] = (),
+) -> str:
     """Write the report into `out`; return its headline tables as text."""
     runs = [Run(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
     check_comparable(runs)
-    groups = group_runs(runs)
+    groups = _named_groups(runs, labels, plain)
     kind = kind or suited_kind(runs)
-    first = runs[0]
-    if kind == "scn" and len(first.tasks) > 1:
+    first = runs[0].config
+    if kind == "scn" and len(runs[0].tasks) > 1:
         raise UserError("the poster's tables need runs on one task; use --split karpathy, or another --kind")
-    if first.config.data and out.resolve().is_relative_to(first.config.data):
+    if first.data and out.resolve().is_relative_to(first.data):
         raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
-    own_files(out)
-    reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
-    label = f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
-    dataset = first.config.dataset
-    if (kind, dataset) == ("scores", "table"):  # nobody would take it for one
-        label = ""
+    _check_out(out)
+    disclaimer = "" if plain else _disclaimer(runs, kind)
     say(f"writing the report to {out}")
     with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
-        items = _of_kind(kind, runs, groups)
-        items += [make(groups) for make in (report_beyond.transfer, report_beyond.costs, report_beyond.variety)]
-        items += [validation_table(groups), *provenance(groups)]
-        page = write_page(out, f"{TITLES[kind]} on {DATASETS.get(dataset, dataset)}", label, items)
-    shown_too = ["table_overview", "table_poster"]
-    if dataset != "toy":  # toy shapes say nothing about the claims
-        shown_too.append("table_claims")
-    headlines = [item.text() for item in items if isinstance(item, Table) and item.name in shown_too]
-    return "\n\n".join([*headlines, *filter(None, [label]), f"report: {page}"]) + "\n"
+        items = _items(kind, groups, against, rankings)
+        if plain:
+            items = [replace(item, title=item.title.replace(_OURS_MARK, "")) for item in items]
+        page = write_page(out, f"{TITLES[kind]} on {DATASETS.get(first.dataset, first.dataset)}", disclaimer, items)
+    write_whole(out / "scores.csv", report_compare.scores_csv(groups).encode())
+
+    printed = {*_HEADLINES, "table_against", "table_sweep"}
+    if first.dataset == "toy":  # toy shapes say nothing about the claims
+        printed.remove("table_claims")
+    tables = [item.text() for item in items if isinstance(item, Table) and item.name in printed]
+    return "\n\n".join(filter(None, [*tables, disclaimer, f"report: {page}"])) + "\n"
+
+
+def _check_out(out: Path) -> None:
+    """A report replaces an earlier report's files, and no others."""
+    has_report = bool(own_files(out))
+    scores = out / "scores.csv"
+    header = ",".join(report_compare.SCORES_HEADER).encode()
+    if scores.exists() and not (has_report and scores.read_bytes().startswith(header)):
+        raise UserError(f"{scores} was not written by this command; give another --out")

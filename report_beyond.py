@@ -76,7 +76,8 @@ def transfer(groups: Sequence[Group]) -> Table:
         "untrained model's score, which they subtract, as 0."
     )
     rows = [[group.label, *group.cells(measures)] for group in groups]
-    return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note)
+    best = dict.fromkeys(header[1:], "highest")
+    return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note, best)
 
 
 def _bytes(value: object) -> int:

@@ -69,6 +69,8 @@ def _papers_methods(groups: Sequence[Group]) -> dict[str, Group]:
 
 def _short(group: Group) -> str:
     """The label, without the recipe and what only tells RATT from its ablations."""
+    if group.named:
+        return group.label
     details = [text for name, text in group.details.items() if name not in ("mask_layers", "s_max")]
     return ", ".join([NAMES[group.config.strategy], *details])
 
@@ -106,7 +108,8 @@ class Study:
         self.main = {}
         for group in groups:
             if group is ratt:
-                self.main[_short(group) + recipe_note(group.config.recipe)] = group
+                note = "" if group.named else recipe_note(group.config.recipe)
+                self.main[_short(group) + note] = group
             elif group not in ablated:
                 self.main[group.label] = group
         self.sequential = {label: group for label, group in self.main.items() if group in stepwise}
@@ -238,9 +241,10 @@ def main_tables(study: Study) -> list[Item]:
             notes["CIDEr"] = "METEOR is left out: it needs Java and pycocoevalcap."
             continue
         header = ["method", *study.tasks, "mean"]
+        best = dict.fromkeys(header[1:], "lowest" if key == "forgetting" else "highest")
         title += ", on test data after the last task"
         note = f"{notes.get(key, '')} {SPREAD}".strip()
-        tables.append(Table(f"table_main_{key.lower()}", title, header, _main_rows(study, key), note))
+        tables.append(Table(f"table_main_{key.lower()}", title, header, _main_rows(study, key), note, best))
     return tables
 
 
@@ -316,8 +320,7 @@ def ablations(study: Study) -> list[Item]:
 
 
 def caption_examples(study: Study) -> list[Item]:
-    shown = {NAMES[s]: study.methods[s].first for s in METHODS if s in study.methods}
-    shown = shown or {label: group.first for label, group in study.sequential.items()}
+    shown = {label: group.first for label, group in study.sequential.items()}
     last = study.tasks[-1]
 
     def example(task: str, place: int, afters: Sequence[str]) -> figures.Example:
@@ -338,6 +341,8 @@ def caption_examples(study: Study) -> list[Item]:
     if rows:
         figure = 11 if study.like_flickr else 10
         note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
+        if left_out := [label for label in study.main if label not in shown]:
+            note += f" Left out, as they did not learn task after task: {'; '.join(left_out)}."
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
     if "ft" in study.methods and "ratt" in study.methods:
@@ -377,7 +382,9 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
 
 def items(groups: Sequence[Group]) -> list[Item]:
     study = Study(groups)
-    found = [claims(study), overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
+    judged = claims(study)
+    found: list[Item] = [judged] if any(verdict != "not tested" for _, verdict, _ in judged.rows) else []
+    found += [overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
     found += task_tables(study.run) + ablations(study)
     if study.sequential:
         curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them

@@ -41,7 +41,9 @@ def row_key(group: Group) -> str:
 
 
 def row_label(group: Group, groups: Sequence[Group]) -> str:
-    name = LABELS[group.config.decoder]
+    if group.named:
+        return group.label
+    name = LABELS.get(group.config.decoder, group.config.decoder)
     if group.config.dataset == "msvd":  # the clip feature is joined to the frames'
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
@@ -73,7 +75,9 @@ def poster_table(groups: Sequence[Group]) -> Table:
     note = f"Test scores. {SPREAD}"
     if meteor_obstacle():
         note += " Our METEOR is left out: it needs Java and pycocoevalcap."
-    return Table("table_poster", "The poster's table", ["model", "seeds", *(COLUMNS[key] for key in keys)], rows, note)
+    scores = [COLUMNS[key] for key in keys]
+    best = dict.fromkeys(scores, "highest")
+    return Table("table_poster", "The poster's table", ["model", "seeds", *scores], rows, note, best)
 
 
 def tagger_table(group: Group) -> Table:
@@ -101,7 +105,7 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
         edited.append(
             figures.Example(image["id"], image["photo"], [tags, [(k, v or "(empty)") for k, v in edits.items()]])
         )
-        written = [(LABELS[decoder], own[place] or "(empty)") for decoder, own in captions.items()]
+        written = [(LABELS.get(decoder, decoder), own[place] or "(empty)") for decoder, own in captions.items()]
         compared.append(figures.Example(image["id"], image["photo"], [tags, written]))
     note = "A seeded draw of test images."
     how = f"{note} {LABELS[tagged.config.decoder]} with only some tags, or with one replaced (old=new)."

@@ -1,6 +1,7 @@
 """The run folder: the types of its files, its lock, and the refusal to mix two runs in it."""
 
 import io
+import itertools
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast, get_args, g
 import numpy as np
 from filelock import FileLock, Timeout
 
-from config import PATHS, TOKEN_RULES, Config, differences, flag, settings_of, under_former_defaults
+from config import PATHS, TOKEN_RULES, VERSION, Config, differences, flag, settings_of, under_former_defaults
 from evaluate import METRICS, References, words
 from files import UserError, check_format, file_name, read_json, say, write_json, write_whole
 
@@ -34,6 +35,7 @@ class Point(TypedDict):
 
     task: str
     epoch: int
+    phase: NotRequired[int]  # of a strategy that has several, after the first
     loss: float
     Bleu_4: dict[str, float]  # greedy, on each task's validation images
     parts: NotRequired[dict[str, float]]  # of the loss, by name
@@ -95,6 +97,7 @@ class EpochState(TypedDict, total=False):
     """epoch.pt: all that an interrupted task goes on from."""
 
     position: int
+    phase: int
     curve: list[Point]
     taggers: list[dict[str, "torch.Tensor"]]
     parameters: list["torch.Tensor"]
@@ -110,6 +113,8 @@ class EpochState(TypedDict, total=False):
 class _Run(TypedDict):
     config: dict[str, Any]
     data: dict[str, Any]  # `Corpus.identity`
+    version: NotRequired[str]  # of the program that began it
+    code: NotRequired[str]  # a checksum of a user's strategy and decoder
 
 
 class DataFile(TypedDict):
@@ -138,7 +143,7 @@ class Results(TypedDict):
     tag_examples: dict[str, list[dict[str, Any]]]
     members: int
     environment: dict[str, str]
-    method: NotRequired[dict[str, Any]]  # the strategy's label, and whether it is in neither paper
+    method: NotRequired[dict[str, Any]]  # the strategy's label, whether it is ours, and the settings that it ignores
     decoded_alike: NotRequired[list[bool]]  # whether each row was decoded as the last was
     scorer: NotRequired[int]
     lineage: NotRequired[str]
@@ -280,13 +285,9 @@ class RunFolder:
         say(f"{self.path} keeps the settings that it began with: {', '.join(f'{flag(n)} {kept[n]}' for n in kept)}")
         return replace(config, **kept)
 
-    def check(self, config: Config, data: dict[str, Any] | None = None) -> None:
+    def check(self, config: Config, data: dict[str, Any] | None = None, code: str | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
-        for name in ("data", "from_"):
-            if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
-                raise UserError(
-                    f"{self.path} is, or lies inside, {flag(name)}, which is never written to; give another --out"
-                )
+        self._check_place(config)
         names = {file.name for file in self.path.glob("*")}
         if "run.json" not in names:
             if names - {"lock", "run.json.partial"}:
@@ -297,17 +298,47 @@ class RunFolder:
             changed += [f"other {name}" for name in other_data(self.read("run.json")["data"], data)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
+        if code is not None and self.read("run.json").get("code", code) != code:
+            raise UserError(
+                f"{self.path} was made with other code for its strategy or decoder; "
+                "give --fresh to set it aside and start again"
+            )
 
     @contextmanager
-    def claimed(self, config: Config, data: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder for this run. The system drops the lock when the process dies."""
-        self.check(config, data)
+    def claimed(self, config: Config, data: dict[str, Any], code: str | None = None) -> Iterator[None]:
+        """Hold the folder for this run."""
+        self.check(config, data, code)
         self.path.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            self.check(config, data, code)
+            if not self.has("run.json"):
+                self.write("run.json", {"config": config.saved(), "data": data, "version": VERSION, "code": code or ""})
+            yield
+
+    def set_aside(self, config: Config) -> None:
+        """For --fresh: rename the folder, if it holds a run, so that `config` can start again in its place."""
+        self._check_place(config)
+        if not self.has("run.json"):
+            return
+        names = (self.path.resolve().with_name(f"{self.path.resolve().name}.old{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with self._locked():  # refuses a run in progress
+            pass
+        self.path.resolve().rename(aside)
+        say(f"set {self.path} aside, as {aside}")
+
+    def _check_place(self, config: Config) -> None:
+        for name in ("data", "from_"):
+            if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
+                raise UserError(
+                    f"{self.path} is, or lies inside, {flag(name)}, which is never written to; give another --out"
+                )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock when the process dies."""
         try:
             with FileLock(self.path / "lock", timeout=0):
-                self.check(config, data)
-                if not self.has("run.json"):
-                    self.write("run.json", {"config": config.saved(), "data": data})
                 yield
         except Timeout as error:
             raise Held(

@@ -28,7 +28,7 @@ class Beams:
         self.states: list[State] = [m.decoder.start(m.weights, m.features[images], m.tags[images]) for m in members]
 
     def __len__(self) -> int:
-        return len(self.states[0]["h"])
+        return len(next(iter(self.states[0].values())))
 
     def read(self, words: Tensor, normalise: bool = True) -> Tensor:
         """(captions, words): the log of the members' mean probability of each next word."""
@@ -48,7 +48,7 @@ class Beams:
 
 def greedy(beams: Beams, max_words: int) -> Tensor:
     """(images, max_words); a caption stops at its first END."""
-    device = beams.states[0]["h"].device
+    device = beams.members[0].features.device
     written = torch.full((len(beams), max_words), END, device=device)
     images = torch.arange(len(beams), device=device)  # those whose captions are unfinished
     words = torch.full_like(images, START)
@@ -73,7 +73,7 @@ def beam_search(beams: Beams, max_words: int, width: int) -> Tensor:
     fall, so an image is done once its best finished caption beats all its unfinished ones. A caption
     that reaches `max_words` counts as finished.
     """
-    device = beams.states[0]["h"].device
+    device = beams.members[0].features.device
     n = len(beams)
     best = torch.full((n, max_words), END, device=device)
     best_score = torch.full((n,), -math.inf, device=device)

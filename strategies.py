@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from batches import Batch, Examples, Shape
 from config import Config, Method, declare
+from files import UserError
 from hardware import Hardware, Replayed
 from models import Decoder, Weights, cast, word_loss
 from text import PAD
@@ -98,6 +99,7 @@ class Strategy:
     method: ClassVar[Method]  # a user's strategy that sets this is ready for --strategy
     all_at_once = False
     graphs = True
+    forgets_nothing = False  # if True, each run checks that the old tasks' logits stay as they were
     rolls_back = True  # whether `memory` goes back to the best epoch, as the weights do
 
     def __init_subclass__(cls) -> None:
@@ -108,7 +110,7 @@ class Strategy:
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         self.config, self.decoder, self.hardware = config, decoder, hardware
         self.memory: dict[str, Any] = {}  # tensors, numbers and text; saved and restored with the weights
-        self.logged: dict[str, Tensor] = {}  # the sums of what `log` was given in this epoch
+        self.logged_parts: dict[str, Tensor] = {}  # the sums of this epoch's calls of `log_part`
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         """A new task's own parameters. Those that require a gradient are trained."""
@@ -125,6 +127,13 @@ class Strategy:
     def begin(self, lesson: Lesson) -> None:
         """Before a task's first step; also before going on with an interrupted one, from the same state."""
 
+    def phase_epochs(self, lesson: Lesson, epochs: int) -> Sequence[int]:
+        """The epochs of each phase of a task. A later phase starts from the best of the one before, with a new Adam."""
+        return [epochs]
+
+    def begin_epoch(self, lesson: Lesson, epoch: int, phase: int) -> None:
+        """Before each epoch. Both count from 0, and `epoch` goes on counting through the phases."""
+
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         return self.caption_loss(self.task_weights(lesson, batch), batch)
 
@@ -135,7 +144,7 @@ class Strategy:
         """After Adam's step, while the gradients are still there."""
 
     def end(self, lesson: Lesson, weights: Weights) -> None:
-        """Once the best epoch is restored. `weights` are the shared weights, whole."""
+        """Once the best epoch is restored. `weights` are the shared weights, whole. Changes to either are kept."""
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         """The weights that caption a task, from the shared ones cut to its words and tags."""
@@ -146,31 +155,36 @@ class Strategy:
         return {}
 
     def task_weights(self, lesson: Lesson, batch: Batch) -> Weights:
+        """The weights in training, cut to the words of the batch's task."""
         return cast(self.decoder.cut(lesson.weights, lesson.within[batch.source]), self.hardware.dtype)
 
     def caption_loss(self, w: Weights, batch: Batch) -> Tensor:
         """Mean cross-entropy per token, with some weights cut to the batch's task."""
-        return self.log("caption loss", word_loss(self.decoder.logits(w, batch, training=True), batch))
+        return self.log_part("caption loss", word_loss(self.decoder.logits(w, batch, training=True), batch))
 
-    def log(self, name: str, part: Tensor) -> Tensor:
+    def log_part(self, name: str, part: Tensor) -> Tensor:
         """Note one part of the loss, and return it. Its mean over the epoch's steps is printed and stored."""
-        if name not in self.logged:
-            self.logged[name] = torch.zeros((), device=part.device)
-        self.logged[name] += part.detach()
+        if name not in self.logged_parts:
+            self.logged_parts[name] = torch.zeros((), device=part.device)
+        self.logged_parts[name] += part.detach()
         return part
 
     def recall(self, lesson: Lesson, key: str = "") -> Weights:
         """What `keep` has under `key`, in the shapes of `lesson.weights`; 0 wherever nothing was kept."""
-        return self.decoder.cut(self._whole(lesson, key), lesson.picks)
+        return self.recall_for(lesson.weights, lesson.picks, key)
+
+    def recall_for(self, weights: Weights, picks: dict[str, Tensor], key: str = "") -> Weights:
+        """`recall` outside a lesson, in the shapes of some weights that are cut to `picks`."""
+        return self.decoder.cut(self._whole(weights, picks, key), picks)
 
     def keep(self, lesson: Lesson, values: Weights, key: str = "") -> None:
         """Remember a tensor per weight. The rows of words that this lesson lacks stay as they were."""
-        pasted = self.decoder.paste(self._whole(lesson, key), values, lesson.picks)
+        pasted = self.decoder.paste(self._whole(lesson.weights, lesson.picks, key), values, lesson.picks)
         self.memory |= {key + name: tensor for name, tensor in pasted.items()}
 
-    def _whole(self, lesson: Lesson, key: str) -> Weights:
-        whole = {name: self.memory.get(key + name, torch.zeros_like(w)) for name, w in lesson.weights.items()}
-        for name, dim, index in self.decoder.picked(lesson.picks):
+    def _whole(self, weights: Weights, picks: dict[str, Tensor], key: str) -> Weights:
+        whole = {name: self.memory.get(key + name, torch.zeros_like(w)) for name, w in weights.items()}
+        for name, dim, index in self.decoder.picked(picks):
             shape = list(whole[name].shape)
             shape[dim] = max(shape[dim], int(index.max()) + 1)
             whole[name] = grown(whole[name], torch.empty(shape, device="meta"))
@@ -199,6 +213,7 @@ class EWC(Strategy):
     """Elastic weight consolidation (§2.1). New words and tags have F = 0, so they are not penalised."""
 
     def begin(self, lesson: Lesson) -> None:
+        super().begin(lesson)
         self.anchor = [weight.detach().clone() for weight in lesson.weights.values()]  # θ*
         self.stiffness = [self.config.lambda_ * fisher for fisher in self.recall(lesson).values()]  # λ F
 
@@ -210,15 +225,20 @@ class EWC(Strategy):
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Add the penalty's gradient, λ F (θ − θ*)."""
+        super().adjust(lesson, batch)
         if lesson.earlier:
             moved = torch._foreach_sub(list(lesson.weights.values()), self.anchor)
             torch._foreach_addcmul_(gradients(lesson.weights), self.stiffness, moved)
 
     def end(self, lesson: Lesson, weights: Weights) -> None:
+        super().end(lesson, weights)
         examples = lesson.sources[0].examples
         drawn = torch.randperm(len(examples))[: self.config.fisher_captions].numpy()
-        fisher = self.fisher(lesson.weights, examples, drawn)
-        self.keep(lesson, {name: before + fisher[name] for name, before in self.recall(lesson).items()})
+        own_words = lesson.within[0]  # with replay, the lesson has other tasks' words too
+        fisher = self.fisher(self.decoder.cut(lesson.weights, own_words), examples, drawn)
+        before = self.recall(lesson)
+        fisher = self.decoder.paste({name: torch.zeros_like(f) for name, f in before.items()}, fisher, own_words)
+        self.keep(lesson, {name: before[name] + fisher[name] for name in before})
 
     def fisher(self, weights: Weights, examples: Examples, captions: np.ndarray) -> Weights:
         """The mean over captions of the squared gradient of one caption's log-likelihood."""
@@ -229,12 +249,12 @@ class EWC(Strategy):
             batch = examples.unpack(shape, data)
             log_p = self.decoder.logits(leaves, batch).log_softmax(1, dtype=sums[0].dtype)
             drawn = self.sample(log_p.detach())
-            likelihood = log_p.gather(1, drawn)[:, 0].masked_fill(batch.targets == PAD, 0).sum()
+            likelihood = log_p.gather(1, drawn)[:, 0].masked_fill(~batch.real, 0).sum()
             slopes = [g.to(sums[0].dtype) for g in torch.autograd.grad(likelihood, list(leaves.values()))]
             torch._foreach_addcmul_(sums, slopes, slopes)
             return likelihood.detach()
 
-        add = Replayed(add_caption)
+        add = Replayed(add_caption) if self.graphs else add_caption
         for caption in captions[:, None]:
             add(*examples.pack(caption))
         return {name: total / len(captions) for name, total in zip(weights, sums, strict=True)}
@@ -258,20 +278,26 @@ class LwF(Strategy):
         return torch.cat([old[~torch.isin(old, needed)], needed])
 
     def begin(self, lesson: Lesson) -> None:
+        super().begin(lesson)
         self.known = int(lesson.old["word"].sum())  # the old words end at this row
         self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)  # and the task's words begin at this
-        self.teacher = cast({name: w.detach().clone() for name, w in lesson.weights.items()}, self.hardware.dtype)
+        self.own_words: slice | Tensor = slice(self.first, None)
+        if len(lesson.sources) > 1 and self.first:  # replayed tasks' words lie among them
+            self.own_words = lesson.within[0]["word"]
+        self.own_tags = {kind: places for kind, places in lesson.within[0].items() if kind == "tag"}
+        teacher = {name: w.detach().clone() for name, w in self.decoder.cut(lesson.weights, self.own_tags).items()}
+        self.teacher = cast(teacher, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        if not self.known:
+        if not self.known or batch.source > 0:  # the first task, or a replayed one
             return super().loss(lesson, batch)
-        w = cast(lesson.weights, self.hardware.dtype)
-        embed = w["embed"][self.first :]
+        w = cast(self.decoder.cut(lesson.weights, self.own_tags), self.hardware.dtype)
+        embed = w["embed"][self.own_words]
         ours = self.decoder.outputs(w | {"embed": embed}, batch, training=True)
         theirs = self.teacher_outputs(embed, batch)
-        self.slot_weight = 1 / (batch.targets != PAD).sum()  # a slot's share of the mean, for the log
+        self.slot_weight = 1 / batch.real.sum()  # a slot's share of the mean, for the log
         # Logits over all words are tens of megabytes; a CPU is faster on pieces that stay in its cache.
         size = len(ours) if ours.is_cuda else self.SLOTS_AT_ONCE
         pieces = zip(ours.split(size), theirs.split(size), batch.targets.split(size), strict=True)
@@ -284,11 +310,11 @@ class LwF(Strategy):
     def slot_losses(self, w: Weights, ours: Tensor, theirs: Tensor, targets: Tensor) -> Tensor:
         """The terms of eq. 4, −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))], from the two models' outputs."""
         logits = self.decoder.classify(w, ours)  # (slots, all words)
-        caption = F.cross_entropy(logits[:, self.first :], targets, reduction="none")
+        caption = F.cross_entropy(logits[:, self.own_words], targets, reduction="none")
         old_logits = logits[:, : self.known]
         added = self.config.lambda_ * self.distillation(old_logits, self.decoder.classify(self.teacher, theirs))
-        self.log("caption loss", self.slot_weight * torch.where(targets != PAD, caption.float(), 0).sum())
-        self.log("distillation", self.slot_weight * torch.where(targets != PAD, added.float(), 0).sum())
+        self.log_part("caption loss", self.slot_weight * torch.where(targets != PAD, caption.float(), 0).sum())
+        self.log_part("distillation", self.slot_weight * torch.where(targets != PAD, added.float(), 0).sum())
         return caption + added
 
     def distillation(self, student: Tensor, teacher: Tensor) -> Tensor:
@@ -299,6 +325,7 @@ class LwF(Strategy):
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
         """Old words' embeddings are frozen."""
+        super().adjust(lesson, batch)
         [embed] = gradients({"embed": lesson.weights["embed"]})
         embed[: self.known] = 0
 
@@ -331,13 +358,19 @@ def gradient_mask(outputs: Tensor, inputs: Tensor) -> Tensor:
 class RATT(Strategy):
     """Recurrent attention to transient tasks: each task learns which units it uses, and those freeze."""
 
+    needs_units = True
+
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         super().__init__(config, decoder, hardware)
         layers = "lstm+classifier+embedding" if config.mask_layers == "all" else config.mask_layers
         self.layers = set(layers.split("+"))
         self.shapes = dict(decoder.units)  # of the masks, by kind of unit
         if "embedding" not in self.layers:
-            self.shapes = {kind: shape for kind, shape in self.shapes.items() if not kind.startswith("x")}
+            self.shapes = {kind: shape for kind, shape in self.shapes.items() if kind not in ("x", "x_factor")}
+        if not self.shapes and self.needs_units:
+            raise UserError(f"--decoder {config.decoder} declares no `units` for RATT to mask; use --strategy ratt+")
+        if config.strategy in ("ratt", "ratt+"):  # a user's subclass may mean to change old tasks
+            self.forgets_nothing = config.masks == "hard" and config.mask_layers == "all"
 
     def by_kind(self, units: Tensor) -> dict[str, Tensor]:
         """One vector holds all of a task's A, or all its masks: a_x, a_h and, for SCN, the factors'."""
@@ -366,34 +399,46 @@ class RATT(Strategy):
         return torch.cat([price(units).flatten() for units in used.values()])
 
     def begin(self, lesson: Lesson) -> None:
+        super().begin(lesson)
         used = self.used(lesson.earlier)
-        self.price = self.config.lambda_ * self.prices(used)
-        always = torch.ones(1, device=self.hardware.device)  # a bias and the image map have one end only
-        used |= {"feature": always, "one": always}
+        if used:
+            self.price = self.config.lambda_ * self.prices(used)
         used |= {kind: old.float() for kind, old in lesson.old.items()}  # words and tags are fixed masks
+        always = torch.ones(1, device=self.hardware.device)  # what has no mask, such as the feature, all tasks use
         self.protection = {}  # B of eq. 6-13, by weight
         for name, role in self.decoder.roles.items():
             if lesson.earlier and self.layer(name) in self.layers:
-                mask = gradient_mask(used[role.outputs], used[role.inputs])
+                mask = gradient_mask(used.get(role.outputs, always), used.get(role.inputs, always))
                 self.protection[name] = mask.expand_as(lesson.weights[name]).contiguous()
 
     @staticmethod
     def layer(name: str) -> str:
         """A weight's group in the ablation of Fig. 2."""
-        return {"recurrent": "lstm", "classifier": "classifier"}.get(name.split("_")[0], "embedding")
+        if name.startswith(("recurrent", "network.")):
+            return "lstm"
+        return "classifier" if name.startswith("classifier") else "embedding"
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        if batch.source > 0:  # a replayed task, whose masks are fixed
+            return self.personal_loss(lesson, batch)
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()  # a = σ(s A)
         penalty = masks @ self.price  # eq. 5; the price includes λ
         a = self.by_kind(masks)
         open_units = self.decoder.opened(a)  # closed units add nothing, so leaving them out only saves work
         a |= {kind: a[kind].index_select(-1, index) for kind, index in open_units.items()}
-        masked = self.decoder.fold(self.decoder.cut(lesson.weights, open_units), a)
-        return self.caption_loss(cast(masked, self.hardware.dtype), batch) + self.log("penalty", penalty)
+        masked = self.decoder.fold(self.decoder.cut(lesson.weights, lesson.within[0] | open_units), a)
+        return self.caption_loss(cast(masked, self.hardware.dtype), batch) + self.log_part("penalty", penalty)
+
+    def personal_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        """With the weights that would caption the batch's task."""
+        weights = self.decoder.cut(lesson.weights, lesson.within[batch.source])
+        personal = self.personalise(weights, lesson.sources[batch.source].head)
+        return self.caption_loss(cast(personal, self.hardware.dtype), batch)
 
     @torch.no_grad()
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
+        super().adjust(lesson, batch)
         if self.protection:
             protected = gradients({name: lesson.weights[name] for name in self.protection})
             torch._foreach_mul_(protected, list(self.protection.values()))

@@ -7,15 +7,17 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+import guarantee
 import tagger
 from batches import Shape
-from captioner import Captioner, captions_like, strategy_class
+from captioner import Captioner, captions_like, strategy_class, users_code
 from config import Config, experiment_of
 from corpus import Corpus, TaskData
 from evaluate import SCORER
@@ -23,10 +25,9 @@ from files import UserError, digest, say, seed_for, write_whole
 from hardware import Hardware, Replayed, choose, threads_for
 from models import Weights, word_loss
 from progress import Progress
-from record import Record
+from record import Record, own_bleu
 from runs import Checkpoint, History, Point, Results, RunFolder, default_folder
 from strategies import Head, Lesson, Source
-from text import PAD
 
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
 Step = Callable[[Shape, Tensor], Tensor]
@@ -38,15 +39,19 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
     progress = Progress(record.folder, model)
     trainer = Trainer(model, prepare(model, tasks, progress.taggers))
     progress.resume(trainer)
+    phases = model.strategy.phase_epochs(trainer.lesson, epochs_of(model.config, progress.position))
     preparing = time.perf_counter() - began
 
-    epochs = epochs_of(model.config, progress.position)
-    step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
-    while len(progress.curve) < epochs and not progress.out_of_patience:
-        point = _train_and_validate(trainer, step, len(progress.curve), tasks, record)
-        progress.add(trainer, point, merit(point, model.config), record.decoded)
-        say(_log_line(point, epochs))
-        on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
+    for phase in range(progress.phase, len(phases)):
+        if phase > progress.phase:
+            progress.begin_phase(trainer, phase)
+        step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
+        while progress.goes_on(phases[phase]):
+            point = _train_and_validate(trainer, step, progress, tasks, record)
+            progress.add(trainer, point, merit(point, model.config), record.decoded)
+            say(_log_line(point, sum(phases)))
+            record.add_epoch(progress.curve)
+            on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
 
     began = time.perf_counter()
     _end_on_best(trainer, progress, tasks, record)
@@ -56,15 +61,7 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
 
 def merit(point: Point, config: Config) -> float:
     """What chooses the epoch: a task ends on the one where this is highest. It reads that task's validation data."""
-    return -point["val_loss"] if config.select == "loss" else _own_bleu(point)
-
-
-def _own_bleu(point: Point) -> float:
-    """Validation BLEU-4 of the task in training; under joint training, the mean over all."""
-    if "Bleu_4_paper" in point:
-        return point["Bleu_4_paper"]
-    scores = point["Bleu_4"]
-    return scores.get(point["task"], float(np.mean(list(scores.values()))))
+    return -point["val_loss"] if config.select == "loss" else own_bleu(point)
 
 
 def epochs_of(config: Config, position: int) -> int:
@@ -123,6 +120,7 @@ class Trainer:
         self.parameters = [*lesson.weights.values(), *own]
         self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in ("first", "second")]
         self.steps = [w.new_zeros(()) for w in self.parameters]
+        model.strategy.logged_parts.clear()  # of the task before
         self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
@@ -154,7 +152,7 @@ class Trainer:
         seed = seed_for(self.model.config.seed, "epoch", len(self.lesson.earlier), number)
         torch.manual_seed(seed)
         batches = self._batches(np.random.default_rng(seed))
-        logged = self.model.strategy.logged
+        logged = self.model.strategy.logged_parts
         for total in logged.values():
             total.zero_()  # in place, since recorded steps go on adding to it
         losses = torch.empty(len(batches), device=self.model.hardware.device)
@@ -187,6 +185,9 @@ class Trainer:
             f"by step {step + 1}; the last good epoch is kept; try a lower --lr or --lambda"
         )
 
+    def reset_adam(self) -> None:
+        torch._foreach_zero_([*self.moments[0], *self.moments[1], *self.steps])
+
     def snapshot(self) -> list[Tensor]:
         return [w.detach().clone() for w in self.parameters]
 
@@ -199,14 +200,21 @@ class Trainer:
         self.model.weights = self.model.decoder.paste(self.model.weights, self.lesson.weights, self.lesson.picks)
 
 
-def _train_and_validate(trainer: Trainer, step: Step, epoch: int, tasks: Sequence[TaskData], record: Record) -> Point:
+def _train_and_validate(
+    trainer: Trainer, step: Step, progress: Progress, tasks: Sequence[TaskData], record: Record
+) -> Point:
     model, config = trainer.model, trainer.model.config
+    epoch = len(progress.curve)
     began = time.perf_counter()
+    torch.manual_seed(seed_for(config.seed, "begin", progress.position, epoch))
+    model.strategy.begin_epoch(trainer.lesson, epoch, progress.phase)
     loss = trainer.epoch(epoch, step)
     trainer.publish()
     trained = time.perf_counter()
     name = "all" if model.strategy.all_at_once else tasks[0].name
     point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4=record.validate(model), seconds={})
+    if progress.phase:
+        point["phase"] = progress.phase
     if config.recipe == "authors":
         point["Bleu_4_paper"] = tasks[0].paper_bleu_4(tasks[0].val, record.decoded[name], config.recipe)
     if config.select == "loss":
@@ -223,7 +231,7 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     total, slots = 0.0, 0
     for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
-        count = int((batch.targets != PAD).sum())
+        count = int(batch.real.sum())
         total += count * float(word_loss(model.decoder.logits(member.weights, batch), batch))
         slots += count
     return total / slots
@@ -237,12 +245,22 @@ def _log_line(point: Point, epochs: int) -> str:
     listed = ", ".join(f"{name} {value:.3f}" for name, value in losses.items())
     seconds = sum(point["seconds"].values())
     where = f"{point['task']} {point['epoch']}/{epochs}"
-    return f"{where}: {listed}, validation BLEU-4 {_own_bleu(point):.3f}, {seconds:.1f} s"
+    return f"{where}: {listed}, validation BLEU-4 {own_bleu(point):.3f}, {seconds:.1f} s"
+
+
+def _call_end(trainer: Trainer) -> None:
+    """The strategy's last hook. It may change the shared weights or the lesson's, and either change is kept."""
+    model, lesson = trainer.model, trainer.lesson
+    before = {name: w.detach().clone() for name, w in lesson.weights.items()}
+    model.strategy.end(lesson, model.weights)
+    shared = model.decoder.cut(model.weights, lesson.picks)
+    merged = {name: torch.where(w == before[name], shared[name], w) for name, w in lesson.weights.items()}
+    model.weights = model.decoder.paste(model.weights, merged, lesson.picks)
 
 
 def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], record: Record) -> None:
     model, strategy = trainer.model, trainer.model.strategy
-    if model.config.select == "bleu" and _own_bleu(progress.best) < 1e-3:
+    if model.config.select == "bleu" and own_bleu(progress.best) < 1e-3:
         name = progress.best["task"]
         say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
     progress.restore_best(trainer)
@@ -250,7 +268,7 @@ def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData]
 
     torch.manual_seed(seed_for(model.config.seed, "end", progress.position))
     before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
-    strategy.end(trainer.lesson, model.weights)
+    _call_end(trainer)
     unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
     # The best epoch's validation captions need no second decoding, unless something can have changed them.
     reusable = unchanged and model.config.beam == 1 and captions_like(type(strategy))
@@ -266,13 +284,17 @@ def run(
     out: str | Path | None = None,
     corpus: Corpus | None = None,
     on_epoch: OnEpoch = lambda captions, seconds: None,
+    listener: Callable[[dict[str, Any]], object] | None = None,
 ) -> Results:
-    """Train, or go on training, into a run folder; return the content of its results.json."""
+    """Train, or go on training, into a run folder; return the content of its results.json.
+
+    After each epoch, `on_epoch` is told its pace and `listener` is given its row of curves.csv.
+    """
     folder = RunFolder(out or default_folder(config, Path("runs")))
     asked = config
     config = folder.settings_for(asked)
-    strategy_class(config.strategy)  # refuse an unknown one before the data is read
-    folder.check(config)
+    code = users_code(config)
+    folder.check(config, code=code)
     hardware = choose(config.device, config.precision)
     if corpus is None or config.tokens != asked.tokens:
         corpus = Corpus(config, hardware.device)
@@ -292,7 +314,7 @@ def run(
             folder.intact("checkpoint.pt")
         say(f"{folder.path} is finished")
         return folder.results()
-    with folder.claimed(config, identity):
+    with folder.claimed(config, identity, code):
         if folder.has("checkpoint.pt"):
             saved: Checkpoint = folder.load("checkpoint.pt", hardware.device)
             model = Captioner.from_saved(saved["model"], hardware, config)
@@ -300,6 +322,7 @@ def run(
         elif history:
             _inherit(history, config, folder)
         record = Record(folder, corpus, hardware, history)
+        record.listener = listener
         if record.history.get("scorer") != SCORER:
             record.rescore()
         _learn_the_rest(model, record, on_epoch)
@@ -312,7 +335,9 @@ def _learn_the_rest(model: Captioner, record: Record, on_epoch: OnEpoch) -> None
         _warn_of_schedule(model.config, todo)
         lessons = [todo] if model.strategy.all_at_once else [[task] for task in todo]
         for tasks in lessons:
+            promised = guarantee.old_logits(model, len(model.heads)) if model.strategy.forgets_nothing else []
             learn(model, tasks, record, on_epoch)
+            guarantee.check_unchanged(model, promised)
             record.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
     (record.folder.path / "epoch.pt").unlink(missing_ok=True)
     record.finish(model)

@@ -1,13 +1,18 @@
+import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from helpers import QUICK, ROOT
 
+import config
 import evaluate
 import hardware
+import networks
 import report
+import strategies
 import train
 from config import configure
 
@@ -38,10 +43,10 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("runs")
 
     def folder(**flags):
-        config = configure(**QUICK | flags)
-        out = root / f"{config.name()}-{config.device}"
+        settings = configure(**QUICK | flags)
+        out = root / f"{settings.name()}-{settings.device}"
         if not (out / "results.json").exists():
-            train.run(config, out)
+            train.run(settings, out)
         return out
 
     return folder
@@ -55,7 +60,36 @@ def no_meteor(monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(report, "write", lambda *_: "")
+    monkeypatch.setattr(report, "write", lambda *_, **__: "")
+
+
+@pytest.fixture
+def registries():
+    """Forgets the strategies and decoders that a test defines."""
+    tables = [strategies.STRATEGIES, networks.NETWORKS, config.DECLARED, config.DECLARED_DECODERS]
+    tables += [config.NAMES, config.STRATEGY_SETTINGS]
+    before = [dict(table) for table in tables]
+
+    def forget():
+        for table, content in zip(tables, before, strict=True):
+            table.clear()
+            table.update(content)
+
+    yield forget
+    forget()
+
+
+@pytest.fixture
+def example(registries):
+    """Runs a file of examples/ as a module, which registers its class."""
+
+    def load(name):
+        spec = importlib.util.spec_from_file_location(f"example_{name}", ROOT / "examples" / f"{name}.py")
+        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    return load
 
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 import data
+import ratt
 import train
 from captioner import Captioner
 from config import configure
 from corpus import Corpus
 from hardware import choose
+from runs import RunFolder
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = dict(
@@ -58,6 +60,23 @@ def outcome(folder):
         {str(path.relative_to(folder)): read(path) for path in folder.glob("captions/*/*.json")},
         {name: weight.numpy().tobytes() for name, weight in weights.items()},
     )
+
+
+def stopped_at_every_save(flags, out, monkeypatch):
+    """Run the command again and again, as if it were killed after each epoch and task. Returns the number of stops."""
+    save = RunFolder.save
+
+    def save_and_die(self, name, content):
+        save(self, name, content)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "save", save_and_die)
+        for stops in range(30):
+            if (status := ratt.main([*as_flags(QUICK | flags), "--out", str(out)])) != 130:
+                assert status == 0
+                return stops
+    raise AssertionError("the run never ended")
 
 
 def contents(folder):

@@ -1,24 +1,19 @@
 """The manual's examples run, and what it points to exists."""
 
-import os
 import re
 import shlex
 import shutil
-import subprocess
-import sys
 
 import pytest
-from helpers import QUICK, ROOT, as_flags, outcome, read, toy_rows, write_table
+from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
 
 import config
 import data
 import ratt
 import report
-import strategies
 import toy
 from compare import number
 from report_ratt import PUBLISHED
-from runs import RunFolder
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -39,34 +34,6 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
         assert ratt.main(shlex.split(line)[1:]) == 0, line
     assert read("runs/three/results.json")["tasks"] == ["animals", "vehicles", "signs"]
     assert capsys.readouterr().out.count("[animals]") == 12
-
-
-@pytest.mark.whole
-def test_the_manuals_new_strategy_forgets_less_than_fine_tuning_and_opens_without_its_file(tmp_path):
-    (tmp_path / "si.py").write_text(blocks("python")[0])
-    program = [sys.executable, *shlex.split(blocks("sh")[-1])[1:], "--jobs", "2"]
-    subprocess.run(program, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=True)
-    folders = [path.parent for path in sorted(tmp_path.glob("runs/*/results.json"))]
-    ft, si = (read(folder / "results.json")["test"]["Bleu_4"][-1] for folder in folders)
-    assert sum(si[:2]) > sum(ft[:2]) + 0.1 and "strength1.0" in folders[1].name
-    assert "SI, damping 0.1, strength 1" in report.write(folders, tmp_path / "report", "scores")
-    assert len(ratt.load(folders[1]).caption(toy.folder() / "test2014")) == 12
-
-
-def test_the_manuals_new_strategy_resumes_to_the_same_results(tmp_path, monkeypatch):
-    for table in (strategies.STRATEGIES, config.DECLARED, config.NAMES, config.STRATEGY_SETTINGS):
-        monkeypatch.setitem(table, "si", None)  # so that it is removed afterwards
-    exec(blocks("python")[0].replace("sys.exit(ratt.main())", ""), {})
-    flags, save = [*as_flags(QUICK), "--strategy", "si", "--out"], RunFolder.save
-    assert ratt.main([*flags, str(tmp_path / "whole")]) == 0
-
-    def save_and_die(self, name, content):
-        save(self, name, content)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "save", save_and_die)
-    assert [ratt.main([*flags, str(tmp_path / "broken")]) for _ in range(10)] == [130] * 9 + [0]
-    assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
 def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from filelock import FileLock
 from helpers import QUICK, ROOT, as_flags, read, rows_of
 
 import checks
+import compare
+import corpus
 import grid
 import hardware
 import ratt
@@ -30,7 +32,7 @@ pytestmark = pytest.mark.usefixtures("no_meteor")
 )
 def test_beyond_adds_ten_tasks_only_to_cocos_own(flags, ten, monkeypatch):
     grids = []
-    monkeypatch.setattr(grid, "run_all", lambda configs, *_: grids.append(configs[0].tasks))
+    monkeypatch.setattr(grid, "run_plan", lambda plan, _: grids.append(plan.configs[0].tasks))
     needs = f"--dataset coco --split disjoint --tasks {ROOT / 'inputs/ten_tasks.json'}"
     assert ratt.main(["grid", "--needs", needs, "--run", "--strategy ft", *flags.split()]) == 0
     assert grids == [str(ROOT / "inputs/ten_tasks.json")] * ten
@@ -38,7 +40,7 @@ def test_beyond_adds_ten_tasks_only_to_cocos_own(flags, ten, monkeypatch):
 
 def test_only_keeps_one_method(monkeypatch):
     kept = []
-    monkeypatch.setattr(grid, "run_all", lambda configs, *_: kept.append([(c.strategy, c.masks) for c in configs]))
+    monkeypatch.setattr(grid, "run_plan", lambda plan, _: kept.append([(c.strategy, c.masks) for c in plan.configs]))
     for only in ("ratt-soft", "ft,ratt-hard"):
         ratt.main(["grid", "--run", "--strategy ft", "--run", "--masks soft", "--run", "--masks hard", "--only", only])
     assert kept == [[("ratt", "soft")], [("ft", "hard"), ("ratt", "hard")]]
@@ -129,3 +131,45 @@ def test_the_checks_before_a_grid_show_no_progress_bar(tmp_path, monkeypatch, ca
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
     checks.preflight([configure(dataset="coco", encoder="boxes")], tmp_path, jobs=1)
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_test_scores(
+    tmp_path, monkeypatch, capsys
+):
+    scores = corpus.TaskData.scores
+
+    def opposed(self, part, captions, recipe):
+        """What is best on test data is worst on validation data."""
+        found = scores(self, part, captions, recipe)
+        return {key: 1 - value for key, value in found.items()} if part is self.val else found
+
+    monkeypatch.setattr(corpus.TaskData, "scores", opposed)
+    words = ["grid", "--run", "--strategy ft", "--run", "--strategy lwf", "--sweep", "--lambda 100,0.1", "--seeds", "2"]
+    words += as_flags(QUICK | dict(lr=0.05, out=tmp_path))
+    assert ratt.main([*words, "--dry-run"]) == 0
+    assert capsys.readouterr().out.count("lstm-") == 2 + 2 and not list(tmp_path.iterdir())
+
+    assert ratt.main(words) == 0
+    runs = {(run.config.lambda_, run.config.seed): run for run in map(compare.Run, tmp_path.glob("*-lwf-*"))}
+    winner, loser = sorted([0.1, 100], key=lambda value: -runs[value, 0].final("Bleu_4", "val").mean())
+    assert runs.keys() == {(winner, 0), (winner, 1), (loser, 0)}
+    assert runs[winner, 0].final("Bleu_4").mean() < runs[loser, 0].final("Bleu_4").mean()
+    assert "best --lambda lies at an end of the range" in capsys.readouterr().err
+    [report] = tmp_path.glob("reports/*/")
+    assert [row[:2] for row in rows_of(report / "table_overview.csv")[1:]] == [["FT", "2"], ["LwF", "2"]]
+    assert runs[loser, 0].folder.path.name not in (report / "scores.csv").read_text("utf-8")
+    assert len(rows_of(report / "table_sweep.csv")) == 1 + 2 and (report / "fig_sweep.pdf").exists()
+
+
+def test_a_sweep_goes_to_the_runs_that_read_its_setting(capsys):
+    runs = ["--run=--strategy ft", "--run=--strategy ewc", "--run=--strategy lwf", "--run=--strategy lwf --lambda 7"]
+    sweeps = [
+        "--sweep=--strategy ewc --lambda 10,100",
+        "--sweep=--strategy lwf --lambda=1,2",
+        "--sweep=--temperature 1,4",
+    ]
+    assert ratt.main(["grid", *runs, *sweeps, "--dry-run"]) == 0
+    found = re.findall(r"lstm-(.*)-seed", capsys.readouterr().out)
+    assert found == ["ft", "ewc-lambda10", "ewc-lambda100", *(f"lwf-lambda{x}" for x in (1, 1, 2, 2, 7, 7))]
+    for sweep in ("--memory 1,2", "--lambda 1", "--lambda 1,x", "--seed 1,2", "1,2", "--lambda 1,-1"):
+        assert ratt.main(["grid", *runs, f"--sweep={sweep}", "--dry-run"]) == 1

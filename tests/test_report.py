@@ -1,5 +1,6 @@
 """Reports: verdicts, labels, tables and their files."""
 
+import csv
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ import page
 import ratt
 import report
 import report_beyond
+import report_compare
 import report_ratt
 from config import MASK_LAYERS, PAPER_ENCODER, configure
 from files import UserError
@@ -179,9 +181,8 @@ def test_runs_on_different_tasks_are_not_compared(trained, tmp_path):
 
 def test_cells_stay_text_in_every_format():
     table = Table("t", "a_b", ["=A1", "n"], [["<b>$5 & 9%|\\x\n[y]", "-2.5"], ["@x", "1"]])
-    assert "=A1 & n" in table.latex(
-        ""
-    ) and r"\textless{}b\textgreater{}\$5 \& 9\%\textbar{}\textbackslash{}x {[}y{]} & -2.5" in table.latex("")
+    assert "=A1 & n" in table.latex("")
+    assert r"\textless{}b\textgreater{}\$5 \& 9\%\textbar{}\textbackslash{}x {[}y{]} & $-$2.5" in table.latex("")
     assert r"| \<b\>\$5 \& 9%\|\\x \[y\] | -2.5 |" in table.markdown("")
     assert table.csv("").splitlines() == ["'=A1,n", "<b>$5 & 9%|\\x [y],-2.5", "'@x,1"]
 
@@ -203,19 +204,28 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
         "'=A1",
         *list(names.values())[1:],
     ]
-    if pdflatex := shutil.which("pdflatex"):
-        tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in (tmp_path / "report").glob("*.tex"))
-        source = rf"\documentclass{{article}}\begin{{document}}{tables}\end{{document}}"
-        done = subprocess.run(
-            [pdflatex, "-halt-on-error", source], cwd=tmp_path / "report", capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stdout
+    assert {row[5] for row in rows_of(tmp_path / "report/scores.csv")[1:]} == {"'=A1", *list(names.values())[1:]}
+    if shutil.which("pdflatex"):
+        assert "Overfull \\hbox" not in compiled(tmp_path / "report")
+
+
+def compiled(folder):
+    """pdflatex's log of all a report's tables, on a page that is 5.5 inches wide."""
+    tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in folder.glob("*.tex"))
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\setlength{\textwidth}{5.5in}"
+    source = rf"{preamble}\begin{{document}}{tables}\end{{document}}"
+    done = subprocess.run(["pdflatex", "-halt-on-error", source], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
 
 
 def test_no_percentage_is_taken_of_a_score_that_is_0_but_for_smoothing(trained):
     run = compare.Run(trained())
     run.results["test"]["Bleu_4"] = [[1e-140, 0, 0], [0.1, 0.2, 0], [0.1, 0.05, 0.3]]
-    assert compare.task_by_task(run).rows[3] == ["forgetting %", "–", "75.0", "–", "75.0"]
+    assert compare.task_by_task(run).rows[3:5] == [
+        ["points lost", "-10.0", "15.0", "–", "2.5"],
+        ["forgetting %", "–", "75.0", "–", "75.0"],
+    ]
     group = compare.Group([run])
     relative, _ = report_beyond.against_fine_tuning(group, [group])
     assert relative.rows[0][2:5] == ["–", "25", "100"]
@@ -229,3 +239,55 @@ def test_wrapped_captions_stay_in_their_columns_and_keep_their_full_stops():
     assert max(line.get_window_extent().x1 for line in lines) < label.get_window_extent().x0
     assert "." not in [line.get_text().strip() for line in lines]
     assert " ".join(line.get_text() for line in lines).split() == " ".join(captions).split()
+
+
+def test_latex_has_booktabs_a_label_and_the_best_of_our_values_in_bold():
+    rows = [["a", "0.2 ± 0.1", "3.0"], ["b", "0.5 [0.4, 0.6]", "9.0"], ["b, published", "0.9", "1.0"]]
+    best = {"score": "highest", "lost": "lowest"}
+    latex = Table("table_x", "X", ["method", "score", "lost"], rows, best=best).latex("")
+    assert re.findall(r"textbf\{(.*?)\}", latex) == ["3.0", "0.5"]
+    assert r"\label{tab:x}" in latex and r"\toprule" in latex and r"\hline" not in latex
+
+
+def test_the_disclaimer_stands_once_in_each_file_and_plain_leaves_it_out(trained, tmp_path):
+    folders = [str(trained(strategy=name)) for name in ("ft", "ratt", "joint")]
+    assert ratt.main(["report", *folders, "--out", str(tmp_path)]) == 0
+    for path in [tmp_path / "index.html", *tmp_path.glob("table*")]:
+        assert path.read_text("utf-8").count("Not a reproduction") == 1, path.name
+    page = (tmp_path / "index.html").read_text("utf-8")
+    assert "not tested" not in page and "did not learn task after task: Joint" in page
+
+    flags = ["--plain", "--label", f"{folders[0]}=λ=0 & $5", "--against", "λ=0 & $5"]
+    assert ratt.main(["report", *folders, "--out", str(tmp_path), *flags]) == 0
+    for path in [tmp_path / "index.html", tmp_path / "scores.csv", *tmp_path.glob("table*")]:
+        assert not re.search(r"Not a reproduction|\(ours\)", path.read_text("utf-8")), path.name
+    assert [row[0] for row in rows_of(tmp_path / "table_overview.csv")] == ["method", "λ=0 & $5", "RATT hard", "Joint"]
+    assert [row[0] for row in rows_of(tmp_path / "table_against.csv")] == ["method", "RATT hard", "Joint"]
+
+    with open(tmp_path / "scores.csv", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert list(rows[0]) == ["run", "method", "seed", "part", "after", "task", "metric", "value"]
+    wanted = dict(method="RATT hard", part="test", after="curves", task="blocks", metric="CIDEr").items()
+    [value] = [float(row["value"]) for row in rows if wanted <= row.items()]
+    assert value == read(f"{folders[1]}/results.json")["test"]["CIDEr"][1][0]
+    assert len(rows) == 3 * 7 * (9 + 9 + 3)
+
+
+def test_differences_from_a_baseline_are_paired(trained):
+    def interval(draw):
+        runs = [Scripted(trained(), 0.5, strategy="ft"), Scripted(trained(), 0.53, draw, strategy="ewc")]
+        [[_, cell, *_]] = report_compare.against(compare.group_runs(runs), "ft").rows
+        gap, low, high = map(float, re.findall(r"-?[\d.]+", cell))
+        assert gap == pytest.approx(runs[1].final("Bleu_4").mean() - runs[0].final("Bleu_4").mean(), abs=1e-3)
+        return low, high
+
+    assert interval(draw=0)[0] > 0 > interval(draw=1)[0]  # the same gap, on the same images and on others
+    with pytest.raises(UserError, match="--against EWC: choose from RATT hard"):
+        report_compare.against(compare.group_runs([compare.Run(trained())]), "EWC")
+
+
+def test_the_usual_figure_is_the_mean_over_the_tasks_seen_so_far(trained):
+    run = compare.Run(trained())
+    run.results["test"]["Bleu_4"] = [[0.4, 9, 9], [0.2, 0.6, 9], [0.1, 0.2, 0.6]]
+    figure = report_compare.seen_so_far([compare.Group([run], "x")]).figure
+    assert figure.axes[0].lines[0].get_xydata() == pytest.approx(np.array([[1, 0.4], [2, 0.4], [3, 0.3]]))

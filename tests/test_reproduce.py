@@ -124,7 +124,7 @@ def change(path, old, new):
 
 ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's old and new text
     ("ewc", "strategies.py", "self.config.lambda_ * fisher", "0.1 * self.config.lambda_ * fisher"),
-    ("ewc", "strategies.py", "before + fisher[name]", "fisher[name]"),
+    ("ewc", "strategies.py", "before[name] + fisher[name]", "fisher[name]"),
     ("lwf", "strategies.py", "return caption + added", "return caption"),
     ("lwf", "strategies.py", "embed[: self.known] = 0", "pass"),
     ("lwf", "strategies.py", "if self.config.temperature != 1:", "if False:"),
@@ -159,10 +159,12 @@ def test_a_changed_line_in_a_method_changes_its_fingerprint(name, file, old, new
 
 @pytest.fixture
 def compared(no_report, tmp_path, capsys):
-    """Runs hard masks on the toy data against stored scores; gives the exit status and the last line."""
+    """Runs RATT on the toy data against stored scores; gives the exit status and the last line."""
 
     def run(*flags, stored=INPUTS / "scores.json"):
-        status = ratt.main(["grid", "--run=", "--stored", str(stored), "--out", str(tmp_path), *map(str, flags)])
+        status = ratt.main(
+            ["grid", "--run=--masks soft", "--stored", str(stored), "--out", str(tmp_path), *map(str, flags)]
+        )
         out, err = capsys.readouterr()
         return status, (err if status else out).splitlines()[-1]
 
@@ -172,7 +174,7 @@ def compared(no_report, tmp_path, capsys):
 def test_the_stored_scores_fail_without_ratts_gradient_masks(compared, monkeypatch):
     monkeypatch.setattr(strategies, "gradient_mask", lambda outputs, inputs: 1 + 0 * outputs.unsqueeze(-1))
     status, line = compared()
-    assert status == 1 and "RATT hard (ours): forgetting %" in line
+    assert status == 1 and "RATT: BLEU-4" in line
 
 
 def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_fails(compared, monkeypatch):
@@ -194,7 +196,7 @@ def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, mo
 
 
 def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
-    (held := tmp_path / configure().name()).mkdir()
+    (held := tmp_path / configure(masks="soft").name()).mkdir()
     with FileLock(held / "lock"):
         status, line = compared()
     assert status == 1 and "nothing was compared" in line

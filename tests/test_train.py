@@ -24,6 +24,7 @@ from helpers import (
     second_lesson,
     some_batch,
     start,
+    stopped_at_every_save,
     toy_rows,
     write_table,
 )
@@ -176,21 +177,15 @@ def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine
     # Emulated bf16 is slow. A GPU keeps small batches: it may sum a large one's gradient in no fixed order.
     if machine == dict(device="cpu", precision="bf16"):
         flags = flags | dict(embedding=8, hidden=8, factors=4, batch=400, max_words=3)
-    unbroken, save = outcome(trained(**flags | machine)), RunFolder.save
-
-    def save_and_die(self, name, content):
-        save(self, name, content)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(RunFolder, "save", save_and_die)
-    statuses = []
-    while 0 not in statuses and len(statuses) < 20:
-        statuses.append(ratt.main([*as_flags(QUICK | flags | machine), "--out", str(tmp_path)]))
-    assert statuses == [130] * (3 if flags.get("strategy") == "joint" else 9) + [0]
+    unbroken = outcome(trained(**flags | machine))
+    assert stopped_at_every_save(flags | machine, tmp_path, monkeypatch) == (
+        3 if flags.get("strategy") == "joint" else 9
+    )
     assert outcome(tmp_path) == unbroken
     assert {path.name for path in tmp_path.iterdir()} - {"lock"} == {
         "captions",
         "checkpoint.pt",
+        "curves.csv",
         "data.json",
         "results.json",
         "run.json",

@@ -1,0 +1,151 @@
+"""A decoder of your own: any causal `torch.nn.Module`, between our word embedding and our classifier.
+
+`Network` is what a user writes, as in examples/transformer.py. `NetworkDecoder` makes it one of our decoders, which
+hold no weights: it calls the module with whichever weights it is handed.
+"""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from batches import Batch
+from config import Config, Method, declare_decoder
+from files import UserError, seed_for
+from models import Decoder, Role, State, Weights
+
+_PREFIX = "network."  # of the module's weights, among ours
+_NO_ROLE = Role("fixed", "fixed")  # no unit is of this kind, so all of them count as taken after the first task
+NETWORKS: dict[str, type["Network"]] = {}
+
+
+class Network(nn.Module):
+    """Subclass this and set `method`, and the class is ready for --decoder. It is made as `cls(config, feature_width)`.
+
+    `forward(words, features)` maps (captions, steps, --embedding) word vectors, the start token's first, and
+    (captions, feature_width) features to (captions, steps, --hidden) states. No state may depend on a later word.
+    """
+
+    method: ClassVar[Method]  # its name, label, settings and defaults
+    units: Mapping[str, int] = {}  # what RATT may mask: a name for each kind of unit, and their number
+    roles: Mapping[str, Role] = {}  # by the name of a parameter, the kinds of unit that it joins
+
+    def __init_subclass__(cls) -> None:
+        if "method" in vars(cls):
+            declare_decoder(cls.method)
+            NETWORKS[cls.method.name] = cls
+
+
+def _as_matrix(parameter: Tensor) -> Tensor:
+    """All our weights are matrices; a bias is one column."""
+    return parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
+
+
+class NetworkDecoder(Decoder):
+    """Parameters that need no gradient are frozen: they stay in the module, and a run stores only their checksum."""
+
+    def __init__(self, config: Config, feature_width: int) -> None:
+        super().__init__(config, feature_width)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed_for(config.seed, "network"))
+            self.network = NETWORKS[config.decoder](config, feature_width)
+            self._check_behaviour(feature_width)
+        learned = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+        self.frozen_checksum = self._frozen_checksum()
+        self.shapes = {name: parameter.shape for name, parameter in learned.items()}
+        self.first = {_PREFIX + name: _as_matrix(parameter).clone() for name, parameter in learned.items()}
+        self.units = {kind: (count,) for kind, count in self.network.units.items()}
+        del self.roles["recurrent_bias"]
+        self.ours = list(self.roles)
+        for name, parameter in learned.items():
+            role = self.network.roles.get(name, _NO_ROLE)
+            self.roles[_PREFIX + name] = role
+            self.parts[_PREFIX + name] = self._part(parameter, role)
+        self._check_roles()
+
+    @staticmethod
+    def _part(parameter: Tensor, role: Role) -> str:
+        """A weight's name in ratt+'s --own."""
+        if parameter.dim() < 2:
+            return "bias"
+        return "image" if role.inputs == "feature" else "recurrent"
+
+    def _refuse(self, cause: str) -> UserError:
+        return UserError(f"--decoder {self.config.decoder}: {cause}")
+
+    @torch.no_grad()
+    def _check_behaviour(self, feature_width: int) -> None:
+        """Try the module on made-up inputs, for the faults that would give wrong results in silence."""
+        words, features = torch.randn(2, 3, self.config.embedding), torch.randn(2, feature_width)
+        buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+        states = self.network.train()(words, features)
+        if states.shape != (2, 3, self.config.hidden):
+            raise self._refuse(f"its states are {tuple(states.shape)}; they must be (captions, steps, --hidden)")
+        for name, buffer in self.network.named_buffers():
+            if name not in buffers or not torch.equal(buffer, buffers[name]):
+                raise self._refuse(f"training changes its buffer {name}, which no run stores; use a layer without one")
+        before = self.network.eval()(words, features)
+        words[0, -1] = torch.randn(self.config.embedding)
+        after = self.network(words, features)
+        if not torch.allclose(before[0, :-1], after[0, :-1], atol=1e-5) or not torch.allclose(
+            before[1], after[1], atol=1e-5
+        ):
+            raise self._refuse("a state depends on a later word or on another caption; give it a causal mask")
+
+    def _check_roles(self) -> None:
+        if unknown := self.network.roles.keys() - self.shapes.keys():
+            raise self._refuse(f"`roles` names {min(unknown)}, which is not among its learned parameters")
+        for name, role in self.network.roles.items():
+            for kind, size in zip((role.outputs, role.inputs), self.first[_PREFIX + name].shape, strict=True):
+                if kind in ("word", "tag"):
+                    raise self._refuse(f"the role of {name} has the kind {kind!r}, which is ours; choose another name")
+                if size != self.network.units.get(kind, size):
+                    raise self._refuse(f"{name} has {size} units of the kind {kind!r}, and `units` has another number")
+        if unread := self.units.keys() - {role.inputs for role in self.roles.values()}:
+            raise self._refuse(f"no role has the units {min(unread)!r} as its inputs, so nothing would mask them")
+
+    def _frozen_checksum(self) -> str:
+        frozen = [parameter for parameter in self.network.parameters() if not parameter.requires_grad]
+        checksum = hashlib.sha256()
+        for parameter in frozen:
+            checksum.update(parameter.float().contiguous().numpy().data)
+        return checksum.hexdigest() if frozen else ""
+
+    def draw(self, words: int, tags: int) -> Weights:
+        ours = {name: self.drawn(name, words, tags) for name in self.ours}
+        return ours | {name: weight.clone() for name, weight in self.first.items()}
+
+    @staticmethod
+    def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A module keeps its shapes, so closed units stay in."""
+        return {}
+
+    def _states(self, w: Weights, x: Tensor, features: Tensor, training: bool) -> Tensor:
+        """(captions, steps, hidden)."""
+        parameters: dict[str, Any] = {name: w[_PREFIX + name].view(shape) for name, shape in self.shapes.items()}
+        self.network.to(features.device).train(training)
+        with torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16):
+            states = torch.func.functional_call(self.network, parameters, (x.to(features.dtype), features))
+        return states.to(features.dtype)
+
+    def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
+        dropout = self.config.dropout if training else 0.0
+        words = batch.inputs.new_zeros(batch.sizes[0], len(batch.sizes))  # (captions, steps), padded at the end
+        words[batch.rows, batch.times] = batch.inputs
+        x = F.dropout(F.embedding(words, w["embed"]), dropout)
+        states = self._states(w, x, batch.features, training)[batch.rows, batch.times]
+        # Strategies count on a gradient for every weight, also for one that the module never reads.
+        nothing = 0 * torch.stack([w[name][0, 0] for name in self.first]).sum() if self.first else 0
+        return F.dropout(states + nothing, dropout)
+
+    def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        return {"features": features, "read": w["embed"].new_zeros(len(features), 0, self.config.embedding)}
+
+    def step(self, w: Weights, state: State, words: Tensor) -> tuple[Tensor, State]:
+        """The module reads the whole caption so far again."""
+        read = torch.cat([state["read"], F.embedding(words, w["embed"])[:, None]], 1)
+        last = self._states(w, read, state["features"], training=False)[:, -1]
+        return self.classify(w, last), state | {"read": read}
