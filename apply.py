@@ -18,14 +18,12 @@ from config import Config, settings_of, tidied, varied_settings
 from corpus import Corpus
 from data import Image, clean, read_coco_images
 from encoders import Encoder, make_encoder
-from files import UserError, check_replaceable, digest, say, write_whole
+from files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, UserError, check_replaceable, digest, say, visible_files, write_whole
 from hardware import Hardware, choose
 from record import Record
 from runs import Results, RunFolder, other_data
 from tagger import detect
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff")
-VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm")
 _Photo = str | Path | PIL.Image
 
 
@@ -44,7 +42,7 @@ def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str
         if not path.is_dir():
             files.append(path)
             continue
-        inside = sorted(f for f in path.rglob("*") if f.is_file() and not f.name.startswith("."))
+        inside = visible_files(path)
         if others := [file for file in inside if file.suffix.lower() not in suffixes]:
             say(f"{path}: passing over {len(others)} file(s) of other kinds (the first: {others[0].name})")
         if len(others) == len(inside):
@@ -61,7 +59,7 @@ def encode(model: Captioner, images: Sequence[Image], name: str, skip_missing: b
 def _encoder_of(model: Captioner, name: str) -> Encoder:
     if not (name or model.encoder):
         raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
-    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device)
+    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device)  # in the run's precision
     model.check_features("the run", model.width, encoder.name, encoder.fingerprint)
     return encoder
 

@@ -92,6 +92,7 @@ class TaskGuesser:
     """Streaming linear discriminant analysis: a mean per task and one pooled covariance; it keeps no image."""
 
     SHRINKAGE = 0.5
+    WIDEST = 8192  # a wider feature's covariance would take gigabytes, so only its diagonal is kept
 
     def __init__(self, sums: Weights) -> None:
         self.sums = sums  # counts (tasks,), means (tasks, width), scatter (width, width)
@@ -99,7 +100,7 @@ class TaskGuesser:
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> "TaskGuesser":
-        shapes = {"counts": (0,), "means": (0, width), "scatter": (width, width)}
+        shapes = {"counts": (0,), "means": (0, width), "scatter": (width, width) if width <= cls.WIDEST else (width,)}
         return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()})
 
     def add(self, features: Tensor) -> None:
@@ -108,7 +109,10 @@ class TaskGuesser:
         mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0).div(len(features)).float()
         for chunk in chunks:
             centred = chunk.float() - mean
-            self.sums["scatter"].addmm_(centred.T, centred)
+            if self.sums["scatter"].dim() == 1:
+                self.sums["scatter"] += centred.square().sum(0)
+            else:
+                self.sums["scatter"].addmm_(centred.T, centred)
         self.sums["means"] = torch.cat([self.sums["means"], mean[None]])
         self.sums["counts"] = torch.cat([self.sums["counts"], mean.new_tensor([len(features)])])
         self.directions = None
@@ -120,8 +124,13 @@ class TaskGuesser:
             return means.new_ones(len(features), 1)
         if self.directions is None:
             covariance = self.sums["scatter"].double() / counts.sum()
-            variance = covariance.diagonal().mean().clamp(min=1e-12)
-            covariance.mul_(1 - self.SHRINKAGE).diagonal().add_(self.SHRINKAGE * variance)
-            self.directions = torch.linalg.solve(covariance, means.double().T)  # (width, tasks)
+            variances = covariance if covariance.dim() == 1 else covariance.diagonal()  # a view
+            shrunk_to = self.SHRINKAGE * variances.mean().clamp(min=1e-12)
+            covariance.mul_(1 - self.SHRINKAGE)
+            variances.add_(shrunk_to)
+            if covariance.dim() == 1:
+                self.directions = (means / variances).T  # (width, tasks)
+            else:
+                self.directions = torch.linalg.solve(covariance, means.double().T)
         offsets = counts.log() - (means.T * self.directions).sum(0) / 2
         return (features.double() @ self.directions + offsets).softmax(1)

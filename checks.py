@@ -103,8 +103,9 @@ def caption_sketch(corpus: Corpus) -> list[int]:
 
 
 def compared_settings(run: Run) -> Values:
-    """A run's settings, but for what the tolerance covers: seed, device and precision."""
-    settings = {name: value for name, value in experiment_of(run.config).items() if name != "precision"}
+    """A run's settings, but for what the tolerance covers: seed, device, precision and the edition of --tokens."""
+    covered = ("precision", "tokens")
+    settings = {name: value for name, value in experiment_of(run.config).items() if name not in covered}
     if run.config.from_:
         settings["from_"] = True
     return settings
@@ -119,7 +120,8 @@ def claims_key(config: Config) -> str:
 
 
 def _other_settings(run: Run, stored: StoredRun) -> list[str]:
-    ours, theirs = compared_settings(run), stored["settings"]
+    ours = compared_settings(run)
+    theirs = {name: value for name, value in stored["settings"].items() if name != "tokens"}
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 

@@ -19,7 +19,7 @@ OWN_PARTS = ("image", "embed", "input", "recurrent", "classifier", "bias")
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
 PAPER_METHODS = ("ft", "ewc", "lwf", "ratt")
 INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
-TOKEN_RULES = 2  # the latest rules of `text.tokenize`
+TOKEN_RULES = 3  # the latest edition of the rules that read captions and photos; docs/runs.md lists them
 SPLITS = {  # the splits that each dataset allows, its default first
     "toy": ("disjoint", "incremental", "karpathy"),
     "coco": ("disjoint", "incremental", "karpathy"),
@@ -61,8 +61,9 @@ class Config:
     own_scale: float = setting(2.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
     dataset: str = setting("toy", "toy, coco, flickr30k, msvd or table", group="data")
-    data: str = setting("", "the dataset's folder, or a table with a row per caption")
+    data: str = setting("", "the dataset's folder; for a table, a CSV or JSON file, or photos with .txt files")
     photos: str = setting("", "table: the folder of its photos, if that is not the table's own")
+    columns: str = setting("", "table: its columns, as in image=file,caption=title, if their names are unknown")
     encoding: str = setting("", "table: its text encoding, such as cp1252, if that is not UTF-8")
     encoder: str = setting("", "a vision model on the Hugging Face hub, its folder or file, 'boxes' or 'pixels'")
     video_encoder: str = setting("r3d_18", "msvd: a torchvision video network, or its weights file")
@@ -73,7 +74,7 @@ class Config:
     split: str = setting("", "how images go to tasks; karpathy makes one task", *SPLITS["coco"])
     order: str = setting("", "all the tasks' names, with commas, in the order to learn them")
     min_count: int = setting(5, "times a word must occur to be in a task's vocabulary", least=1)
-    tokens: int = setting(1, "the rules that cut captions into words", least=1, most=TOKEN_RULES)
+    tokens: int = setting(1, "the edition of the rules that read captions and photos", least=1, most=TOKEN_RULES)
     from_: str = setting("", "a finished run to go on from, with new tasks")
 
     preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "toy", group="model")
@@ -162,6 +163,7 @@ DATA_SETTINGS = (
     "dataset",
     "data",
     "photos",
+    "columns",
     "encoding",
     "features",
     "tasks",
@@ -338,7 +340,7 @@ def defaults_for(config: Config) -> Values:
 
 
 def under_former_defaults(config: Config) -> list[Config]:
-    """What the same flags meant before `tuned_values`, under each of the rules for tokens."""
+    """What the same flags meant before `tuned_values`, under each earlier edition of --tokens."""
     now = defaults_for(config)
     then = settings_of(Config()) | preset_values(config.preset, config.dataset, config.strategy)
     unchanged = [name for name in vars(config)["defaulted"] if name in now and getattr(config, name) == now[name]]
@@ -424,7 +426,7 @@ def inherited(earlier: Config, flags: Values) -> Values:
     if flags.get("dataset", earlier.dataset) != earlier.dataset:
         dropped += DATA_SETTINGS
     if "data" in flags:
-        dropped += ["features", "photos", "encoding", "images"]
+        dropped += ["features", "photos", "columns", "encoding", "images"]
     if flags.get("features"):
         dropped.append("encoder")
     if "encoder" in flags:
@@ -522,7 +524,7 @@ def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:
 
 def experiment_of(config: Config) -> Values:
     """The settings that all seeds of one experiment share, wherever they ran and their files lie."""
-    shared = differences(config, Config()).keys() - {*PATHS, "encoding", "seed", "device"}
+    shared = differences(config, Config()).keys() - {*PATHS, "columns", "encoding", "seed", "device"}
     return {name: value for name, value in settings_of(config).items() if name in shared}
 
 
@@ -565,5 +567,5 @@ def idle_settings(config: Config) -> dict[str, str]:
     if config.dataset != "msvd":
         idle["video_encoder"] = f"--dataset {config.dataset}"
     if config.dataset != "table":
-        idle["photos"] = idle["encoding"] = f"--dataset {config.dataset}"
+        idle["photos"] = idle["columns"] = idle["encoding"] = f"--dataset {config.dataset}"
     return idle

@@ -150,7 +150,7 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        names = [*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device"]
+        names = [*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device", "precision"]
         if config.dataset == "table":
             names.append("from_")  # its photos keep the earlier run's parts
         return [getattr(config, name) for name in names]

@@ -176,7 +176,7 @@ def read_coco(root: Path, config: Config) -> Dataset:
         if whole and path.exists():
             return read_karpathy(path, root, config)
     if not (root / "annotations" / "captions_train2014.json").exists():
-        how = "COCO 2014 is needed (2017 divides the photos otherwise); write any other dataset as a table"
+        how = "COCO 2014 is needed (2017 divides the photos otherwise); give any other dataset to --dataset table"
         raise UserError(f"{root} holds no annotations/captions_train2014.json: {how}, as docs/data.md shows")
     parts = {}
     known = []
@@ -227,7 +227,7 @@ def read_coco_cached(root: Path, config: Config) -> Dataset:
 def read_karpathy(path: Path, root: Path, config: Config | None = None) -> Dataset:
     keys = frozenset({"images", "filepath", "filename", "cocoid", "split", "sentences", "raw"})
     parts: Parts = {part: [] for part in PARTS}
-    with expecting(path, "Karpathy's split of COCO (write any other dataset as a table)"):
+    with expecting(path, "Karpathy's split of COCO (give any other dataset to --dataset table)"):
         for entry in read_json(path, keys)["images"]:
             captions = [sentence["raw"].strip() for sentence in entry["sentences"]]
             photo = os.path.join(root, entry["filepath"], entry["filename"])

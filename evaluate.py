@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from files import UserError, exit_status, read_json, say
+from files import UserError, exit_status, read_json, say, ways_out
 from text import SPECIALS, SPLIT_BY_NLTK, TYPESET, UNKNOWN, check_length, tokenize, warn_if_unspaced
 
 Sentence = Sequence[str]
@@ -231,9 +231,9 @@ def rouge_l(result: Sentence, references: Sequence[Sentence], beta: float = 1.2)
 
 def meteor_obstacle() -> str | None:
     if not shutil.which("java"):
-        return "METEOR needs Java: install a Java runtime, or leave out --meteor"
+        return "METEOR needs Java: " + ways_out("install a Java runtime", "leave out --meteor")
     if not find_spec("pycocoevalcap"):
-        return "METEOR needs pycocoevalcap: pip install pycocoevalcap, or leave out --meteor"
+        return "METEOR needs pycocoevalcap: " + ways_out("pip install pycocoevalcap", "leave out --meteor")
     return None
 
 
@@ -292,6 +292,9 @@ def score_files(references_path: Path, results_path: Path, with_meteor: bool = F
     if blank := sum(not caption.strip() for group in truth.values() for caption in group):
         say(f"{references_path}: left out {blank} blank reference(s)")
         truth = {image: kept for image, group in truth.items() if (kept := list(filter(str.strip, group)))}
+    if repeats := sum(len(captions) - len(set(captions)) for captions in found.values()):
+        say(f"{results_path}: {repeats} result(s) repeat an earlier one, and count once")
+        found = {image: list(dict.fromkeys(captions)) for image, captions in found.items()}
     for image, captions in found.items():
         if len(captions) > 1:
             raise UserError(

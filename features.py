@@ -4,6 +4,7 @@ import hashlib
 import io
 import math
 import os
+import re
 import zipfile
 import zlib
 from collections import Counter, defaultdict, deque
@@ -22,7 +23,19 @@ from tqdm import tqdm
 
 from config import Config
 from encoders import Encoder, Video, make_encoder
-from files import UserError, cache_folder, check_format, digest, read_json, say, stamp, usable_cores, write_whole
+from files import (
+    Spellings,
+    UserError,
+    cache_folder,
+    check_format,
+    digest,
+    read_json,
+    say,
+    stamp,
+    usable_cores,
+    ways_out,
+    write_whole,
+)
 from photos import UNREADABLE
 from tasks import Image, expecting
 
@@ -56,7 +69,7 @@ def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
     if problems := [problem for problem in problems if problem not in known]:
         summary = f"{len(problems)} of {total} images are missing or unreadable (the first: {problems[0]})"
         if not skip:
-            raise UserError(f"{summary}; mend that, or leave them out with --skip-missing")
+            raise UserError(f"{summary}; {ways_out('mend that', 'leave them out with --skip-missing')}")
         say(f"{summary}; going on without them")
 
 
@@ -130,6 +143,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
     """Features from the cache where it has them, and from the encoder otherwise."""
     paths = list(dict.fromkeys(image.path for image in images))
     problems: dict[str, str] = {}
+    spellings = Spellings()
 
     def passing(step: Callable[[str], Any], some: Sequence[str]) -> dict[str, Any]:
         """Path -> the result of a quick step. A file that fails it stops all work, unless it may be skipped."""
@@ -139,15 +153,17 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
                 results[path] = step(path)
             except UNREADABLE as error:
                 problems[path] = reason(path, error)
+                if isinstance(error, FileNotFoundError) and (meant := spellings.of(path)):
+                    problems[path] += f", but there is {meant[0]}, which has a suffix or encodes an accent another way"
         if len(problems) == len(paths):
-            how = "put them in place, or give ready features with --features"
+            how = ways_out("mend that", "give ready features with --features")
             raise UserError(f"none of the {len(paths)} images can be read (the first: {problems[paths[0]]}); {how}")
         if not skip_missing:
             report_problems([p for p in problems.values() if KNOWN_CORRUPT not in p], len(paths), skip=False)
         return results
 
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
-    folder = cache_folder() / "features" / digest(FORMAT, RECIPE, encoder.fingerprint)
+    folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE)
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / "lock"):  # of many workers, one extracts and the rest find it done
         vectors = _cached(folder, {key: path for path, key in keys.items()})
@@ -196,7 +212,7 @@ def read_npz(path: Path) -> Features:
 
 
 def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
-    """A file per image or clip, NAME.npy or NAME.avi.npy, in folders as a table has them or not.
+    """A file per image or clip, NAME.npy, NAME.avi.npy or ID.npy, in folders as a table has them or not.
 
     Several rows are frames, and are averaged.
     """
@@ -205,9 +221,12 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
     vectors: dict[str, np.ndarray] = {}
     owners: dict[Path, str] = {}
     for image in images:
+        stem = Path(image.path).stem
         names = [image.id, os.path.splitext(image.id)[0]] if isinstance(image.id, str) else []
         nested = [folder / f"{name}.npy" for name in names]
-        if path := next(filter(Path.is_file, nested), files.get(Path(image.path).stem)):
+        in_cocos_name = re.fullmatch(r"(?:COCO_\w+_)?(\d{12})", stem)
+        number = str(int(in_cocos_name[1]) if in_cocos_name else image.id)
+        if path := next(filter(Path.is_file, nested), files.get(stem) or files.get(number)):
             if owners.setdefault(path, image.path) != image.path:
                 raise UserError(
                     f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy"
@@ -226,6 +245,13 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
     return Features({name: row for row, name in enumerate(vectors)}, np.stack(list(vectors.values())))
 
 
+def _is_box(box: Any, width: Any, height: Any) -> bool:
+    numbers = [*box, width, height] if isinstance(box, list) and len(box) == 4 else [None]
+    if not all(isinstance(number, int | float) and math.isfinite(number) for number in numbers):
+        return False
+    return min(box[2:]) >= 0 and min(width, height) > 0
+
+
 def _box_rows(path: Path) -> dict[str, np.ndarray]:
     """Per category: log2(1 + count), then its largest box's 2·sqrt(share of the area) and centre."""
     keys = "images annotations categories id width height image_id category_id bbox iscrowd"
@@ -236,8 +262,13 @@ def _box_rows(path: Path) -> dict[str, np.ndarray]:
         found = defaultdict(list)
         for box in content["annotations"]:
             if not box.get("iscrowd"):
-                x, y, w, h = box["bbox"]
                 width, height = sizes[box["image_id"]]
+                if not _is_box(box["bbox"], width, height):
+                    raise UserError(
+                        f"{path}: image {box['image_id']}, of {width}×{height} pixels, has the box {box['bbox']}; "
+                        "a box is [x, y, width, height], and no size may be negative"
+                    )
+                x, y, w, h = box["bbox"]
                 size = 2 * math.sqrt(w * h / (width * height))
                 found[box["image_id"], place[box["category_id"]]].append(
                     (size, (x + w / 2) / width, (y + h / 2) / height)
@@ -271,6 +302,8 @@ def load(config: Config, images: Sequence[Image], device: torch.device) -> Featu
     ids = {str(image.id): os.path.basename(image.path) for image in images}
     lacking = [f"id {name}: no feature in {path} for {file}" for name, file in ids.items() if name not in found.rows]
     report_problems(lacking, len(ids), config.skip_missing)
+    if config.images:
+        found.rows = {name: row for name, row in found.rows.items() if name in ids}
     return found
 
 

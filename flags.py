@@ -21,7 +21,7 @@ from config import (
     flag,
     idle_settings,
 )
-from files import UserError, say
+from files import UserError, offered_flags, say
 
 _VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
 
@@ -56,6 +56,11 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
+
+    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parse a command's words, and from then on let messages offer only this command's flags."""
+        offered_flags.set(set(self._option_string_actions))
+        return self.parse_intermixed_args(argv)
 
     def add_settings(self, only: Collection[str] | None = None) -> "Parser":
         """A flag per setting, or for `only` some. One that is not given stays absent, for the preset to fill."""

@@ -8,9 +8,11 @@ import logging
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -28,13 +30,14 @@ from captioner import users_code
 from compare import method_name
 from config import SETTINGS, Config, method_of
 from corpus import Corpus
-from files import UserError, digest, explained, say, speaker, usable_cores
+from files import UserError, digest, explained, say, speaker, usable_cores, usable_memory
 from hardware import choose
 from plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
 from runs import Held, RunFolder
 from sweep import Ranking
 
 _OURS = "ratt-jobs"  # torchrun's id for the workers of --jobs
+_PARENT = "RATT_PARENT"  # the variable that gives them the process id of their parent
 _RUN_MEMORY = 4e9  # bytes, with room to spare at the papers' sizes
 
 
@@ -51,6 +54,15 @@ def worker() -> tuple[int, int]:
     workers = number("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", default=1)
     job = number("SLURM_ARRAY_TASK_ID", default=0) - number("SLURM_ARRAY_TASK_MIN", default=0)
     return job * workers + rank, number("SLURM_ARRAY_TASK_COUNT", default=1) * workers
+
+
+def _end_with_parent() -> None:
+    """A killed parent cannot stop its workers, and would write no report for them. Every finished epoch is saved."""
+    while os.getppid() == int(os.environ[_PARENT]):
+        time.sleep(0.5)
+    with suppress(OSError):
+        say("stopping, as the command that started this worker has ended; run it again to go on")
+    os._exit(1)
 
 
 class Estimate:
@@ -89,15 +101,23 @@ class _Grid:
         for path, config in self.runs.items():
             RunFolder(path).check(config, code=users_code(config))
         self.loaded: Corpus | None = None
+        self.unreadable: dict[str, Exception] = {}  # why some runs' data could not be loaded
 
     def todo(self) -> dict[Path, Config]:
         return {path: config for path, config in self.runs.items() if not RunFolder(path).finished}
 
     def corpus(self, config: Config) -> Corpus:
-        if not self.loaded or self.loaded.key != Corpus.key_of(config):
+        key = Corpus.key_of(config)
+        if error := self.unreadable.get(digest(key)):
+            raise error
+        if not self.loaded or self.loaded.key != key:
             self.loaded = None  # free it first
-            download.ensure(config)
-            self.loaded = Corpus(config, choose(config.device, config.precision).device)
+            try:
+                download.ensure(config)
+                self.loaded = Corpus(config, choose(config.device, config.precision).device)
+            except (UserError, OSError) as error:
+                self.unreadable[digest(key)] = error
+                raise
         return self.loaded
 
     def train(self) -> dict[Path, Exception]:
@@ -185,6 +205,7 @@ def _set_aside(plan: Plan, root: Path) -> None:
 def _train(grid: _Grid, options: Options, is_launched: bool) -> bool:
     """Whether this process is to go on, with all runs finished. A worker of `_launch` never is."""
     if is_launched:
+        threading.Thread(target=_end_with_parent, daemon=True).start()
         grid.train()
         return False
     jobs = _get_ready(grid, options.jobs)
@@ -206,7 +227,11 @@ def _get_ready(grid: _Grid, jobs: int) -> int:
         first = next(iter(todo.values()))
         jobs = jobs or _suited_jobs(first)
         checks.preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
-        grid.corpus(first)  # downloads and features come first, with all cores
+        try:
+            grid.corpus(first)  # downloads and features come first, with all cores
+        except (UserError, OSError):
+            if all(Corpus.key_of(config) == Corpus.key_of(first) for config in todo.values()):
+                raise  # otherwise the runs on other data go on, and this one is named at the end
     for path, config in grid.runs.items():
         if path not in todo:
             train.run(config, path, grid.corpus(config))  # only checks that the data is still the same
@@ -218,23 +243,27 @@ def _suited_jobs(config: Config) -> int:
     is_one_of_many = "RANK" in os.environ or int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1
     if is_one_of_many or not hasattr(os, "sysconf"):
         return 1
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = usable_memory()
     if choose(config.device).device.type == "cuda":
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         memory = min(memory, sum(card.total_memory for card in cards))
-    by_cores = usable_cores() // int(os.environ.get("OMP_NUM_THREADS") or 1)
+    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may list a number for each level
+    by_cores = usable_cores() // max(1, int(outermost) if outermost.isdecimal() else 1)
     return max(1, min(by_cores, int(memory / _RUN_MEMORY)))
 
 
 def _launch(jobs: int, command: Sequence[str]) -> None:
     """Run a command's workers under torchrun. It runs in this process, so that Ctrl-C reaches them through it."""
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import main as torchrun
-
+    try:
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.run import main as torchrun
+    except ImportError as error:
+        say(f"warning: this torch has no torchrun ({error}); going on with one run at a time")
+        return
     environment = dict(os.environ)
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // jobs))
-    os.environ["OMP_NUM_THREADS"] = threads
+    os.environ |= {"OMP_NUM_THREADS": threads, _PARENT: str(os.getpid())}
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--rdzv-id={_OURS}"]
     say(f"{jobs} workers, each with {threads} thread(s)")
@@ -243,8 +272,13 @@ def _launch(jobs: int, command: Sequence[str]) -> None:
         torchrun([*local, f"--nproc-per-node={jobs}", "--no-python", "--", sys.executable, *command])
     except SignalException as error:
         raise KeyboardInterrupt from error
-    except ChildFailedError:
-        say("warning: a worker died, perhaps for lack of memory; going on with one run at a time")
+    except ChildFailedError as error:
+        _, failure = error.get_first_failure()
+        was_killed = failure.exitcode == -signal.SIGKILL
+        cause = "was killed, perhaps for lack of memory" if was_killed else f"ended with status {failure.exitcode}"
+        say(f"warning: a worker {cause}; going on with one run at a time")
+    except Exception as error:  # it needs a local port, and a folder for its logs
+        say(f"warning: torchrun could not start ({error!r}); going on with one run at a time")
     finally:
         logging.disable(logging.NOTSET)
         os.environ.clear()

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config import tidied
 from files import UserError, say, usable_cores
 
 _OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
@@ -94,6 +95,7 @@ def threads_for(weights: int) -> Iterator[None]:
 
 
 def choose(device: str = "auto", precision: str = "auto") -> Hardware:
+    tidied({"device": device, "precision": precision})  # refuses a misspelt one
     # Closed masks make denormal numbers, which a CPU handles slowly. Worker threads take this setting
     # from the thread that starts them, so it comes before any other work.
     torch.set_flush_denormal(True)
@@ -110,7 +112,7 @@ def choose(device: str = "auto", precision: str = "auto") -> Hardware:
             raise UserError(f"this torch has no code for a GPU as old as the {name}; {_OLDER_CUDA}")
         torch.cuda.set_device(place)
     if precision == "bf16" and not has_bf16(place):
-        raise UserError(f"--precision bf16: this {place.type} has no instructions for it; use fp32 or auto")
+        raise UserError(f"this {place.type} has no instructions for the precision bf16; use fp32 or auto")
     return Hardware(place, torch.bfloat16 if precision != "fp32" and has_bf16(place) else torch.float32)
 
 

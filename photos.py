@@ -1,32 +1,90 @@
 """From a photo's file to its pixels, as a picture viewer shows them."""
 
 import io
-from contextlib import nullcontext, suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
 
 import numpy as np
+from PIL import ExifTags, ImageCms
 from PIL import Image as PIL
-from PIL import ImageCms, ImageOps
 
 MAX_PIXELS = 300_000_000  # a 200-megapixel phone photo passes
-PIL.MAX_IMAGE_PIXELS = None  # `open_photo` checks ours instead
 UNREADABLE = (Exception,)  # on a damaged file, Pillow's and PyAV's decoders raise errors of every kind
+_UPRIGHT = {  # by EXIF's orientation
+    2: PIL.Transpose.FLIP_LEFT_RIGHT,
+    3: PIL.Transpose.ROTATE_180,
+    4: PIL.Transpose.FLIP_TOP_BOTTOM,
+    5: PIL.Transpose.TRANSPOSE,
+    6: PIL.Transpose.ROTATE_270,
+    7: PIL.Transpose.TRANSVERSE,
+    8: PIL.Transpose.ROTATE_90,
+}
+_lock = threading.Lock()
+_limits: list[int | None] = []  # an entry for each photo being read; the first is the limit that the caller had
 
 
+@contextmanager
+def _without_pillows_limit() -> Iterator[None]:
+    """`open_photo` checks ours instead. Pillow's holds for the whole process, so it comes back after the last read."""
+    with _lock:
+        _limits.append(PIL.MAX_IMAGE_PIXELS)
+        PIL.MAX_IMAGE_PIXELS = None
+    try:
+        yield
+    finally:
+        with _lock:
+            PIL.MAX_IMAGE_PIXELS = _limits.pop()
+
+
+@cache
+def _reads_heic() -> bool:
+    try:
+        import pillow_heif
+    except ImportError:
+        return False
+    pillow_heif.register_heif_opener()
+    return True
+
+
+def _is_heic(path: str) -> bool:
+    with open(path, "rb") as file:
+        start = file.read(12)
+    return start[4:8] == b"ftyp" and start[8:] in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
+
+
+@_without_pillows_limit()
 def open_photo(path: str) -> PIL.Image:
     """Reads the header only."""
-    photo = PIL.open(path)
+    try:
+        photo = PIL.open(path)
+    except PIL.UnidentifiedImageError:
+        if not _is_heic(path):
+            raise
+        if not _reads_heic():
+            raise ValueError("reading a HEIC photo needs pillow-heif: pip install pillow-heif") from None
+        photo = PIL.open(path)
     if photo.width * photo.height > MAX_PIXELS:
         photo.close()
         raise ValueError(f"{photo.width}×{photo.height} pixels are over the limit of {MAX_PIXELS:,}")
     return photo
 
 
+def _upright(photo: PIL.Image) -> PIL.Image:
+    """A copy. Pillow's `exif_transpose` also writes all the other tags anew, and fails where one has the wrong type."""
+    photo.load()  # which turns a TIFF, and drops its tag
+    turn = _UPRIGHT.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
+    return photo.copy() if turn is None else photo.transpose(turn)
+
+
+@_without_pillows_limit()
 def read_photo(path: str | PIL.Image) -> PIL.Image:
     """As a picture viewer shows it: upright, in sRGB, and on white where it is transparent."""
     with nullcontext(path) if isinstance(path, PIL.Image) else open_photo(path) as stored:
         if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):  # a 16-bit PGM opens as I
             raise ValueError("32-bit pixels have no fixed black and white; save the photo with 8 or 16 bits")
-        photo = ImageOps.exif_transpose(stored)
+        photo = _upright(stored)
     profile = photo.info.get("icc_profile")
     if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         photo = PIL.fromarray((np.asarray(photo) >> 8).astype(np.uint8))

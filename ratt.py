@@ -77,7 +77,7 @@ def train_command(argv: Sequence[str]) -> None:
     parser.add_settings().add_argument("--dry-run", action="store_true", help="print the settings that would be used")
     parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")
     parser.add_argument("--fresh", action="store_true", help="set the folder's run aside, and start again")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     config = make_config(given(args))
     warn_if_idle(given(args), [config])
     out = Path(args.out) if args.out else default_folder(config, Path("runs"))
@@ -99,9 +99,11 @@ def train_command(argv: Sequence[str]) -> None:
 
 def split_command(argv: Sequence[str]) -> None:
     """count each task's images and words"""
-    parser = Parser("split", split_command.__doc__).add_settings([*DATA_SETTINGS, "min_count", "tokens", "encoder"])
+    parser = Parser("split", split_command.__doc__).add_settings(
+        [*DATA_SETTINGS, "preset", "min_count", "tokens", "encoder"]
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     config = configure(**given(args))
 
     def usable(images: list[Image]) -> set[str]:
@@ -126,10 +128,10 @@ def split_command(argv: Sequence[str]) -> None:
 
 def features_command(argv: Sequence[str]) -> None:
     """write the features of the tasks' images to a file, for --features"""
-    settings = {*DATA_SETTINGS, "encoder", "video_encoder", "device"} - {"features"}
+    settings = {*DATA_SETTINGS, "encoder", "video_encoder", "tokens", "device", "precision"} - {"features"}
     parser = Parser("features", features_command.__doc__).add_settings(settings)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     config = configure(**given(args))
     if args.out.is_dir() or (config.data and args.out.resolve().is_relative_to(config.data)):
         raise UserError("--out must name a file outside --data, which is never written to")
@@ -148,7 +150,7 @@ def download_command(argv: Sequence[str]) -> None:
     """fetch COCO, or Flickr30k's annotations, and the encoder, into the cache"""
     parser = Parser("download", download_command.__doc__).add_settings(["split", "encoder"])
     parser.add_argument("--dataset", choices=["coco", "flickr30k"], required=True)
-    config = configure(**given(parser.parse_args(argv)))
+    config = configure(**given(parser.read(argv)))
     import checks
     import download
 
@@ -170,7 +172,7 @@ def report_command(argv: Sequence[str]) -> None:
         "--label", type=_run_and_label, action="append", default=[], metavar="RUN=TEXT", help="name that run's method"
     )
     _add_report_flags(parser)
-    args = parser.parse_intermixed_args(argv)
+    args = parser.read(argv)
     import report
 
     print(report.write(args.runs, args.out, args.kind, against=args.against, plain=args.plain, labels=dict(args.label)))
@@ -214,7 +216,7 @@ def caption_command(argv: Sequence[str]) -> None:
         help="move a tag's probability to another",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
-    args = parser.parse_intermixed_args(argv)
+    args = parser.read(argv)
     import apply
 
     only = args.only_tags.lower().replace(",", " ").split()
@@ -236,7 +238,7 @@ def ensemble_command(argv: Sequence[str]) -> None:
     parser = Parser("ensemble", ensemble_command.__doc__).add_settings(["device"])
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     first = Config.from_saved(RunFolder(args.runs[0]).results()["config"])
     config = replace(first, device=given(args).get("device", "auto"))
     import apply
@@ -250,7 +252,7 @@ def submit_command(argv: Sequence[str]) -> None:
     parser = Parser("submit", submit_command.__doc__).add_settings(["data", "encoder", "device"])
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.zip")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     import apply
 
     apply.submit(args.run, args.out, **given(args))
@@ -262,7 +264,7 @@ def fingerprints_command(argv: Sequence[str]) -> None:
     parser = Parser("fingerprints", fingerprints_command.__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=INPUTS / "fingerprints.json", metavar="FILE")
     parser.add_argument("--store", action="store_true", help="replace the stored losses, after an intended change")
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     import fingerprints
 
     say(f"training {len(fingerprints.RUNS)} short toy runs on the CPU")
@@ -306,7 +308,7 @@ def _grid_parser() -> Parser:
 def grid_command(argv: Sequence[str]) -> None:
     """train a list of runs and report on them; what reproduce.sh calls"""
     parser = _grid_parser()
-    args = parser.parse_args(argv)
+    args = parser.read(argv)
     if not (1 <= args.seeds <= 1000 and 0 <= args.jobs <= 1000 and args.run + args.once + args.ensemble):
         parser.error("give at least one run, 1 to 1000 seeds, and up to 1000 jobs")
     planned = plan.make_plan(args)

@@ -124,6 +124,7 @@ class Recurrence(torch.autograd.Function):
     def forward(ctx: Any, from_input: Tensor, sizes: Sequence[int], kind: type[Plain], *weights: Tensor) -> Tensor:
         ctx.link = kind(*weights)
         ctx.sizes = sizes
+        ctx.weights = weights
         hs: list[Tensor] = []
         cs = [from_input.new_zeros(sizes[0], weights[0].shape[1])]
         ctx.gates = []
@@ -154,5 +155,7 @@ class Recurrence(torch.autograd.Function):
         d_gates = torch.cat(steps[::-1])
         if not any(ctx.needs_input_grad[3:]):  # a teacher's weights
             return d_gates, *[None] * len(ctx.needs_input_grad[1:])
+        if len(sizes) == 1:  # a caption with no words: no step has read a state
+            return d_gates, None, None, *map(torch.zeros_like, ctx.weights)
         previous = torch.cat([h[:n] for h, n in zip(ctx.hs, sizes[1:], strict=False)])
         return d_gates, None, None, *ctx.link.gradients(d_gates[sizes[0] :], previous)

@@ -48,7 +48,7 @@ _HEADLINES = ("table_claims", "table_overview", "table_poster")
 _OURS_MARK = " (ours)"
 _OURS = {"ratt+", "replay"}
 # These say which experiment a run is, and not how it departs from the published one.
-_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "encoding"}
+_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "columns", "encoding"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:

@@ -217,7 +217,7 @@ class RunFolder:
                 if member := archive.testzip():
                     raise zipfile.BadZipFile(member)
         except Exception as error:  # a damaged header raises whatever its decoder does
-            raise UserError(f"{self.path / name} is damaged; restore it, or train into another --out") from error
+            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
         content.seek(0)
         return content
 
@@ -231,7 +231,7 @@ class RunFolder:
         except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
             if "memory" in str(error):
                 raise
-            raise UserError(f"{self.path / name} is damaged; restore it, or train into another --out") from error
+            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
         check_format(content.get("format") if isinstance(content, dict) else None, FORMAT, self.path / name)
         return content
 
@@ -269,7 +269,7 @@ class RunFolder:
     def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
         """Where the stored settings differ from `config`. Paths and the device may change between attempts."""
         changed = differences(self.stored_config(), config)
-        return {name: pair for name, pair in changed.items() if name not in (*PATHS, "encoding", "device")}
+        return {name: pair for name, pair in changed.items() if name not in (*PATHS, "columns", "encoding", "device")}
 
     def former_defaults(self, config: Config) -> dict[str, Any]:
         """The stored settings that differ from `config`, if all of them were once the defaults of the same flags."""

@@ -1,158 +1,180 @@
-"""`--dataset table`: a user's own captions, from the file's rows to tasks with their three parts."""
+"""`--dataset table`: from a user's rows, which rows.py reads, to tasks with their three parts.
 
-import ast
-import csv
-import io
+A run keeps the rules that it began with (--tokens), so that its data stays the same. Rules 2 added several caption
+columns and split columns of any name. Rules 3 added finding photos under other spellings, and keeping copies together.
+"""
+
 import os
 import posixpath
 import random
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from itertools import product
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from config import Config
-from files import UserError, decode, file_checksum, say, seed_for
+from files import Spellings, UserError, file_checksum, say, seed_for
+from rows import Columns, Sheet, captions_in, plain_name, read_sheet, text_in
 from runs import RunFolder
 from tasks import PARTS, Dataset, Image, Parts, Task, check_task_name, clean, cleaned
 from text import check_length
 
-_COLUMN_NAMES = {  # in lower case, without spaces and signs; the first that a table has is taken
-    "image": "image imagepath imagefile imagefilename imagename filename filepath file path photo picture img imgpath "
-    "imgname images imageid",
-    "caption": "caption captions comment text sentence sentences description raw",
-    "task": "task taskname tasks",
-    "split": "split",
+PART_NAMES = {
+    **dict.fromkeys(["train", "training", "restval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
-PART_NAMES = {"training": "train", "restval": "train", "valid": "val", "validation": "val", "dev": "val"}
-PART_NAMES |= {"testing": "test"} | {part: part for part in PARTS}
-_QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
 
 
-def _columns(header: Sequence[str]) -> dict[str, list[int]]:
-    """The places of the columns that we know by name. Captions may have several: caption_1, caption_2, ..."""
-    plain = [re.sub(r"[\W_]", "", name) for name in header]
-    found = {}
-    for role, names in _COLUMN_NAMES.items():
-        numbered = r"\d*" if role == "caption" else ""
-        each = ([i for i, cell in enumerate(plain) if re.fullmatch(name + numbered, cell)] for name in names.split())
-        if places := next(filter(None, each), None):
-            found[role] = places
-    return found
+def read_table(path: Path, config: Config) -> Dataset:
+    found = _Rows(path, config)
+    if not found.captions:
+        raise UserError(f"{path} has no rows below its header")
+    tasks = cleaned(found.tasks(), config, f"{path.name}, task '{{}}'")
+    for name, images in tasks.items():
+        if len(images) < len(PARTS):
+            count = f"task {name!r} has {len(images)} image(s) with a caption"
+            raise UserError(f"{found.first_row[name]}: {count}, and needs at least 3; is its name misspelt?")
+    every = [image for images in tasks.values() for image in images]
+    drawn = _earlier_parts(config, every)
+    if crossing := [photo for photo, part in found.given.items() if drawn.get(photo, part) != part]:
+        first = f"{crossing[0]}, {drawn[crossing[0]]} there and {found.given[crossing[0]]} here"
+        count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
+        say(f"warning: {count}, which inflates scores (the first: {first})")
+    originals = _originals(every, found.given) if config.tokens > 2 else {}
+    split = [Task(name, _draw_parts(name, images, drawn, found.given, originals)) for name, images in tasks.items()]
+    return Dataset(split, drawn=drawn)
 
 
-def _header(path: Path, lines: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The header's line, the separator that it shows, and its names."""
-    if "".join(lines[:1]).lstrip().startswith(("{", "[")):
-        how = "with pandas: read_json(FILE, lines=True).to_csv(NEW)"
-        raise UserError(f"{path} is JSON or JSON Lines, and --dataset table reads CSV; convert it, for example {how}")
-    for start, separator in product(range(min(len(lines), 20)), ",;\t|"):
-        header = [clean(cell).strip("\"' ").casefold() for cell in lines[start].split(separator)]
-        if {"image", "caption"} <= (columns := _columns(header)).keys():
-            for role, places in columns.items():
-                if len(places) > 1 and role != "caption":
-                    raise UserError(f"{path}, line {start + 1}: the column {role} stands twice")
-            return start, separator, header
-    raise UserError(
-        f"{path}: found no header row with the columns image and caption; name them so "
-        f"(the file begins {''.join(lines[:1]).strip()[:60]!r})"
-    )
+# From cells to images.
 
 
-def _records(
-    path: Path, lines: list[str], start: int, separator: str, header: list[str]
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line and cells. Files with tabs or bars often have no quoting, so there a stray quote is text."""
-    [image] = _columns(header)["image"]
-    at = start + 1
-    while at < len(lines):
-        rest = map(lines.__getitem__, range(at, len(lines)))
-        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-        where = f"{path}, line {at + 1}"
-        how = 'put the whole cell in quotes and double each " inside it'
-        try:
-            cells, span = next(reader), reader.line_num
-        except csv.Error as error:
-            if separator in ",;":
-                raise UserError(f"{where}: a quotation mark is out of place ({error}); {how}") from error
-            cells, span = lines[at].rstrip("\r\n").split(separator), 1
-        if span > 1 and _swallows(lines[at : at + span], separator, len(header), image):
-            raise UserError(f"{where}: a quotation mark takes in the rows down to line {at + span}; {how}")
-        yield at + 1, cells
-        at += span
+@dataclass
+class _Rows:
+    """What a table's rows say."""
+
+    path: Path
+    config: Config
+    captions: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # task -> image -> captions
+    photos: dict[str, str] = field(default_factory=dict)  # image -> its file
+    first_row: dict[str, str] = field(default_factory=dict)  # of each task
+    given: dict[str, str] = field(default_factory=dict)  # file -> the part that the table gives it
+
+    def __post_init__(self) -> None:
+        sheet = read_sheet(self.path, self.config.encoding, self.config.columns)
+        columns = _roles(self.path, sheet, self.config.tokens)
+        self.folder = Path(self.config.photos or (self.path if self.path.is_dir() else self.path.parent))
+        self.spellings = Spellings()
+        names = {}
+        for where, cells in sheet.rows.items():
+            names[where] = {role: text_in(cells[at[0]], where) for role, at in columns.items() if role != "caption"}
+        folders = defaultdict(set)
+        for row in names.values():
+            folders[row["image"]].add(row.get("folder"))
+        self.names_repeat = any(len(own) > 1 for own in folders.values())
+        for where, cells in sheet.rows.items():
+            texts = [text for at in columns["caption"] for text in captions_in(cells[at], where, self.config.tokens)]
+            if len(columns["caption"]) > 1:  # a row need not fill them all
+                texts = [text for text in texts if text.strip()]
+            self._add(where, {"task": "all"} | names[where], texts or [""])
+
+    def _add(self, where: str, row: Mapping[str, str], captions: Sequence[str]) -> None:
+        for role in ("image", "task"):
+            if not row[role].strip():
+                raise UserError(f"{where}: the {role} is empty; every row needs one")
+        task = clean(row["task"])
+        if task not in self.captions:
+            check_task_name(task, self.captions, where)
+            self.first_row[task] = where
+        image = self._image(where, row)
+        for caption in captions:
+            check_length(caption, where)
+            self.captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
+        if "split" in row:
+            part = PART_NAMES.get(clean(row["split"]).casefold())
+            if not part:
+                raise UserError(f"{where}: the split {row['split']!r} is not train, val or test")
+            if (above := self.given.setdefault(self.photos[image], part)) != part:
+                raise UserError(f"{where}: {image} is in {part} here and in {above} above")
+
+    def _image(self, where: str, row: Mapping[str, str]) -> str:
+        """The image's id: its name as the table gives it, with its folder if that alone tells it from another."""
+        name = _as_path(row["image"])
+        folder = _as_path(row.get("folder", ""))
+        whole = folder if posixpath.basename(folder) == name else posixpath.normpath(posixpath.join(folder, name))
+        image = whole if self.names_repeat else name
+        if image not in self.photos:
+            places = [os.path.normpath(self.folder / one) for one in dict.fromkeys([whole, image])]
+            fitting = [place for place in places if os.path.isfile(place)][:1]
+            if not fitting and self.config.tokens > 2:
+                fitting = self.spellings.of(places[0])
+            if len(fitting) > 1:
+                raise UserError(f"{where}: {image} fits both {fitting[0]} and {fitting[1]}; write its whole name")
+            self.photos[image] = (fitting or places)[0]
+        return image
+
+    def tasks(self) -> dict[str, list[Image]]:
+        return {
+            task: [Image(image, self.photos[image], own[image]) for image in sorted(own)]
+            for task, own in self.captions.items()
+        }
 
 
-def _swallows(lines: Sequence[str], separator: str, width: int, image: int) -> bool:
-    """Whether the lines of one quoted record are rather rows of their own: two have all cells, and a like image."""
-    rows = [cells for line in lines if len(cells := line.split(separator)) >= width]
-    kinds = [os.path.splitext(cells[image].strip(' \r\n"'))[1].lower() for cells in rows]
-    return len(rows) > 1 and (all(kinds[:2]) or not any(kinds) and len(rows) == len(lines))
+def _as_path(cell: str) -> str:
+    return posixpath.normpath(cell.strip().replace("\\", "/"))
 
 
-def _table(path: Path, encoding: str = "") -> tuple[list[str], dict[str, list[str]]]:
-    """The header, and each row's cells by its place in the file."""
-    content = decode(path.read_bytes(), path, encoding, ", or name its encoding, as in --encoding cp1252 or utf-16")
-    lines = io.StringIO(content, newline="").readlines()
-    start, separator, header = _header(path, lines)
-    rows = {}
-    for line, cells in _records(path, lines, start, separator, header):
-        repeats_header = [clean(cell).casefold() for cell in cells] == header
-        if any(map(str.strip, cells)) and not repeats_header:
-            rows[line] = cells
-    _check_widths(path, header, rows, separator)
-    filler = ["" for _ in header]
-    return header, {f"{path}, line {line}": cells + filler for line, cells in rows.items()}
-
-
-def _check_widths(path: Path, header: list[str], rows: Mapping[int, list[str]], separator: str) -> None:
-    """Refuse a row that a missing or unquoted separator has shifted. Columns after those that we read may be ragged."""
-    how = f"quote a cell that holds {separator!r}"
-    named = max(place for place, name in enumerate(header) if name) + 1
-    columns = _columns(header)
-    needed = max(max(places) for places in columns.values()) + 1
-    first_line: dict[int, int] = {}  # by number of cells
-    for line, cells in rows.items():
-        if any(map(str.strip, cells[named:])):
-            raise UserError(f"{path}, line {line}: more cells than columns; {how}")
-        first_line.setdefault(len(cells), line)
-    if len({min(width, named) for width in first_line}) <= 1:
-        return
-    shortest, longest = min(first_line), max(first_line)
-    counts = f"{shortest} in line {first_line[shortest]} and {longest} in line {first_line[longest]}"
-    where = f"{path}, line {max(first_line[shortest], first_line[longest])}"
-    if shortest < needed or longest > len(header):
-        raise UserError(
-            f"{where}: rows differ in their number of cells ({counts}); add a missing {separator!r}, or {how}"
-        )
-    if needed - 1 in columns["caption"]:
-        say(f"warning: {where}: rows differ in their number of cells ({counts}); if a caption was cut there, {how}")
-
-
-def _roles(path: Path, header: list[str], rows: Collection[list[str]], rules: int) -> dict[str, list[int]]:
-    """`_columns`, and a split column of any name. A run under token rules 1 goes on without either addition."""
-    columns = _columns(header)
+def _roles(path: Path, sheet: Sheet, rules: int) -> Columns:
+    """The sheet's columns, with a split column of any name, and Karpathy's `filepath` as the folder of `filename`."""
+    header = sheet.header
+    columns = dict(sheet.columns)
     if rules == 1 and "caption" in header:
         columns["caption"] = [header.index("caption")]
     others = [place for place in range(len(header)) if not any(place in places for places in columns.values())]
-    splits = [i for i in others if 2 * sum(clean(row[i]).casefold() in PART_NAMES for row in rows) > len(rows)]
-    if splits and rules > 1 and "split" not in columns:
-        columns["split"] = [others.pop(others.index(splits[0]))]
+    for place in list(others):
+        parts = sum(clean(str(cells[place])[:20]).casefold() in PART_NAMES for cells in sheet.rows.values())
+        names = plain_name(header[place]), plain_name(header[columns["image"][0]])
+        if rules > 1 and "split" not in columns and 2 * parts > len(sheet.rows):
+            columns["split"] = [others.pop(others.index(place))]
+        elif rules > 2 and names == ("filepath", "filename"):
+            columns["folder"] = [others.pop(others.index(place))]
+    columns = {role: places for role, places in columns.items() if places}  # --columns may leave a role out
     if unread := [header[place] for place in others if header[place]]:
         read = ", ".join(f"{'+'.join(header[i] for i in places)} as the {role}" for role, places in columns.items())
         say(f"{path.name}: reading {read}; passing over {', '.join(unread)}")
     return columns
 
 
-def _cell_captions(cell: str, where: str) -> list[str]:
-    """One caption, or a list of them as pandas or numpy prints one."""
-    if not re.match(r"""\s*\[\s*['"].*\]\s*$""", cell, re.DOTALL):
-        return [cell]
-    with suppress(SyntaxError, ValueError):
-        if re.fullmatch(r"\s*\[[\s,]*\]\s*", _QUOTED.sub("", cell)):
-            return [ast.literal_eval(one.replace("\\/", "/")) for one in _QUOTED.findall(cell)]
-    raise UserError(f"{where}: the caption looks like a list, but is not a whole one; give each caption its own row")
+# From images to parts.
+
+
+def _originals(images: Sequence[Image], given: Mapping[str, str]) -> dict[str, str]:
+    """For each byte-equal copy of a photo, the first such file. Copies that the table's own split parts are named."""
+    by_size = defaultdict(list)
+    for path in dict.fromkeys(image.path for image in images):
+        if os.path.isfile(path) and (size := os.path.getsize(path)):
+            by_size[size].append(path)
+    by_content = defaultdict(list)
+    for path in (path for paths in by_size.values() if len(paths) > 1 for path in paths):
+        by_content[file_checksum(path)].append(path)
+
+    originals = {}
+    parted = []
+    for paths in by_content.values():
+        firsts: dict[str | None, str] = {}  # by the part that the table gives
+        for path in paths:
+            if (first := firsts.setdefault(given.get(path), path)) != path:
+                originals[path] = first
+        if len(firsts) > 1:
+            parted.append(" and ".join(f"{path} in {part}" for part, path in firsts.items()))
+    if originals:
+        copy, original = next(iter(originals.items()))
+        say(
+            f"{len(originals)} photo(s) are copies, and stay in their original's part (the first: {copy} of {original})"
+        )
+    if parted:
+        say(f"warning: the table's split parts copies of {len(parted)} photo(s), which inflates scores ({parted[0]})")
+    return originals
 
 
 def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
@@ -160,93 +182,44 @@ def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
 
     A copy has the same content or, where one of the two files is not there, the same place below its folder.
     """
-    drawn: dict[str, str] = RunFolder(config.from_).read("data.json")["drawn"] if config.from_ else {}
+    if not config.from_:
+        return {}
+    drawn: dict[str, str] = RunFolder(config.from_).read("data.json")["drawn"]
     by_content = {file_checksum(path): part for path, part in drawn.items() if os.path.isfile(path)}
     by_name = defaultdict(list)
     for path in drawn:
         by_name[os.path.basename(path)].append(path)
     copies = {}
     for image in (image for image in images if drawn and image.path not in drawn):
-        here = os.path.isfile(image.path)
-        twins = [
-            old
-            for old in by_name[os.path.basename(image.path)]
-            if old.endswith(os.sep + os.path.normpath(str(image.id)))
-        ]
-        parts = [by_content.get(here and file_checksum(image.path) or "")]
-        parts += [drawn[old] for old in twins if not (here and os.path.isfile(old))]
-        if part := next(filter(None, parts), None):
+        is_here = os.path.isfile(image.path)
+        place = os.sep + os.path.normpath(str(image.id))
+        namesakes = [old for old in by_name[os.path.basename(image.path)] if old.endswith(place)]
+        unchecked = [old for old in namesakes if not (is_here and os.path.isfile(old))]
+        if is_here and (part := by_content.get(file_checksum(image.path))):
             copies[image.path] = part
+        elif unchecked:
+            copies[image.path] = drawn[unchecked[0]]
     return drawn | copies
 
 
-def _draw_parts(name: str, images: Sequence[Image], drawn: dict[str, str], given: Mapping[str, str]) -> Parts:
-    """Split a task's images, adding to `drawn`: a photo that an earlier task has keeps its part."""
-    new = [image.path for image in images if image.path not in drawn]
-    drawn |= {image.path: given.get(image.path) or drawn.get(image.path, "train") for image in images}
-    lacking = [part for part in ("test", "val") if not given or all(drawn[i.path] != part for i in images)]
-    pool = [path for path in new if drawn[path] == "train"]
+def _draw_parts(
+    name: str, images: Sequence[Image], drawn: dict[str, str], given: Mapping[str, str], originals: Mapping[str, str]
+) -> Parts:
+    """Split a task's images, adding to `drawn`. A photo that an earlier task has keeps its part, and so does a copy."""
+    photos = list(dict.fromkeys(originals.get(image.path, image.path) for image in images))
+    new = [photo for photo in photos if photo not in drawn]
+    drawn |= {photo: given.get(photo) or drawn.get(photo, "train") for photo in photos}
+    present = {drawn[photo] for photo in photos} if given else set()
+    lacking = [part for part in ("test", "val") if part not in present]
+    pool = [photo for photo in new if drawn[photo] == "train"]
     random.Random(seed_for("split", name)).shuffle(pool)
     tenth = max(1, round(len(pool) / 10)) if len(pool) > len(lacking) else 0
     for place, part in enumerate(lacking):
         drawn |= dict.fromkeys(pool[place * tenth : (place + 1) * tenth], part)
         if given and tenth:
             say(f"task {name!r} has no {part} images in the table, so {tenth} of its training images become those")
+    drawn |= {image.path: drawn[originals[image.path]] for image in images if image.path in originals}
     return {part: [image for image in images if drawn[image.path] == part] for part in PARTS}
-
-
-def _read_rows(path: Path, config: Config) -> tuple[Parts, dict[str, str], dict[str, str]]:
-    """Each task's images, each task's first row, and the part that the table gives each photo."""
-    header, rows = _table(path, config.encoding)
-    columns = _roles(path, header, rows.values(), config.tokens)
-    folder = Path(config.photos or path.parent)
-    captions: dict[str, dict[str, list[str]]] = {}  # task -> image -> captions
-    first_row: dict[str, str] = {}
-    given: dict[str, str] = {}
-    for where, cells in rows.items():
-        row = {"task": "all"} | {role: cells[places[0]] for role, places in columns.items()}
-        for name in ("image", "task"):
-            if not row[name].strip():
-                raise UserError(f"{where}: the {name} is empty; every row needs one")
-        image = posixpath.normpath(row["image"].strip().replace("\\", "/"))
-        task = clean(row["task"])
-        if first_row.setdefault(task, where) == where:
-            check_task_name(task, captions, where)
-        for cell in [cells[place] for place in columns["caption"] if cells[place].strip()] or [""]:
-            for caption in _cell_captions(cell, where) if config.tokens > 1 else [cell]:
-                check_length(caption, where)
-                captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
-        if "split" in row:
-            part = PART_NAMES.get(clean(row["split"]).casefold())
-            photo = os.path.normpath(folder / image)
-            if not part:
-                raise UserError(f"{where}: the split {row['split']!r} is not train, val or test")
-            if given.setdefault(photo, part) != part:
-                raise UserError(f"{where}: {image} is in {part} here and in {given[photo]} above")
-    tasks = {
-        task: [Image(image, os.path.normpath(folder / image), own[image]) for image in sorted(own)]
-        for task, own in captions.items()
-    }
-    return tasks, first_row, given
-
-
-def read_table(path: Path, config: Config) -> Dataset:
-    if path.is_dir() or path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
-        raise UserError(f"{path} is not a CSV file; --dataset table reads one, saved as UTF-8")
-    tasks, first_row, given = _read_rows(path, config)
-    if not tasks:
-        raise UserError(f"{path} has no rows below its header")
-    tasks = cleaned(tasks, config, f"{path.name}, task '{{}}'")
-    for name, images in tasks.items():
-        if len(images) < len(PARTS):
-            how = "needs at least 3; is its name misspelt?"
-            raise UserError(f"{first_row[name]}: task {name!r} has {len(images)} image(s) with a caption, and {how}")
-    drawn = _earlier_parts(config, [image for images in tasks.values() for image in images])
-    if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
-        first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
-        count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
-        say(f"warning: {count}, which inflates scores (the first: {first})")
-    return Dataset([Task(name, _draw_parts(name, images, drawn, given)) for name, images in tasks.items()], drawn=drawn)
 
 
 # For scripts written against earlier releases.
@@ -256,5 +229,5 @@ COLUMNS = ("image", "caption", "task")
 
 def table_rows(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each row below the header, with its place."""
-    header, rows = _table(path)
-    return ((where, dict(zip(header, cells, strict=False))) for where, cells in rows.items())
+    sheet = read_sheet(path)
+    return ((where, dict(zip(sheet.header, cells, strict=False))) for where, cells in sheet.rows.items())

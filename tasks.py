@@ -1,5 +1,6 @@
 """What every reader of a dataset returns, and the cleaning that all of them do first."""
 
+import csv
 import re
 import unicodedata
 from collections.abc import Collection, Container, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 from config import Config
 from files import UserError, digest, read_text, say
-from text import TOKENS, Tokens, check_length, warn_if_unspaced, without_markers
+from text import TOKENS, Tokens, check_length, is_blank, warn_if_unspaced, without_markers
 
 PARTS = ("train", "val", "test")
 MAX_NAME = 60  # characters in a task's name, which becomes a file name
@@ -60,10 +61,27 @@ class Dataset:
 
 def listed_ids(config: Config) -> set[str]:
     """The ids in --images: one a line, or numbers with spaces or commas between them."""
-    lines = filter(None, map(str.strip, read_text(Path(config.images)).splitlines()))
-    return {
-        name for line in lines for name in (re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line])
-    }
+    lines = [line.strip() for line in read_text(Path(config.images)).splitlines() if line.strip()]
+    ids: list[str] = []
+    for line in _without_index(lines, config.images):
+        ids += re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line]
+    return set(ids)
+
+
+def _without_index(lines: list[str], source: str) -> list[str]:
+    """pandas writes its index before each id, under an empty heading or, with no header, counting from 0."""
+    rows = [
+        next(csv.reader([line], skipinitialspace=True)) if "," in line else line.split(maxsplit=1) for line in lines
+    ]
+    has_header = bool(rows) and rows[0][0] == "" and len(rows[0]) > 1
+    body = rows[1:] if has_header or (rows and not rows[0][0].isdecimal()) else rows
+    are_pairs = len(body) > 1 and all(len(row) == 2 and row[0].isdecimal() and row[1].strip() for row in body)
+    counts_up = are_pairs and [int(row[0]) for row in body] == list(range(len(body)))
+    if counts_up or (has_header and all(len(row) == 2 for row in rows)):
+        return [row[1].strip() for row in body]
+    if has_header or (are_pairs and len(body) > 2 and all(row[1].strip().isdecimal() for row in body)):
+        raise UserError(f"{source} has several columns, and one may be an index; write one id a line")
+    return lines
 
 
 def cleaned(groups: Parts, config: Config, source: str) -> Parts:
@@ -85,17 +103,17 @@ def cleaned(groups: Parts, config: Config, source: str) -> Parts:
             if bare != images:
                 say(f"{where}: dropped markers such as <start> and <end>; the model adds its own")
             images = bare
-        kept[name] = with_captions(images, where)
+        kept[name] = with_captions(images, where, config.tokens)
     return kept
 
 
-def with_captions(images: list[Image], source: object) -> list[Image]:
+def with_captions(images: list[Image], source: object, rules: int = TOKENS) -> list[Image]:
     """Check the captions' lengths; count and leave out blank ones, and images that have none."""
     kept = []
     bare = []  # the ids of images with no caption
     blank = 0
     for image in images:
-        captions = [caption for caption in image.captions if caption.strip()]
+        captions = [caption for caption in image.captions if not is_blank(caption, rules)]
         blank += len(image.captions) - len(captions)
         for caption in captions:
             check_length(caption, f"{source}, image {image.id}")

@@ -15,6 +15,7 @@ from files import UserError, say
 SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
 PAD, START, END, UNKNOWN = range(4)
 MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
+_MAX_CHARACTERS = 10_000
 
 # Nearly every caption is plain words, commas and a final stop. NLTK's two dozen rules then come down
 # to a split at spaces, which is many times faster.
@@ -24,6 +25,7 @@ TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00a
 TOKENS = TOKEN_RULES  # the rules of `tokenize`. A run keeps those that it began with
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+_WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
 # Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer: more letters in a row than a word has.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]{7}|[\u0e00-\u109f\u1780-\u17ff]{20}")
 
@@ -42,6 +44,7 @@ def tokenize(caption: str, rules: int = TOKENS) -> list[str]:
     """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed.
 
     Rules 1 end there. Rules 2 also split off inner full stops and other scripts' punctuation, and keep <unk> whole.
+    Rules 3 keep whole all that the scorer does and NLTK does not: <person>, @name and #topic.
     """
     line = caption.lower().strip()
     if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
@@ -53,7 +56,11 @@ def tokenize(caption: str, rules: int = TOKENS) -> list[str]:
         return word_tokenize(line, preserve_line=True)
     line = "".join(f" {c} " if not c.isascii() and unicodedata.category(c)[0] == "P" else c for c in line)
     line = re.sub(r"(?<![\w.])((?:[^\s.]|\.(?=\d))+)\.(?=[\s\"')\]]|$)", r"\1 .", line)  # but not u.s. or ...
-    return " ".join(word_tokenize(line, preserve_line=True)).replace("< unk >", SPECIALS[UNKNOWN]).split()
+    spaced = " ".join(word_tokenize(line, preserve_line=True)).replace("< unk >", SPECIALS[UNKNOWN])
+    for whole in _WHOLE.findall(line) if rules > 2 else ():
+        apart = " ".join(word_tokenize(whole, preserve_line=True))
+        spaced = re.sub(rf"(?<!\S){re.escape(apart)}(?!\S)", whole, spaced)
+    return spaced.split()
 
 
 def without_markers(caption: str) -> str:
@@ -71,7 +78,14 @@ def _is_word(token: str) -> bool:
     return token[0].isalpha() and all(unicodedata.category(c) in ("Mn", "Mc", "Cf") or c.isalpha() for c in token)
 
 
+def is_blank(caption: str, rules: int = TOKENS) -> bool:
+    """From rules 3 on, also a caption of invisible characters alone."""
+    return not (caption.translate(TYPESET) if rules > 2 else caption).strip()
+
+
 def check_length(caption: str, where: str) -> None:
+    if len(caption) > _MAX_CHARACTERS:
+        raise UserError(f"{where}: a caption has {len(caption):,} characters; the limit is {_MAX_CHARACTERS:,}")
     if len(caption) > MAX_TOKENS and (length := len(tokenize(caption))) > MAX_TOKENS:
         raise UserError(f"{where}: a caption has {length} words; the limit is {MAX_TOKENS}")
 

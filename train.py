@@ -6,6 +6,7 @@ Read it from `learn`, which trains one task. `prepare` and `Trainer` are its par
 import math
 import time
 from collections.abc import Callable, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -333,6 +334,7 @@ def _learn_the_rest(model: Captioner, record: Record, on_epoch: OnEpoch) -> None
     learned = {head.name for head in model.heads}
     if todo := [task for task in record.corpus.tasks if task.name not in learned]:
         _warn_of_schedule(model.config, todo)
+        _warn_of_long_captions(model.config, todo)
         lessons = [todo] if model.strategy.all_at_once else [[task] for task in todo]
         for tasks in lessons:
             promised = guarantee.old_logits(model, len(model.heads)) if model.strategy.forgets_nothing else []
@@ -354,6 +356,16 @@ def _warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
         say("warning: the authors' F grows with the steps in an epoch, so their λ suits only --preset paper and lite")
 
 
+def _warn_of_long_captions(config: Config, tasks: Sequence[TaskData]) -> None:
+    for task in tasks:
+        lengths = task.train.tokens.lengths
+        if (share := np.mean(lengths > config.max_words)) > 0.02:  # COCO and Flickr30k have fewer at the paper's limits
+            say(
+                f"warning: {share:.0%} of the captions of task {task.name!r} are longer than the {config.max_words} "
+                f"words at which decoding stops, which lowers the scores; --max-words {lengths.max()} fits them all"
+            )
+
+
 def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, History]:
     """The model and record of the run that --from names, checked against the new data."""
     earlier = RunFolder(config.from_)
@@ -363,8 +375,18 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(saved["model"], hardware, config)
     model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
-    if {task.name for task in corpus.tasks} <= {head.name for head in model.heads}:
-        raise UserError(f"{earlier.path} has learned all of these tasks already; a new task needs a new name")
+    learned = [head.name for head in model.heads]
+    new = [task.name for task in corpus.tasks if task.name not in learned]
+    if not new:
+        raise UserError(
+            f"{earlier.path} has learned all of these tasks already, and a task takes no more photos later; "
+            "give the new rows a new task name, or train on the whole table again without --from"
+        )
+    for name, old in product(new, learned):
+        if name.casefold() == old.casefold():
+            say(
+                f"warning: task {name!r} will be learned as a new one beside {old!r}; if they are one, spell them alike"
+            )
     return model, saved["record"]
 
 

@@ -273,30 +273,31 @@ def time_evaluate(hardware, rounds):
 
 
 def time_features(hardware, rounds):
-    """ResNet-152 with seeded weights, on JPEGs of COCO's size."""
-    from torchvision.models import resnet152
+    """ResNet-50 with seeded weights, on JPEGs of COCO's size, against torchvision's network as it comes."""
+    from safetensors.torch import save_file
+    from torchvision.models import resnet50
 
-    on_gpu = hardware.device.type == "cuda"
-    count, batch = (4096, 64) if on_gpu else (24, 8)
-    encoder = encoders.ResNet("", hardware.device)
-    encoder.network = resnet152().eval().to(hardware.device, memory_format=torch.channels_last)
+    count = 4096 if hardware.device.type == "cuda" else 32
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
+        network, weights = resnet50().eval(), str(Path(folder, "weights.safetensors"))
+        save_file(network.state_dict(), weights)
+        network.fc = torch.nn.Identity()
+        kinds = {name: encoders.ResNet(weights, hardware.device) for name in ("plain", "fp32", "bf16")}
+        kinds["plain"].network = network.to(hardware.device, memory_format=torch.channels_last)
+        kinds["bf16"].dtype = torch.bfloat16
+        if hardware.dtype != torch.bfloat16:
+            del kinds["bf16"]
         paths = [str(Path(folder, f"{i}.jpg")) for i in range(count)]
         noise = np.random.default_rng(0).integers(0, 256, (160, 213, 3), np.uint8)
         PIL.fromarray(noise).resize((640, 480)).save(paths[0], quality=90)
         for path in paths[1:]:
             os.link(paths[0], path)
-        ready = [encoder.read(paths[0])] * batch
-        jobs = {
-            "decode": lambda: [future.result() for future in features.read_ahead(encoder, paths)],
-            "encode": lambda: [encoder.encode(ready).cpu() for _ in range(count // batch)],
-            "both": lambda: list(features.encode_all(encoder, paths, {})),
-        }
-        rates = {name: count / seconds for name, seconds in race(jobs, rounds).items()}
-    print(
-        f"features     {rates['both']:8.1f} photos/s; "
-        f"the encoder alone {rates['encode']:.1f}, decoding alone {rates['decode']:.0f}"
-    )
+        jobs = {name: lambda one=one: list(features.encode_all(one, paths, {})) for name, one in kinds.items()}
+        seconds = race(jobs, rounds)
+    for name, taken in seconds.items():
+        print(
+            f"features     {count / taken:8.1f} photos/s, {seconds['plain'] / taken:.2f}× the plain network's: {name}"
+        )
 
 
 PARTS = dict(train=time_training, closed=time_closed, jobs=time_jobs, busy=time_busy, scn=time_scn, beam=time_beam)

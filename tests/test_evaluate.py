@@ -4,6 +4,7 @@ import json
 import math
 import os
 import random
+from pathlib import Path
 
 import pytest
 from helpers import command, start
@@ -111,6 +112,13 @@ def test_only_images_with_results_count_whatever_the_type_of_their_ids(files, ca
     assert evaluate.main(files([("1", ODD), (2.0, "Two dogs run on grass.")])) == 0
     out, err = capsys.readouterr()
     assert list(json.loads(out).values()) == pytest.approx([1] * 5 + [10]) and "2 of 3 images" in err
+
+
+def test_a_result_that_is_repeated_counts_once(files, capsys):
+    results = [(1, "a café"), (2, "two dogs run")]
+    once = evaluate.score_files(*map(Path, files(results)))
+    assert evaluate.score_files(*map(Path, files([*results, results[0]]))) == once
+    assert "1 result(s) repeat" in capsys.readouterr().err
 
 
 def test_cider_of_a_single_image_is_0_with_a_warning(files, capsys):

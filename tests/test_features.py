@@ -256,6 +256,16 @@ def test_box_features_by_hand(tmp_path):
     found = features.load(configure(dataset="coco", data=tmp_path, encoder="boxes"), [Image(1, "")], CPU)
     assert found.matrix[0].tolist() == pytest.approx([0, 0, 0, 0, np.log2(3), 0.5, 0.75, 0.1875], abs=1e-3)
 
+    content["images"].append({"id": 2, "width": 9, "height": 9})
+    (tmp_path / "annotations/instances_val2014.json").write_text(json.dumps(content))
+    listed = configure(dataset="coco", data=tmp_path, encoder="boxes", images="any")
+    assert list(features.load(listed, [Image(1, "")], CPU).rows) == ["1"]  # `features` writes these
+    for box in ([1, 2, 3], [0, 0, -5, 5], [0, 0, "5", 5], None):
+        content["annotations"][0]["bbox"] = box
+        (tmp_path / "annotations/instances_val2014.json").write_text(json.dumps(content))
+        with pytest.raises(UserError, match=r"image 1, of 100×80 pixels, has the box"):
+            features.load(listed, [Image(1, "")], CPU)
+
 
 def test_any_decoders_error_and_32_bit_pixels_can_be_skipped(photos, monkeypatch):
     PIL.new("F", (4, 4), 0.5).save(photos[0].path, "TIFF")

@@ -21,7 +21,7 @@ import ratt
 import strategies
 import train
 from config import configure
-from files import UserError
+from files import UserError, usable_memory
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
 
@@ -173,3 +173,54 @@ def test_a_sweep_goes_to_the_runs_that_read_its_setting(capsys):
     assert found == ["ft", "ewc-lambda10", "ewc-lambda100", *(f"lwf-lambda{x}" for x in (1, 1, 2, 2, 7, 7))]
     for sweep in ("--memory 1,2", "--lambda 1", "--lambda 1,x", "--seed 1,2", "1,2", "--lambda 1,-1"):
         assert ratt.main(["grid", *runs, f"--sweep={sweep}", "--dry-run"]) == 1
+
+
+@pytest.mark.whole
+def test_workers_stop_when_their_parent_is_killed(tmp_path):
+    words = ["grid", "--run=", "--seeds", "2", "--jobs", "2", *as_flags(QUICK | dict(epochs=9999, out=tmp_path))]
+    with subprocess.Popen([sys.executable, ROOT / "ratt.py", *words], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if "blocks 2/" in line)
+        process.kill()
+        rest = process.communicate(timeout=120)[1]  # it ends when no worker has the pipe open
+    assert rest.count("run it again to go on") == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_one_runs_bad_data_stops_no_other_run(order, tmp_path, capsys):
+    runs = ["--run=--strategy lwf --dataset toy --features nowhere.npz", "--run=--strategy ft"][::order]
+    assert ratt.main(["grid", *runs, *as_flags(QUICK | dict(epochs=1, out=tmp_path))]) == 1
+    assert re.fullmatch(r"error: 1 run.s. failed.*-lwf-.*nowhere.npz.*", capsys.readouterr().err.splitlines()[-1])
+    assert len(list(tmp_path.glob("*-ft-*/results.json"))) == 1
+
+
+def test_a_grid_goes_on_alone_where_torchrun_cannot_start(no_report, tmp_path, monkeypatch, capsys):
+    def no_port(words):
+        raise RuntimeError("no port")
+
+    monkeypatch.setattr("torch.distributed.run.main", no_port)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2,1")
+    monkeypatch.setattr(grid, "usable_cores", lambda: 4)
+    monkeypatch.setattr(grid, "usable_memory", lambda: 1e12)
+    configs = grid.repeated(configure(**QUICK | dict(epochs=1)), 3)
+    grid.run_all(configs, [], "scores", tmp_path, jobs=0, command=["ratt.py"])
+    said = capsys.readouterr().err
+    assert (
+        "2 workers" in said and "torchrun could not start" in said and len(list(tmp_path.glob("*/results.json"))) == 3
+    )
+
+
+@pytest.mark.parametrize(
+    "group, file",
+    [
+        ("0::/job/step", "job/memory.max"),
+        ("4:cpu,memory:/job", "memory/job/memory.limit_in_bytes"),
+        ("0::/", "memory.max"),
+    ],
+)
+def test_the_memory_for_jobs_is_the_containers_or_the_slurm_jobs(group, file, tmp_path, monkeypatch):
+    for path, content in {"proc/self/cgroup": group, f"sys/fs/cgroup/{file}": str(3 * 2**20)}.items():
+        (tmp_path / path).parent.mkdir(parents=True)
+        (tmp_path / path).write_text(content + "\n")
+    assert usable_memory(tmp_path) == 3 * 2**20
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2")
+    assert usable_memory(tmp_path) == 2 * 2**20

@@ -4,11 +4,12 @@ import importlib
 import json
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
 from filelock import FileLock
-from helpers import QUICK, as_flags, copy_of_the_checkout, read, reproduce, rows_of
+from helpers import QUICK, ROOT, as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
 import checks
 import compare
@@ -228,3 +229,12 @@ def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags):
     for run in stored:
         tolerances = [round(tolerance, 3) for _, tolerance in run["figures"].values()]
         assert tolerances in ([0.025, 0.068], [0.025, 0.068, 14.849], [0.025, 0.068, 2])
+
+
+def test_a_clone_that_asks_for_crlf_still_gets_a_script_that_bash_runs(tmp_path):
+    for name in (".gitattributes", "reproduce.sh"):
+        shutil.copy(ROOT / name, tmp_path)
+    git = ["git", "-C", tmp_path, "-c", "core.autocrlf=true"]
+    for words in (["init"], ["add", "."], ["checkout-index", "--all", "--prefix=clone/"]):
+        subprocess.run([*git, *words], check=True, capture_output=True)
+    assert b"\r" not in (tmp_path / "clone/reproduce.sh").read_bytes()
