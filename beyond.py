@@ -9,7 +9,6 @@ from batches import Batch, Examples
 from models import Weights
 from strategies import RATT, Head, Lesson, Source, Strategy
 from tagger import detect
-from text import Tokens
 
 
 class RATTPlus(RATT):
@@ -77,7 +76,7 @@ class Replay(Strategy):
         for head in earlier:
             features, captions = self.memory[head.name]
             tags = detect(head.tagger, features)
-            examples = Examples(Tokens.of(captions, self.config.tokens), head.vocabulary, features, tags, self.hardware)
+            examples = Examples(self.decoder.tokens(captions), head.vocabulary, features, tags, self.hardware)
             sources.append(Source(head, examples, captions, self.config.rehearsals))
         return sources
 

@@ -20,6 +20,7 @@ from networks import NETWORKS, NetworkDecoder
 from search import Member, search
 from strategies import EWC, RATT, STRATEGIES, Head, Joint, LwF, Strategy
 from tagger import detect
+from text import SPECIALS
 from usercode import code_checksum
 
 STRATEGIES.update({"ewc": EWC, "lwf": LwF, "ratt": RATT, "joint": Joint, "ratt+": RATTPlus, "replay": Replay})
@@ -90,6 +91,7 @@ class Captioner:
             picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
             own_names[kind] = [self.names[kind][place] for place in places]
         fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
+        fresh |= self.decoder.word_weights(self.names["word"])
         fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
         for key, old in self.weights.items():
             fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
@@ -146,6 +148,7 @@ class Captioner:
             )
 
     def saved(self) -> dict[str, Any]:
+        frozen = self.decoder.word_weights(SPECIALS)
         return {
             "config": self.config.saved(),
             "width": self.width,
@@ -153,7 +156,7 @@ class Captioner:
             "encoder_checksum": self.encoder_checksum,
             "captions_as": captions_like(type(self.strategy)),
             "names": self.names,
-            "weights": self.weights,
+            "weights": {name: weight for name, weight in self.weights.items() if name not in frozen},
             "heads": [vars(head) for head in self.heads],
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
@@ -173,7 +176,8 @@ class Captioner:
             raise UserError(f"the frozen weights of --decoder {config.decoder} are not those that the run learned with")
         model.encoder_checksum = saved.get("encoder_checksum", "")
         model.names = saved["names"]
-        model.weights = saved["weights"]
+        frozen = model.decoder.word_weights(model.names["word"])
+        model.weights = {name: weight.to(hardware.device) for name, weight in frozen.items()} | saved["weights"]
         refilled(model.strategy.memory, saved["memory"])
         model.heads = [Head(**head) for head in saved["heads"]]
         model.guesser = TaskGuesser(saved["guesser"])
@@ -189,7 +193,7 @@ def caption_together(
         raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
     members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
     captions = search(members, models[0].config.max_words, beam)
-    return [" ".join([vocabulary[place] for place in caption]) for caption in captions]
+    return [models[0].decoder.text([vocabulary[place] for place in caption]) for caption in captions]
 
 
 def edit_tags(

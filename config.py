@@ -92,6 +92,7 @@ class Config:
     first_epochs: int = setting(30, "epochs for the first task", least=1)
     batch: int = setting(128, "captions per step", least=1)
     lr: float = setting(4e-4, "Adam's learning rate")
+    schedule: str = setting("constant", "decay: in each task, the rate warms up and falls to 0", "constant", "decay")
     clip: float = setting(0.0, "largest gradient norm; 0 for no limit")
     select: str = setting("bleu", "the validation measure that picks the epoch", "bleu", "loss")
     patience: int = setting(0, "end a task after this many epochs with no gain; 0 for never")

@@ -12,7 +12,7 @@ Every decoder is this loop, with x_t (embedding,) and h_t, c_t (hidden,), and no
     p_t     = softmax(classifier h_t + bias)      (the task's words,)
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ from torch.nn import functional as F
 from batches import Batch, Examples
 from config import Config
 from recurrence import Factored, Plain, Recurrence, cell, padded, per_gate
+from text import Tokens
 
 Weights = dict[str, Tensor]
 State = dict[str, Tensor]  # what decoding carries along, one row per caption
@@ -46,6 +47,8 @@ class Decoder:
     roles: dict[str, Role]
     examples: type[Examples] = Examples  # what lays its batches out
     scores_image_step = False
+    graphs = True  # whether its steps may be recorded as CUDA graphs
+    has_own_tokens = False
     frozen_checksum = ""  # of weights that a run does not store
 
     def __init__(self, config: Config, feature_width: int) -> None:
@@ -68,6 +71,16 @@ class Decoder:
     def draw(self, words: int, tags: int) -> Weights:
         """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
         return {name: self.drawn(name, words, tags) for name in self.roles}
+
+    def word_weights(self, words: Sequence[str]) -> Weights:
+        """Those that a pretrained decoder brings for these words. They are frozen, and no run stores them."""
+        return {}
+
+    def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
+        return Tokens.of(captions, self.config.tokens)
+
+    def text(self, words: Sequence[str]) -> str:
+        return " ".join(words)
 
     def drawn(self, name: str, words: int, tags: int) -> Tensor:
         widths = self.widths | {"word": words, "tag": tags}

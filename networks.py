@@ -5,7 +5,7 @@ hold no weights: it calls the module with whichever weights it is handed.
 """
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,6 +16,7 @@ from batches import Batch
 from config import Config, Method, declare_decoder
 from files import UserError, seed_for
 from models import Decoder, Role, State, Weights
+from text import SPECIALS, Tokens
 
 _PREFIX = "network."  # of the module's weights, among ours
 _NO_ROLE = Role("fixed", "fixed")  # no unit is of this kind, so all of them count as taken after the first task
@@ -33,10 +34,25 @@ class Network(nn.Module):
     units: Mapping[str, int] = {}  # what RATT may mask: a name for each kind of unit, and their number
     roles: Mapping[str, Role] = {}  # by the name of a parameter, the kinds of unit that it joins
 
+    # The rest is for a pretrained model, as in examples/language_model.py.
+    keeps_cache = False  # in decoding, `forward` is then given the newest word alone, and a dict of tensors to update
+    whole_per_task = False  # under ratt+, each task then has a change to every learned weight, whatever --budget is
+
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
             declare_decoder(cls.method)
             NETWORKS[cls.method.name] = cls
+
+    def pieces(self, caption: str) -> list[str]:
+        """Override this and `text` to have tokens of your own. Every one that a task's captions hold is kept."""
+        raise NotImplementedError
+
+    def text(self, pieces: Sequence[str]) -> str:
+        return " ".join(pieces)
+
+    def word_weights(self, pieces: Sequence[str]) -> Weights:
+        """Frozen rows of "embed", "classifier" and "classifier_bias" for some tokens, in place of learned ones."""
+        return {}
 
 
 def _as_matrix(parameter: Tensor) -> Tensor:
@@ -47,12 +63,22 @@ def _as_matrix(parameter: Tensor) -> Tensor:
 class NetworkDecoder(Decoder):
     """Parameters that need no gradient are frozen: they stay in the module, and a run stores only their checksum."""
 
+    graphs = False  # a module may do what a CUDA graph cannot record
+
     def __init__(self, config: Config, feature_width: int) -> None:
         super().__init__(config, feature_width)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed_for(config.seed, "network"))
             self.network = NETWORKS[config.decoder](config, feature_width)
+            given = self.network.word_weights(SPECIALS)
+            self.given = list(given)
+            for name, kind in (("embed", "x"), ("classifier", "h")):
+                if name in given:
+                    self.widths[kind] = given[name].shape[1]
             self._check_behaviour(feature_width)
+        self.has_own_tokens = type(self.network).pieces is not Network.pieces
+        self.parts = dict.fromkeys(self.given, "frozen")
+        self.placed: tuple[torch.device, torch.dtype] | None = None
         learned = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.frozen_checksum = self._frozen_checksum()
         self.shapes = {name: parameter.shape for name, parameter in learned.items()}
@@ -66,11 +92,10 @@ class NetworkDecoder(Decoder):
             self.parts[_PREFIX + name] = self._part(parameter, role)
         self._check_roles()
 
-    @staticmethod
-    def _part(parameter: Tensor, role: Role) -> str:
+    def _part(self, parameter: Tensor, role: Role) -> str:
         """A weight's name in ratt+'s --own."""
-        if parameter.dim() < 2:
-            return "bias"
+        if parameter.dim() < 2 or self.network.whole_per_task:
+            return "bias"  # which a task changes whole
         return "image" if role.inputs == "feature" else "recurrent"
 
     def _refuse(self, cause: str) -> UserError:
@@ -79,16 +104,16 @@ class NetworkDecoder(Decoder):
     @torch.no_grad()
     def _check_behaviour(self, feature_width: int) -> None:
         """Try the module on made-up inputs, for the faults that would give wrong results in silence."""
-        words, features = torch.randn(2, 3, self.config.embedding), torch.randn(2, feature_width)
+        words, features = torch.randn(2, 3, self.widths["x"]), torch.randn(2, feature_width)
         buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
         states = self.network.train()(words, features)
-        if states.shape != (2, 3, self.config.hidden):
+        if states.shape != (2, 3, self.widths["h"]):
             raise self._refuse(f"its states are {tuple(states.shape)}; they must be (captions, steps, --hidden)")
         for name, buffer in self.network.named_buffers():
             if name not in buffers or not torch.equal(buffer, buffers[name]):
                 raise self._refuse(f"training changes its buffer {name}, which no run stores; use a layer without one")
         before = self.network.eval()(words, features)
-        words[0, -1] = torch.randn(self.config.embedding)
+        words[0, -1] = torch.randn(self.widths["x"])
         after = self.network(words, features)
         if not torch.allclose(before[0, :-1], after[0, :-1], atol=1e-5) or not torch.allclose(
             before[1], after[1], atol=1e-5
@@ -118,34 +143,63 @@ class NetworkDecoder(Decoder):
         ours = {name: self.drawn(name, words, tags) for name in self.ours}
         return ours | {name: weight.clone() for name, weight in self.first.items()}
 
+    def word_weights(self, words: Sequence[str]) -> Weights:
+        return self.network.word_weights(words)
+
+    def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
+        return Tokens.of(captions, self.config.tokens, cut=self.network.pieces if self.has_own_tokens else None)
+
+    def text(self, words: Sequence[str]) -> str:
+        return self.network.text(words)
+
     @staticmethod
     def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A module keeps its shapes, so closed units stay in."""
         return {}
 
-    def _states(self, w: Weights, x: Tensor, features: Tensor, training: bool) -> Tensor:
+    def _place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """The frozen parameters take the precision of the products once, and not at every call."""
+        if self.placed != (device, dtype):
+            self.network.to(device)
+            for parameter in self.network.parameters():
+                if not parameter.requires_grad and parameter.is_floating_point():
+                    parameter.data = parameter.data.to(dtype)
+            self.placed = device, dtype
+
+    def _states(self, w: Weights, x: Tensor, features: Tensor, *cache: State, training: bool = False) -> Tensor:
         """(captions, steps, hidden)."""
         parameters: dict[str, Any] = {name: w[_PREFIX + name].view(shape) for name, shape in self.shapes.items()}
-        self.network.to(features.device).train(training)
+        self._place(features.device, features.dtype)
+        self.network.train(training)
         with torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16):
-            states = torch.func.functional_call(self.network, parameters, (x.to(features.dtype), features))
+            states = torch.func.functional_call(self.network, parameters, (x.to(features.dtype), features, *cache))
         return states.to(features.dtype)
 
     def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
         dropout = self.config.dropout if training else 0.0
         words = batch.inputs.new_zeros(batch.sizes[0], len(batch.sizes))  # (captions, steps), padded at the end
         words[batch.rows, batch.times] = batch.inputs
-        x = F.dropout(F.embedding(words, w["embed"]), dropout)
-        states = self._states(w, x, batch.features, training)[batch.rows, batch.times]
-        # Strategies count on a gradient for every weight, also for one that the module never reads.
-        nothing = 0 * torch.stack([w[name][0, 0] for name in self.first]).sum() if self.first else 0
-        return F.dropout(states + nothing, dropout)
+        embed = w["embed"].detach() if "embed" in self.given else w["embed"]
+        x = F.dropout(F.embedding(words, embed), dropout)
+        states = self._states(w, x, batch.features, training=training)[batch.rows, batch.times]
+        # Strategies count on a gradient for every weight. This gives one of 0 to those that are frozen or never read.
+        nothing = sum(0 * weight[0, 0] for weight in w.values())
+        return F.dropout(states + nothing, dropout).to(states.dtype)
+
+    def classify(self, w: Weights, h: Tensor) -> Tensor:
+        return super().classify(w | {name: w[name].detach() for name in self.given}, h)
 
     def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
-        return {"features": features, "read": w["embed"].new_zeros(len(features), 0, self.config.embedding)}
+        return {"features": features}
 
     def step(self, w: Weights, state: State, words: Tensor) -> tuple[Tensor, State]:
-        """The module reads the whole caption so far again."""
-        read = torch.cat([state["read"], F.embedding(words, w["embed"])[:, None]], 1)
-        last = self._states(w, read, state["features"], training=False)[:, -1]
-        return self.classify(w, last), state | {"read": read}
+        """A module that keeps no cache reads the whole caption so far again."""
+        features = state["features"]
+        x = F.embedding(words, w["embed"])[:, None]
+        kept = {name: rows for name, rows in state.items() if name != "features"}
+        if self.network.keeps_cache:
+            states = self._states(w, x, features, kept)
+        else:
+            kept["read"] = torch.cat([kept["read"], x], 1) if kept else x
+            states = self._states(w, kept["read"], features)
+        return self.classify(w, states[:, -1]), {"features": features} | kept

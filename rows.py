@@ -49,7 +49,8 @@ def read_sheet(path: Path, encoding: str = "", named: str = "") -> Sheet:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
         raise UserError(f"{path} is neither CSV nor JSON; save it as a CSV file in UTF-8")
     content = _text_of(path, encoding)
-    if re.match(r'\s*(\{|\[\s*[\[{"\]]|\[\s*$)', content):
+    begins_as_json = re.match(r'\s*(\{|\[\s*[\[{"\]]|\[\s*$)', content)
+    if begins_as_json or path.suffix.lower() in (".json", ".jsonl"):
         return _from_records(path, _json_records(path, content), named)
     return _from_csv(path, io.StringIO(content, newline="").readlines(), named)
 
@@ -210,6 +211,8 @@ def _json_records(path: Path, content: str) -> dict[str, Any]:
         if len(lists) != 1:
             raise UserError(f'{path} must hold one list of records, such as {{"image": "a.jpg", "caption": "A dog."}}')
         [value] = lists
+    if not isinstance(value, list):
+        raise UserError(f"{path} holds no records")
     return {f"{path}, record {number}": record for number, record in enumerate(value, 1)}
 
 

@@ -254,7 +254,7 @@ class EWC(Strategy):
             torch._foreach_addcmul_(sums, slopes, slopes)
             return likelihood.detach()
 
-        add = Replayed(add_caption) if self.graphs else add_caption
+        add = Replayed(add_caption) if self.graphs and self.decoder.graphs else add_caption
         for caption in captions[:, None]:
             add(*examples.pack(caption))
         return {name: total / len(captions) for name, total in zip(weights, sums, strict=True)}

@@ -65,23 +65,29 @@ def listed_ids(config: Config) -> set[str]:
     ids: list[str] = []
     for line in _without_index(lines, config.images):
         ids += re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line]
-    return set(ids)
+    return {re.sub(r"^(\d+)\.0$", r"\1", name) for name in ids}  # pandas writes 42.0 in a column that had a gap
 
 
 def _without_index(lines: list[str], source: str) -> list[str]:
     """pandas writes its index before each id, under an empty heading or, with no header, counting from 0."""
-    rows = [
-        next(csv.reader([line], skipinitialspace=True)) if "," in line else line.split(maxsplit=1) for line in lines
-    ]
-    has_header = bool(rows) and rows[0][0] == "" and len(rows[0]) > 1
-    body = rows[1:] if has_header or (rows and not rows[0][0].isdecimal()) else rows
-    are_pairs = len(body) > 1 and all(len(row) == 2 and row[0].isdecimal() and row[1].strip() for row in body)
-    counts_up = are_pairs and [int(row[0]) for row in body] == list(range(len(body)))
-    if counts_up or (has_header and all(len(row) == 2 for row in rows)):
-        return [row[1].strip() for row in body]
-    if has_header or (are_pairs and len(body) > 2 and all(row[1].strip().isdecimal() for row in body)):
+    rows = [_cells(line) for line in lines]
+    has_header = any(row[0] == "" and any(row) for row in rows)
+    numbered = [row for row in rows if row[0].isdecimal()]
+    are_pairs = bool(numbered) and all(len(row) == 2 for row in numbered)
+    counts_up = len(numbered) > 1 and [int(row[0]) for row in numbered] == list(range(len(numbered)))
+    below_header = rows[rows.index(numbered[0]) :] if numbered else []
+    if are_pairs and (has_header or counts_up) and numbered == list(filter(any, below_header)):
+        return [name for _, name in numbered]
+    are_two_columns = are_pairs and len(numbered) > 2 and all(name.isdecimal() for _, name in numbered)
+    if has_header or are_two_columns:
         raise UserError(f"{source} has several columns, and one may be an index; write one id a line")
     return lines
+
+
+def _cells(line: str) -> list[str]:
+    if separator := re.search("[,;]", line):
+        return [cell.strip() for cell in next(csv.reader([line.rstrip(",;") or '""'], delimiter=separator[0]))]
+    return line.split(maxsplit=1)
 
 
 def cleaned(groups: Parts, config: Config, source: str) -> Parts:

@@ -3,8 +3,9 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 
 import numpy as np
@@ -101,13 +102,16 @@ class Tokens:
     rules: int = TOKENS
 
     @classmethod
-    def of(cls, captions: Sequence[Sequence[str]], rules: int = TOKENS) -> "Tokens":
-        """From each image's captions."""
+    def of(
+        cls, captions: Sequence[Sequence[str]], rules: int = TOKENS, cut: Callable[[str], list[str]] | None = None
+    ) -> "Tokens":
+        """From each image's captions. `cut` stands in for `tokenize`."""
+        cut = cut or partial(tokenize, rules=rules)
         index: dict[str, int] = defaultdict(count().__next__)
         ids: list[int] = []
         lengths = []
         for group in captions:
-            for tokens in (tokenize(caption, rules) for caption in group):
+            for tokens in map(cut, group):
                 ids += map(index.__getitem__, tokens)
                 lengths.append(len(tokens))
         images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])

@@ -19,8 +19,8 @@ import guarantee
 import tagger
 from batches import Shape
 from captioner import Captioner, captions_like, strategy_class, users_code
-from config import Config, experiment_of
-from corpus import Corpus, TaskData
+from config import DECODERS, Config, experiment_of
+from corpus import Corpus, Part, TaskData
 from evaluate import SCORER
 from files import UserError, digest, say, seed_for, write_whole
 from hardware import Hardware, Replayed, choose, threads_for
@@ -29,7 +29,9 @@ from progress import Progress
 from record import Record, own_bleu
 from runs import Checkpoint, History, Point, Results, RunFolder, default_folder
 from strategies import Head, Lesson, Source
+from text import Tokens
 
+_WARM_UP = 0.1
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
 Step = Callable[[Shape, Tensor], Tensor]
 
@@ -41,16 +43,17 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
     trainer = Trainer(model, prepare(model, tasks, progress.taggers))
     progress.resume(trainer)
     phases = model.strategy.phase_epochs(trainer.lesson, epochs_of(model.config, progress.position))
+    trainer.epochs = sum(phases)
     preparing = time.perf_counter() - began
 
     for phase in range(progress.phase, len(phases)):
         if phase > progress.phase:
             progress.begin_phase(trainer, phase)
-        step = Replayed(trainer.step) if model.strategy.graphs else trainer.step
+        step = Replayed(trainer.step) if model.strategy.graphs and model.decoder.graphs else trainer.step
         while progress.goes_on(phases[phase]):
             point = _train_and_validate(trainer, step, progress, tasks, record)
             progress.add(trainer, point, merit(point, model.config), record.decoded)
-            say(_log_line(point, sum(phases)))
+            say(_log_line(point, trainer.epochs))
             record.add_epoch(progress.curve)
             on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
 
@@ -89,14 +92,20 @@ def _new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
     config, train = model.config, task.train
     torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
     tags = train.tokens.tags(config.tags) if model.decoder.reads_tags else []
-    head = model.add_head(task.name, task.vocabulary, tags)
+    tokens = _tokens_of(model, train)
+    vocabulary = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
+    head = model.add_head(task.name, vocabulary, tags)
     if config.centre == "first" and len(model.heads) > 1:
         head.mean = model.heads[0].mean
     elif config.centre != "none":
         head.mean = train.features.mean(0, dtype=torch.float32)
     seen = _fit_tagger(model, head, task, fitted) if model.decoder.reads_tags else tagger.detect({}, train.features)
-    examples = model.decoder.examples(train.tokens, head.vocabulary, train.features, seen, model.hardware)
+    examples = model.decoder.examples(tokens, head.vocabulary, train.features, seen, model.hardware)
     return Source(head, examples, train.captions)
+
+
+def _tokens_of(model: Captioner, part: Part) -> Tokens:
+    return model.decoder.tokens(part.captions) if model.decoder.has_own_tokens else part.tokens
 
 
 def _fit_tagger(model: Captioner, head: Head, task: TaskData, fitted: Weights) -> Tensor:
@@ -112,6 +121,11 @@ def _fit_tagger(model: Captioner, head: Head, task: TaskData, fitted: Weights) -
     return tagger.detect_unseen(model.config.tag_folds, *labelled)
 
 
+def warm_up_and_decay(done: float) -> float:
+    """The learning rate's factor once a share of a task is done: up to 1 in the first tenth, and then down to 0."""
+    return max(0.0, min(done / _WARM_UP, (1 - done) / (1 - _WARM_UP)))
+
+
 class Trainer:
     """Adam on one lesson."""
 
@@ -121,6 +135,8 @@ class Trainer:
         self.parameters = [*lesson.weights.values(), *own]
         self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in ("first", "second")]
         self.steps = [w.new_zeros(()) for w in self.parameters]
+        self.epochs = epochs_of(model.config, len(lesson.earlier))  # the length of --schedule
+        self.lr = self.parameters[0].new_tensor(model.config.lr)  # a tensor, so that recorded steps see it change
         model.strategy.logged_parts.clear()  # of the task before
         self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
 
@@ -140,9 +156,10 @@ class Trainer:
         """torch's fused Adam with its usual settings, as a function: the class takes seconds to import."""
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in self.parameters]
         first, second = self.moments
+        lr = self.model.config.lr if self.model.config.schedule == "constant" else self.lr
         adam(
             self.parameters, gradients, first, second, max_exp_avg_sqs=[], state_steps=self.steps, fused=True,
-            lr=self.model.config.lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
+            lr=lr, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0, amsgrad=False, maximize=False,
         )  # fmt: skip
         self.model.strategy.stepped(self.lesson)
         for w in self.parameters:
@@ -159,6 +176,9 @@ class Trainer:
         losses = torch.empty(len(batches), device=self.model.hardware.device)
         with threads_for(sum(w.numel() for w in self.parameters)):
             for place, (source, captions) in enumerate(batches):
+                if self.model.config.schedule == "decay":
+                    done = (number + (place + 0.5) / len(batches)) / self.epochs
+                    self.lr.fill_(self.model.config.lr * warm_up_and_decay(done))
                 examples = self.lesson.sources[source].examples
                 losses[place] = step(*examples.pack(captions, source, step=place, last=len(batches) - 1))
         self._check_finite(losses, number)
@@ -228,7 +248,8 @@ def _train_and_validate(
 def validation_loss(model: Captioner, task: TaskData) -> float:
     head = model.head(task.name)
     member = model.member(head, task.val.features)
-    examples = model.decoder.examples(task.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
+    tokens = _tokens_of(model, task.val)
+    examples = model.decoder.examples(tokens, head.vocabulary, member.features, member.tags, model.hardware)
     total, slots = 0.0, 0
     for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
@@ -349,7 +370,7 @@ def _warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
     smallest = min(tasks, key=lambda task: len(task.train.tokens.lengths))
     steps = config.epochs * math.ceil(len(smallest.train.tokens.lengths) / config.batch)
     # Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all.
-    if steps * config.lr < 0.4 and config.preset not in ("few", "toy"):
+    if steps * config.lr < 0.4 and config.preset not in ("few", "toy") and config.decoder in DECODERS:
         name = smallest.name
         say(f"warning: task {name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
     if (config.recipe, config.strategy) == ("authors", "ewc") and config.preset not in ("paper", "lite"):

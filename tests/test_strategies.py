@@ -361,3 +361,16 @@ def test_ratt_plus_adds_its_low_rank_change_times_own_scale():
     changed = model.strategy.personalise(weights, trainer.lesson.head)
     assert own["image.up"].numel()
     torch.testing.assert_close(changed["image"], weights["image"] + 7 * own["image.up"] @ own["image.down"])
+
+
+def test_under_the_schedule_decay_the_rate_rises_for_a_tenth_of_a_task_and_then_falls_to_0():
+    _, trainer = second_lesson(strategy="ft", schedule="decay", lr=0.01, epochs=2, batch=70)
+    rates = []
+    for epoch in range(2):  # of ten steps each
+        trainer.epoch(epoch, lambda *_: rates.append(float(trainer.lr) / 0.01) or torch.zeros(()))
+    assert rates == pytest.approx([0.25, 0.75, *((19.5 - step) / 18 for step in range(2, 20))])
+    before = trainer.snapshot()[-1]
+    trainer.step(*trainer.lesson.sources[0].examples.pack(np.arange(8)))
+    assert (trainer.snapshot()[-1] - before).abs().max() == pytest.approx(
+        0.01 * rates[-1], rel=1e-3
+    )  # Adam's first step

@@ -166,6 +166,7 @@ def test_an_invisible_caption_is_blank_and_under_older_rules_no_crash(rules, cap
         ("0    42\n1    73\n", "42 73"),
         ("42, 73, 5\n9\n", "42 73 5 9"),
         ("0\n1\n", "0 1"),
+        ("My images\n;id;\n0;42.0;\n;;\n1;73.0;\n", "42 73"),
         ("3,42\n8,73\n9,5\n", None),
         (",id,width\n0,42,640\n", None),
     ],
