@@ -7,22 +7,25 @@ library versions far more closely than TOLERANCE, and a changed line in a method
 import io
 import json
 import math
+import statistics
 import tempfile
 from collections.abc import Iterable
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import train
-from config import DECODERS, configure
+from config import DECODERS, Config, configure
 from corpus import Corpus
 from files import UserError, check_format, read_json, write_whole
 from hardware import choose
-from runs import check_layout
+from runs import RunFolder, check_layout
 
 FORMAT = 1
 TOLERANCE = 1e-3  # relative
-Losses = dict[str, float]  # by task and kind, as in "curves: penalty"
+Losses = dict[str, float]  # by task and kind, as in "curves: loss/penalty"
 
 _EVERY_RUN: dict[str, Any] = dict(
     device="cpu",
@@ -38,15 +41,15 @@ RUNS: dict[str, dict[str, Any]] = {
     "joint": dict(strategy="joint"),
     "ewc": dict(strategy="ewc", fisher_captions=30),
     "lwf": dict(strategy="lwf", lambda_=2, temperature=2),
-    "ratt, hard masks": dict(strategy="ratt"),
-    "ratt, soft masks": dict(strategy="ratt", masks="soft", s_max=8),
+    "ratt, hard masks": dict(strategy="ratt", lr=0.015),  # so that A moves far enough to matter
+    "ratt, soft masks": dict(strategy="ratt", masks="soft", s_max=3, lr=0.015),
     "ratt, two layers": dict(strategy="ratt", masks="soft", mask_layers="lstm+classifier"),
     "ratt+": dict(strategy="ratt+", first_share=0.6, budget=0.3),
     "replay": dict(strategy="replay", rehearsals=2),
     "authors' ft": dict(recipe="authors", strategy="ft"),
     "authors' ewc": dict(recipe="authors", strategy="ewc"),
     "authors' lwf": dict(recipe="authors", strategy="lwf", lambda_=2),
-    "authors' ratt": dict(recipe="authors", strategy="ratt", s_max=8),
+    "authors' ratt": dict(recipe="authors", strategy="ratt", s_max=8, lr=0.015),
     "centred, clipped": dict(strategy="ft", centre="task", clip=0.3),
     **{name: dict(strategy="ft", decoder=name, split="karpathy") for name in DECODERS},
     "scn-lstm under ratt": dict(strategy="ratt", decoder="scn-lstm"),
@@ -62,14 +65,24 @@ def measure(names: Iterable[str]) -> dict[str, Losses]:
         config = configure(**_EVERY_RUN | RUNS[name])
         if config.split not in corpora:
             corpora[config.split] = Corpus(config, device)
-        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
-            curves = train.run(config, folder, corpora[config.split])["curves"]
-        measured[name] = {
-            f"{point['task']}: {kind}": value
-            for point in curves
-            for kind, value in {"loss": point["loss"], **point["parts"], "validation loss": point["val_loss"]}.items()
-        }
+        measured[name] = _losses(config, corpora[config.split])
     return measured
+
+
+def _losses(config: Config, corpus: Corpus) -> Losses:
+    """With them goes the size of the gradients: Adam cancels a constant factor, so no loss would show a wrong one."""
+    found = {}
+
+    def note(row: dict[str, Any]) -> None:
+        _, squares = RunFolder(folder).load("epoch.pt", torch.device("cpu"))["adam"][0]
+        norms = [float(square.sum().sqrt()) for square in squares if square.any()]
+        kinds = {kind: value for kind, value in row.items() if "loss" in kind}
+        kinds["gradients"] = statistics.geometric_mean(norms)
+        found.update({f"{row['task']}: {kind}": value for kind, value in kinds.items()})
+
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+        train.run(config, folder, corpus, listener=note)
+    return found
 
 
 def read(path: Path) -> dict[str, Losses]:
@@ -102,5 +115,5 @@ def check(path: Path) -> str:
 
 
 def store(path: Path) -> None:
-    runs = {name: {kind: round(x, 7) for kind, x in losses.items()} for name, losses in measure(RUNS).items()}
+    runs = {name: {kind: float(f"{x:.7g}") for kind, x in losses.items()} for name, losses in measure(RUNS).items()}
     write_whole(path, json.dumps({"format": FORMAT, "runs": runs}, indent=1).encode() + b"\n")

@@ -131,7 +131,7 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("lwf", "strategies.py", "if self.config.temperature != 1:", "if False:"),
     ("ratt, hard masks", "strategies.py", "penalty = masks @ self.price", "penalty = 0 * masks @ self.price"),
     ("ratt, hard masks", "strategies.py", "attention.grad *= compensation(", "compensation("),
-    ("ratt, hard masks", "strategies.py", "torch.maximum(used[kind], masks[kind])", "masks[kind]"),
+    ("ratt, soft masks", "strategies.py", "torch.maximum(used[kind], masks[kind])", "masks[kind]"),
     ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
     ("ratt, soft masks", "strategies.py", "(s_max - 1 / s_max) * progress", "s_max * progress"),
     ("ratt+", "beyond.py", "alpha=self.config.own_scale", "alpha=1"),
@@ -155,7 +155,9 @@ def test_a_changed_line_in_a_method_changes_its_fingerprint(name, file, old, new
         sys.meta_path.pop(0)
         for module in [module for module in sys.modules if module.split(".")[0] == "changed"]:
             del sys.modules[module]
-    assert fingerprints.distance(found, fingerprints.read(INPUTS / "fingerprints.json")[name]) > fingerprints.TOLERANCE
+    moved = fingerprints.distance(found, fingerprints.read(INPUTS / "fingerprints.json")[name])
+    print(f"moved by {moved:.0e}")
+    assert moved > fingerprints.TOLERANCE
 
 
 @pytest.fixture
