@@ -126,7 +126,8 @@ class LoadedRun:
     @torch.no_grad()
     def _read(self, photos: Sequence[_Photo], skip_missing: bool) -> list[tuple[str | None, Tensor]]:
         """Each photo's file and feature, in order. Files go through the cache; PIL images cannot."""
-        model, encoder = self._models[0], self._encoder
+        model = self._models[0]
+        encoder = self._encoder
         suffixes = VIDEO_SUFFIXES if model.config.dataset == "msvd" else PHOTO_SUFFIXES
         listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
         known: dict[str, Tensor] = {}

@@ -106,7 +106,8 @@ class Examples:
         return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
-        count, slots = shape.sizes[0], sum(shape.sizes)
+        count = shape.sizes[0]
+        slots = sum(shape.sizes)
         pieces = data.split([1, 1, count, slots, slots, slots, slots, count])
         step, last, images, rows, inputs, targets, times, captions = pieces
         features = self.features.index_select(0, images)

@@ -6,6 +6,7 @@ import re
 import shutil
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
@@ -125,6 +126,12 @@ def _other_settings(run: Run, stored: StoredRun) -> list[str]:
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
+def _distance(run: Run, stored: StoredRun) -> tuple[bool, int]:
+    """A stored run of the same strategy is nearer than any other."""
+    other = _other_settings(run, stored)
+    return "strategy" in other, len(other)
+
+
 def _has_same_data(run: Run, sketch: Sequence[int], stored: StoredRun) -> bool:
     counts = image_counts(run)
     if list(counts) != list(stored["images"]):
@@ -181,10 +188,12 @@ def compare_with_stored(sketches: Mapping[Path, Sequence[int]], stored: StoredSc
     """`sketches` has each run folder's `caption_sketch`, and `flags` the settings that the command line gave."""
     if not stored["runs"]:
         raise UserError("the file of stored scores holds no run, so nothing was compared; restore it")
-    rows, compared, obstacles = [], [], []
+    rows = []
+    compared = []
+    obstacles = []
     for folder, sketch in sketches.items():
         run = Run(folder)
-        nearest = min(stored["runs"], key=lambda other: len(_other_settings(run, other)))
+        nearest = min(stored["runs"], key=partial(_distance, run))
         if _other_settings(run, nearest) or not _has_same_data(run, sketch, nearest):
             obstacles.append(_flags_in_the_way(run, nearest, flags))
         else:

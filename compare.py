@@ -14,6 +14,7 @@ from config import (
     NAMES,
     Config,
     defaults_for,
+    differences,
     experiment_of,
     flag,
     idle_settings,
@@ -54,7 +55,8 @@ class Run:
 
     def _rescore(self) -> None:
         """Score an earlier release's test captions again, so that scores made by two rules are never compared."""
-        afters, before = self.results["after"], self.matrix("CIDEr")
+        afters = self.results["after"]
+        before = self.matrix("CIDEr")
         for column, task in enumerate(self.tasks):
             for after, scores in self.folder.scored_again(task, self.test_images(task), afters).items():
                 for key in METRICS:
@@ -112,14 +114,12 @@ class Run:
     @property
     def unread(self) -> set[str]:
         """The settings that its strategy ignores, also where that strategy's file is not at hand."""
-        stored = self.results.get("method", {}).get("unread")
-        if (
-            stored is None and self.config.strategy not in DECLARED
-        ):  # an earlier release left such settings as they were
-            stored = [
-                name for name in unread_settings("ft") if getattr(self.config, name, 0) == getattr(Config, name, 0)
-            ]
-        return unread_settings(self.config.strategy) | set(stored or ())
+        unread = unread_settings(self.config.strategy)
+        if self.config.strategy in DECLARED:
+            return unread
+        # An earlier release did not store them, but left each at Config's own default.
+        untouched = unread_settings("ft") - differences(self.config, Config()).keys()
+        return unread | set(self.results.get("method", {}).get("unread", untouched))
 
     def captions(self, task: str, after: str | None = None) -> list[str]:
         """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
@@ -277,7 +277,8 @@ def recipe_note(recipe: str) -> str:
 
 def _origin(run: Run) -> dict[str, str]:
     """What tells runs apart besides their settings: by content, as the files may have moved or changed."""
-    begun, results = run.folder.read("run.json")["data"], run.results
+    begun = run.folder.read("run.json")["data"]
+    results = run.results
     return {
         "features": digest(sorted(zip(begun.get("tasks", []), begun.get("features", []), strict=False))),
         "from_": results.get("lineage") or run.config.from_,

@@ -155,7 +155,7 @@ class Config:
     @property
     def untuned(self) -> "Config | None":
         """What the same flags meant under the first release's defaults."""
-        return under_former_defaults(self)[0] if vars(self)["defaulted"] else None
+        return under_former_defaults(self)[0] if defaulted_in(self) else None
 
 
 SETTINGS = {spec.name: spec for spec in fields(Config) if spec.name != "added"}
@@ -344,7 +344,7 @@ def under_former_defaults(config: Config) -> list[Config]:
     """What the same flags meant before `tuned_values`, under each earlier edition of --tokens."""
     now = defaults_for(config)
     then = settings_of(Config()) | preset_values(config.preset, config.dataset, config.strategy)
-    unchanged = [name for name in vars(config)["defaulted"] if name in now and getattr(config, name) == now[name]]
+    unchanged = [name for name in defaulted_in(config) if name in now and getattr(config, name) == now[name]]
     former: list[Values] = [then | {"tokens": rules} for rules in range(1, TOKEN_RULES)]
     return [replace(config, **{name: values[name] for name in unchanged if name in values}) for values in former]
 
@@ -516,6 +516,11 @@ def flag(name: str) -> str:
 def settings_of(config: Config) -> Values:
     """Every setting by name, with those that a user's method declares."""
     return {name: getattr(config, name) for name in SETTINGS} | dict(config.added)
+
+
+def defaulted_in(config: Config) -> frozenset[str]:
+    """The settings that `configure` took from the tables, since no flag gave them."""
+    return vars(config)["defaulted"]
 
 
 def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:

@@ -59,7 +59,8 @@ def _content(paths: Sequence[str]) -> str:
 
 class TaskData:
     def __init__(self, task: Task, found: features.Features, min_count: int, device: torch.device) -> None:
-        self.name, self.fingerprint = task.name, task.fingerprint
+        self.name = task.name
+        self.fingerprint = task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
         self.feature_checksum: object
         self.photo_checksum = ""

@@ -36,7 +36,8 @@ PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-",
 _CIDER_SIGMA = 6  # words: the width of the penalty on a difference in length
 _CIDER_SCALE = 10
 # Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
-NEXT_WORD, OWNER = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xD1342543DE82EF95)
+NEXT_WORD = np.uint64(0x9E3779B97F4A7C15)
+OWNER = np.uint64(0xD1342543DE82EF95)
 
 
 _PLAIN = re.compile(r"(?:[a-zA-Z ]|, )*+\.?")  # nearly every caption; a split at spaces is many times faster
@@ -53,7 +54,8 @@ def _treebank() -> re.Pattern[str]:
     """The Penn Treebank's tokens as pycocoevalcap's Java tokeniser cuts them; the first pattern that fits wins."""
     marks = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c) in ("Mn", "Mc"))
     letter = rf"(?:[^\W\d_½¼¾]|[{marks}])"
-    part, clitic = rf"(?:{letter}|\d)+", rf"(?:[smd]|re|ve|ll)(?!{letter})"
+    part = rf"(?:{letter}|\d)+"
+    clitic = rf"(?:[smd]|re|ve|ll)(?!{letter})"
     patterns = [
         r"</?[a-z][\w-]*>",  # <start>, <unk>
         r"(?-i:[A-Z]+(?:[&+][A-Z]+)+)",  # AT&T, but not at&t

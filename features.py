@@ -202,7 +202,8 @@ def read_npz(path: Path) -> Features:
     try:
         with zipfile.ZipFile(path), np.load(path) as stored:
             check_format(int(stored.get("format", FORMAT)), FORMAT, path)
-            ids, matrix = stored["ids"].astype(str).ravel().tolist(), stored["features"]
+            ids = stored["ids"].astype(str).ravel().tolist()
+            matrix = stored["features"]
             encoder, checksum = (str(stored.get(name, "")) for name in ("encoder", "weights"))
     except _NOT_NPZ as error:
         raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error

@@ -102,8 +102,9 @@ def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
     axes = figure.subplots(1, len(masks), sharey=True, squeeze=False)[0]
     for ax, (title, used) in zip(axes, masks.items(), strict=True):
         used = used[:, np.lexsort(-used[::-1])]
+        is_first_use = used.cumsum(0) == 1
         ax.imshow(
-            used + used * (used.cumsum(0) == 1),
+            np.where(is_first_use, 2 * used, used),  # a place in `colours`
             cmap=ListedColormap(list(colours.values())),
             vmin=0,
             vmax=2,
@@ -249,7 +250,8 @@ def examples(rows: Sequence[Example]) -> Figure:
         except UNREADABLE:
             ax.text(0.5, 0.5, "image\n" + textwrap.fill(str(row.image), 22), ha="center", va="center", color="#555555")
         for place, column in enumerate(row.columns):
-            x, y = photo_side + 0.2 + place * column_width, top - 0.1
+            x = photo_side + 0.2 + place * column_width
+            y = top - 0.1
             for label, text in column:
                 ink = "#0b3c68" if text else "black"
                 figure.text(x / width, y / sum(heights), label, va="top", size=8, weight="bold", color=ink)

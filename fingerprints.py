@@ -71,7 +71,7 @@ def measure(names: Iterable[str]) -> dict[str, Losses]:
 
 def _losses(config: Config, corpus: Corpus) -> Losses:
     """With them goes the size of the gradients: Adam cancels a constant factor, so no loss would show a wrong one."""
-    found = {}
+    found: Losses = {}
 
     def note(row: dict[str, Any]) -> None:
         _, squares = RunFolder(folder).load("epoch.pt", torch.device("cpu"))["adam"][0]

@@ -79,7 +79,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], note: str = "") -> None:
-    kind, choices = type(spec.default), spec.metadata["choices"]
+    kind = type(spec.default)
+    choices = spec.metadata["choices"]
     how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     if kind is not bool:
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}

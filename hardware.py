@@ -146,7 +146,8 @@ class Replayed:
                     result = self.work(shape, data)
                     main.wait_stream(side)
                     return result
-                graph, held = torch.cuda.CUDAGraph(), data.clone()
+                graph = torch.cuda.CUDAGraph()
+                held = data.clone()
                 graph.capture_begin(self.pool)
                 self.graphs[shape] = graph, held, self.work(shape, held)
                 graph.capture_end()

@@ -191,7 +191,8 @@ class Decoder:
 
     def _read_all(self, w: Weights, batch: Batch, context: State, dropout: float) -> Tensor:
         """`read` of the image, if it takes a step, and then of each slot's word."""
-        words, places = batch.inputs, None
+        words = batch.inputs
+        places = None
         if not dropout and not words.is_cuda:  # shapes are free to vary
             words, places = words.unique(return_inverse=True)  # three words in four repeat; read each once
         x = F.dropout(F.embedding(words, w["embed"]), dropout).to(batch.features.dtype)

@@ -104,7 +104,8 @@ class NetworkDecoder(Decoder):
     @torch.no_grad()
     def _check_behaviour(self, feature_width: int) -> None:
         """Try the module on made-up inputs, for the faults that would give wrong results in silence."""
-        words, features = torch.randn(2, 3, self.widths["x"]), torch.randn(2, feature_width)
+        words = torch.randn(2, 3, self.widths["x"])
+        features = torch.randn(2, feature_width)
         buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
         states = self.network.train()(words, features)
         if states.shape != (2, 3, self.widths["h"]):

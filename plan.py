@@ -41,7 +41,8 @@ def repeated(config: Config, times: int) -> list[Config]:
 
 def make_plan(args: argparse.Namespace) -> Plan:
     """From the parsed flags of the command `grid`."""
-    common, needs = given(args), parsed(args.needs)
+    common = given(args)
+    needs = parsed(args.needs)
     if args.shared and common.keys() & {"data", "features"}:
         raise UserError("this spans several datasets; give --data and --features to one target at a time")
     if contradicted := [name for name, value in tidied(needs).items() if tidied(common).get(name, value) != value]:
@@ -70,7 +71,8 @@ def make_plan(args: argparse.Namespace) -> Plan:
 
 def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
     """Runs that the authors' recipe lacks are left out, so that it can be asked of a whole target."""
-    entries, lacking = [], []
+    entries = []
+    lacking = []
     for kind in ("run", "once", "ensemble"):
         for own in map(parsed, getattr(args, kind)):
             try:

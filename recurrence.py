@@ -141,7 +141,8 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise UserError("the decoders have no second derivatives; call backward or grad without create_graph")
-        sizes, cs = ctx.sizes, ctx.cs
+        sizes = ctx.sizes
+        cs = ctx.cs
         dhs = d_outputs[0].clone(memory_format=torch.contiguous_format).split(list(sizes))
         dc = torch.zeros_like(cs[-1])
         steps = []

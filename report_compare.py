@@ -33,7 +33,8 @@ def against(groups: Sequence[Group], label: str) -> Table:
     theirs = {measure: mean(baseline.draws(measure)) for measure in measures}
 
     def cell(group: Group, measure: str) -> str:
-        gaps, digits = mean(group.draws(measure)) - theirs[measure], measures[measure]
+        gaps = mean(group.draws(measure)) - theirs[measure]
+        digits = measures[measure]
         if np.isnan(gaps).any():
             return number(gaps[0], digits)
         low, high = np.percentile(gaps[1:], [2.5, 97.5])

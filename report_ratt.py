@@ -88,7 +88,8 @@ class Study:
     def __init__(self, groups: Sequence[Group]) -> None:
         self.run = groups[0].first
         self.tasks = self.run.tasks
-        dataset, split = self.run.config.dataset, self.run.config.split
+        dataset = self.run.config.dataset
+        split = self.run.config.split
         self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
         published_tasks = {"coco": COCO_TASKS, "flickr30k": FLICKR30K_TASKS}.get(dataset, {})
         self.published = PUBLISHED[dataset] if self.tasks == list(published_tasks) else {}

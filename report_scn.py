@@ -96,7 +96,8 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
     task = tagged.tasks[0]
     images = {image["id"]: (place, image) for place, image in enumerate(tagged.test_images(task))}
     captions = {decoder: run.captions(task) for decoder, run in runs.items()}
-    edited, compared = [], []
+    edited = []
+    compared = []
     for example in tagged.results["tag_examples"][task]:
         place, image = images[example["image_id"]]
         tags = [("Detected tags", ""), ("", ", ".join(f"{tag} ({p:.3f})" for tag, p in example["tags"].items()))]

@@ -14,7 +14,17 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast, get_args, g
 import numpy as np
 from filelock import FileLock, Timeout
 
-from config import PATHS, TOKEN_RULES, VERSION, Config, differences, flag, settings_of, under_former_defaults
+from config import (
+    PATHS,
+    TOKEN_RULES,
+    VERSION,
+    Config,
+    defaulted_in,
+    differences,
+    flag,
+    settings_of,
+    under_former_defaults,
+)
 from evaluate import METRICS, References, words
 from files import UserError, check_format, file_name, read_json, say, write_json, write_whole
 
@@ -357,7 +367,7 @@ def default_folder(config: Config, root: Path, beside: Sequence[Config] = ()) ->
     apart = root / f"{config.name()}-tokens{config.tokens}"
     has_rival = any(differences(config, other).keys() == {"tokens"} for other in beside)
     if plain.has("run.json"):
-        adopts = not has_rival and "tokens" in vars(config)["defaulted"]
+        adopts = not has_rival and "tokens" in defaulted_in(config)
         fits = adopts or plain.stored_config().tokens == config.tokens
     else:
         fits = not has_rival or config.tokens == TOKEN_RULES

@@ -39,7 +39,8 @@ SIZE = 64
 
 
 def draw_shape(pen: ImageDraw.ImageDraw, shape: str, x: int, y: int, r: int, colour: str) -> None:
-    box, thin = (x - r, y - r, x + r, y + r), r // 3
+    box = (x - r, y - r, x + r, y + r)
+    thin = r // 3
     if shape == "square":
         pen.rectangle(box, colour)
     if shape in ("bar", "cross"):
@@ -63,11 +64,14 @@ def draw_image(number: int, path: Path) -> tuple[list[str], list[str]]:
     rng = random.Random(number)
     place = number % len(TASKS)
     task = list(TASKS)[place]
-    shape, side = rng.choice(TASKS[task]), rng.choice(["left", "right"])
-    colour, ground = rng.choice(list(COLOURS)), rng.choice(list(BACKGROUNDS))
+    shape = rng.choice(TASKS[task])
+    side = rng.choice(["left", "right"])
+    colour = rng.choice(list(COLOURS))
+    ground = rng.choice(list(BACKGROUNDS))
     picture = Image.new("RGB", (SIZE, SIZE), BACKGROUNDS[ground])
     pen = ImageDraw.Draw(picture)
-    x, y = 16 if side == "left" else 48, (46, 18, 32)[place]
+    x = 16 if side == "left" else 48
+    y = (46, 18, 32)[place]
     draw_shape(pen, shape, x + rng.randint(-1, 1), y + rng.randint(-1, 1), 13, COLOURS[colour])
     categories = [shape]
     if place and rng.random() < 0.15:  # an earlier task's shape as well: here the splits differ
@@ -85,7 +89,9 @@ def draw(root: Path) -> None:
     first = 0
     for part, size in IMAGES.items():
         (root / part).mkdir()
-        images, captions, objects = [], [], []
+        images = []
+        captions = []
+        objects = []
         for number in range(first, first + size):
             name = f"COCO_{part}_{number:012d}.jpg"
             sentences, shapes = draw_image(number, root / part / name)

@@ -74,7 +74,8 @@ def epochs_of(config: Config, position: int) -> int:
 
 def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[Weights] = ()) -> Lesson:
     """Give each task a head, and cut out the weights that they train."""
-    strategy, earlier = model.strategy, list(model.heads)
+    strategy = model.strategy
+    earlier = list(model.heads)
     known = {kind: len(names) for kind, names in model.names.items()}
     sources = [_new_source(model, task, taggers[number] if taggers else {}) for number, task in enumerate(tasks)]
     sources += strategy.rehearsal(earlier)
@@ -89,7 +90,8 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[Weigh
 
 def _new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
     """Add a task's head to the model. `fitted` is its tagger, if an interrupted run had one."""
-    config, train = model.config, task.train
+    config = model.config
+    train = task.train
     torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
     tags = train.tokens.tags(config.tags) if model.decoder.reads_tags else []
     tokens = _tokens_of(model, train)
@@ -141,7 +143,8 @@ class Trainer:
         self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
-        strategy, lesson = self.model.strategy, self.lesson
+        strategy = self.model.strategy
+        lesson = self.lesson
         batch = lesson.sources[shape.source].examples.unpack(shape, data)
         loss = strategy.loss(lesson, batch)
         loss.backward()
@@ -224,7 +227,8 @@ class Trainer:
 def _train_and_validate(
     trainer: Trainer, step: Step, progress: Progress, tasks: Sequence[TaskData], record: Record
 ) -> Point:
-    model, config = trainer.model, trainer.model.config
+    model = trainer.model
+    config = trainer.model.config
     epoch = len(progress.curve)
     began = time.perf_counter()
     torch.manual_seed(seed_for(config.seed, "begin", progress.position, epoch))
@@ -250,7 +254,8 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     member = model.member(head, task.val.features)
     tokens = _tokens_of(model, task.val)
     examples = model.decoder.examples(tokens, head.vocabulary, member.features, member.tags, model.hardware)
-    total, slots = 0.0, 0
+    total = 0.0
+    slots = 0
     for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
         count = int(batch.real.sum())
@@ -272,7 +277,8 @@ def _log_line(point: Point, epochs: int) -> str:
 
 def _call_end(trainer: Trainer) -> None:
     """The strategy's last hook. It may change the shared weights or the lesson's, and either change is kept."""
-    model, lesson = trainer.model, trainer.lesson
+    model = trainer.model
+    lesson = trainer.lesson
     before = {name: w.detach().clone() for name, w in lesson.weights.items()}
     model.strategy.end(lesson, model.weights)
     shared = model.decoder.cut(model.weights, lesson.picks)
@@ -281,7 +287,8 @@ def _call_end(trainer: Trainer) -> None:
 
 
 def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], record: Record) -> None:
-    model, strategy = trainer.model, trainer.model.strategy
+    model = trainer.model
+    strategy = trainer.model.strategy
     if model.config.select == "bleu" and own_bleu(progress.best) < 1e-3:
         name = progress.best["task"]
         say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")

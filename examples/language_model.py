@@ -73,7 +73,8 @@ class LanguageModel(ratt.Network):
     def __init__(self, config: ratt.Config, feature_width: int) -> None:
         super().__init__()
         self.tokenizer, model = load(config.language_model)
-        self.body, self.head = model.base_model, model.get_output_embeddings()
+        self.body = model.base_model
+        self.head = model.get_output_embeddings()
         self.embedding = model.get_input_embeddings()
         arguments = inspect.signature(self.body.forward).parameters
         self.cache_argument = "cache" if "cache" in arguments else "past_key_values"  # transformers 5 renamed it

@@ -48,7 +48,8 @@ class Transformer(ratt.Network):
 
     def __init__(self, config: ratt.Config, feature_width: int) -> None:
         super().__init__()
-        width, inner = config.hidden, 4 * config.hidden
+        width = config.hidden
+        inner = 4 * config.hidden
         if width % config.heads:
             raise ratt.UserError(f"--hidden {width} must be a multiple of --heads {config.heads}")
         self.words = nn.Linear(config.embedding, width)
