@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 
+import numpy as np
 import pytest
 from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
 
@@ -13,6 +14,7 @@ import ratt
 import report
 import toy
 from compare import number
+from config import INPUTS
 from report_ratt import PUBLISHED
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -30,7 +32,7 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
     write_table("captions.csv", [(i, c, names[task]) for i, c, task in toy_rows(names, 10)], header)
     write_table("more.csv", toy_rows(["signs"], 10), header)
     shutil.copytree(toy.folder() / "test2014", "new_photos")
-    for line in "".join(blocks("sh")[:-1]).replace("timm/resnet18.a1_in1k", "pixels").splitlines():
+    for line in "".join(blocks("sh")).replace("timm/resnet18.a1_in1k", "pixels").splitlines():
         assert ratt.main(shlex.split(line)[1:]) == 0, line
     assert read("runs/three/results.json")["tasks"] == ["animals", "vehicles", "signs"]
     assert capsys.readouterr().out.count("[animals]") == 12
@@ -45,23 +47,39 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
     assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
 
 
-def lite_rows():
-    """The README's and the results page's, from the stored scores; the latter has the paper's in brackets."""
-    headline, by_task = [], {"Bleu_4_paper": [], "forgetting": []}
-    columns = {"FT": 0, "EWC": 1, "LwF": 2, "RATT": 3}
-    for run in read(ROOT / "docs/scores.json")["runs"]:
-        if run["settings"].get("preset") != "lite":
-            continue
-        label, figures = run["label"], zip(run["figures"].values(), (3, 3, 1), strict=False)
-        headline.append([label, *(" ± ".join(number(x, digits) for x in pair) for pair, digits in figures)])
-        for key in by_task.keys() & run["by task"].keys():
-            series = [run["by task"][key]]
-            if label in columns:
-                series.append([task[columns[label]] for task in PUBLISHED["coco"][key][: len(series[0])]])
-            texts = [[number(x, 1 if key == "forgetting" else 3) for x in (*s, sum(s) / len(s))] for s in series]
-            cells = [" (".join(pair) + ")" * (len(pair) - 1) for pair in zip(*texts, strict=True)]
-            by_task[key].append([label, *cells])
-    return headline, *by_task.values()
+def lite_tables():
+    """The README's table, and the three of the results page, as the stored scores and the published ones give them."""
+    stored = {
+        run["label"]: run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("preset") == "lite"
+    }
+    columns = ["FT", "EWC", "LwF", "RATT"]
+    by_task = {"Bleu_4_paper": {}, "CIDEr": {}, "forgetting": {}}
+    for method in [*columns, "RATT hard (ours)", "RATT+ (ours)", "Joint"]:
+        for key, rows in by_task.items():
+            for label in (method, f"{method} (authors' recipe)"):
+                if key in stored.get(label, {}).get("by task", {}):
+                    rows[label] = stored[label]["by task"][key]
+            if method in columns:
+                published = [task[columns.index(method)] for task in PUBLISHED["coco"][key]]
+                rows[f"{method}, published"] = published[:-1] if key == "forgetting" else published
+
+    def cells(key, label, with_tasks=True):
+        values = by_task[key].get(label)
+        shown = [*values, np.mean(values)] if values else [np.nan]
+        return [number(x, 1 if key == "forgetting" else 3) for x in (shown if with_tasks else shown[-1:])]
+
+    tables = {key: [[label, *cells(key, label)] for label in by_task[key]] for key in ("Bleu_4_paper", "forgetting")}
+    tables["means"] = [
+        [label, *(cell for key in by_task for cell in cells(key, label, with_tasks=False))]
+        for label in by_task["CIDEr"]
+        if label.split()[0].strip(",") in columns and "hard" not in label
+    ]
+    tables["standard"] = [
+        [label, *(number(stored[label]["figures"][figure][0]) for figure in ("BLEU-4", "CIDEr"))]
+        for label in by_task["CIDEr"]
+        if label in stored
+    ]
+    return tables
 
 
 def test_the_lite_tables_hold_the_stored_scores_and_no_others():
@@ -69,10 +87,29 @@ def test_the_lite_tables_hold_the_stored_scores_and_no_others():
         lines = (ROOT / page).read_text("utf-8").split(f"\n| {header} |")[1].split("\n\n")[0].splitlines()[2:]
         return [[cell.strip() for cell in line.split("|") if cell.strip()] for line in lines]
 
-    headline, scores, forgetting = lite_rows()
-    assert headline and rows("README.md", "`lite`") == headline
-    assert rows("docs/results.md", "`Bleu_4_paper`") == scores
-    assert rows("docs/results.md", "forgetting %") == forgetting
+    tables = lite_tables()
+    assert rows("README.md", "`lite`") == tables["means"]
+    assert rows("docs/results.md", "mean over the tasks, by the standard scorer") == tables["standard"]
+    assert rows("docs/results.md", "`Bleu_4_paper`") == tables["Bleu_4_paper"]
+    assert rows("docs/results.md", "forgetting %") == tables["forgetting"]
+
+
+def test_the_manuals_new_strategy_is_tuned_and_reported_as_it_says(registries, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec(blocks("python")[0], {"__name__": "anchor"})
+    words = shlex.split(blocks("bash")[0].replace("\\\n", ""))[2:]
+    assert (
+        ratt.main([*words, "--seeds", "2", "--only", "anchor,replay", "--part", *as_flags(QUICK | dict(epochs=1))]) == 0
+    )
+    assert "is best on validation data" in capsys.readouterr().err
+    named = re.findall(r"`(\w+\.(?:tex|pdf))`", (ROOT / "docs/extending.md").read_text("utf-8"))
+    assert named and set(named) <= {path.name for path in tmp_path.glob("runs/reports/*/*")}
+
+
+def test_the_map_of_the_code_names_every_module():
+    page = (ROOT / "docs/code.md").read_text("utf-8")
+    modules = [path.stem for path in ROOT.glob("*.py") if not path.stem.startswith("report_")]
+    assert [name for name in modules if f"`{name}`" not in page] == []
 
 
 def test_links_and_named_tests_exist():
