@@ -11,7 +11,7 @@ from torch import Tensor
 
 import authors
 from beyond import RATTPlus, Replay, TaskGuesser
-from config import DECODERS, Config
+from config import DECODERS, Config, as_declared
 from files import UserError, file_checksum, nearest
 from hardware import Hardware
 from memory import refilled, stored
@@ -74,7 +74,7 @@ class Captioner:
         self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
         self.encoder_checksum = ""  # where it is known
         self.decoder = new_decoder(config, width)
-        self.strategy = _strategy_for(config)(config, self.decoder, hardware)
+        self.strategy = _strategy_for(config)(as_declared(config), self.decoder, hardware)
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
         self.weights: Weights = {}
         self.heads: list[Head] = []

@@ -34,7 +34,6 @@ def preflight(configs: Sequence[Config], root: Path, jobs: int) -> None:
     hardware = choose(config.device, config.precision)
     say("{device} in {precision}; Python {python}, torch {torch}".format_map(hardware.describe()))
     _check_disk(configs, root, jobs)
-    load_encoder(config, hardware.device)
     direct = _trial_loss(config, hardware, graphs=False)
     replayed = _trial_loss(config, hardware, graphs=True)
     if not math.isclose(direct, replayed, rel_tol=0.02):

@@ -50,6 +50,7 @@ class Run:
         self.results = self.folder.results()
         self.config = Config.from_saved(self.results["config"])
         self.tasks: list[str] = self.results["tasks"]
+        self.has_older_scores = False  # besides its test scores, and visibly other than today's scorer would give
         if self.results.get("scorer") != SCORER and self.folder.has("data.json"):
             self._rescore()
 
@@ -62,6 +63,7 @@ class Run:
                 for key in METRICS:
                     self.results["test"][key][afters.index(after)][column] = scores[key]
         if (abs(self.matrix("CIDEr") - before) > VISIBLE).any():
+            self.has_older_scores = True
             _say_once(
                 f"note: {self.folder.path} was scored by older rules, so its test captions are scored again; "
                 "its validation scores, and those without the task label, are as stored"
@@ -375,6 +377,12 @@ def check_comparable(runs: Sequence[Run]) -> None:
                     f"cannot compare runs on different tasks: {task!r} has other images or captions "
                     f"in {run.folder.path} than in {first.folder.path}"
                 )
+
+
+def older_scores_note(groups: Sequence[Group]) -> str:
+    """For a table of scores whose captions no run stores, so that they cannot be scored again."""
+    older = [group.label for group in groups if any(run.has_older_scores for run in group.runs)]
+    return f" Do not compare these with the others, as an older scorer made them: {'; '.join(older)}." if older else ""
 
 
 def overview(groups: Sequence[Group]) -> Table:

@@ -6,9 +6,12 @@
 import math
 from collections import ChainMap
 from collections.abc import Mapping, MutableMapping, Sequence
+from copy import copy
 from dataclasses import Field, InitVar, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from files import UserError, cache_folder, digest, file_name, nearest
 
@@ -108,7 +111,7 @@ class Config:
 
     def __post_init__(self, defaulted: frozenset[str] = frozenset()) -> None:
         added = dict(self.added)
-        vars(self).update(added)  # so that they read like the others
+        vars(self).update({name: added[name] for name in added.keys() - SETTINGS.keys()})  # to read like the others
         vars(self).update(added=tuple(added.items()), defaulted=defaulted)
         for name, spec in SETTINGS.items():
             _check(name, getattr(self, name), spec)
@@ -208,6 +211,22 @@ NAMES: dict[str, str] = {}  # each strategy's label in reports
 STRATEGY_SETTINGS: dict[str, tuple[str, ...]] = {}  # what only some strategies read
 
 
+# A method that is older than one of these may have a setting of the same name. In its script, the flag is the method's.
+_LATER_SETTINGS = {"recipe", "centre", "schedule", "columns"}
+
+
+def _our_settings() -> set[str]:
+    methods = [*DECLARED.values(), *DECLARED_DECODERS.values()]
+    return SETTINGS.keys() - {name for method in methods for name in method.settings}
+
+
+def as_declared(config: Config) -> Config:
+    """The settings as a user's strategy reads them, in which its own win over ours of the same name."""
+    view = copy(config)
+    vars(view).update(config.added)
+    return view
+
+
 def declare(method: Method) -> None:
     _check_setting_names(method)
     DECLARED[method.name] = method
@@ -221,7 +240,7 @@ def declare_decoder(method: Method) -> None:
 
 
 def _check_setting_names(method: Method) -> None:
-    if taken := method.settings.keys() & {*dir(Config), "out"}:
+    if taken := method.settings.keys() & ({*dir(Config), "out"} - _LATER_SETTINGS):
         raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
 
 
@@ -313,7 +332,7 @@ def tuned_values(config: Config) -> Values:
     if config.preset != "toy" and config.strategy == "ratt+":
         tuned |= RATT_PLUS
     sees_photos = config.encoder not in ("boxes", "pixels") and (config.dataset != "toy" or bool(config.encoder))
-    if config.preset in ("small", "few") and sees_photos:
+    if config.preset in ("small", "few") and sees_photos and "centre" in _our_settings():
         tuned["centre"] = CENTRE
     return tuned
 
@@ -397,7 +416,9 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
 
 def tidied(flags: Values) -> Values:
     """Checked, and each value in one spelling, so that equal runs get equal names."""
-    Config(**{name: value for name, value in flags.items() if name in SETTINGS})  # refuses a value out of range
+    flags = {name: value.item() if isinstance(value, np.generic) else value for name, value in flags.items()}
+    ours = _our_settings()
+    Config(**{name: value for name, value in flags.items() if name in ours})  # refuses a value out of range
     for limit, names in _LIMITS.items():
         if over := [name for name in names if flags.get(name, 0) > limit]:
             raise UserError(f"{flag(over[0])} {flags[over[0]]}: the limit is {limit:,}")
@@ -437,7 +458,8 @@ def inherited(earlier: Config, flags: Values) -> Values:
 
 def _asked_for(taken_over: Values, flags: Values) -> Config:
     """The settings before any default, with the preset settled."""
-    given: Values = {name: value for name, value in (taken_over | flags).items() if name in SETTINGS}
+    ours = _our_settings()
+    given: Values = {name: value for name, value in (taken_over | flags).items() if name in ours}
     on_toy = given.get("dataset", "toy") == "toy"
     if on_toy and (flags.get("data") or flags.get("features")) and "dataset" not in flags:
         raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")

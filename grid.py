@@ -26,7 +26,7 @@ import checks
 import download
 import report
 import train
-from captioner import users_code
+from captioner import strategy_class, users_code
 from compare import method_name
 from config import SETTINGS, Config, method_of
 from corpus import Corpus
@@ -198,8 +198,13 @@ def _set_aside(plan: Plan, root: Path) -> None:
     if workers > 1:
         raise UserError("--fresh would set aside what other workers have begun; give it to one process, with --jobs")
     later_seeds = [seed for sweep in plan.sweeps for c in sweep.candidates for seed in repeated(c, sweep.seeds)]
-    for config, path in folders_of(plan.every_run() + later_seeds, root).items():
+    folders = folders_of(plan.every_run() + later_seeds, root)
+    for config in folders:
+        strategy_class(config.strategy)  # refuses a misspelt one while the runs are still in place
+    for config, path in folders.items():
         RunFolder(path).set_aside(config)
+    for config in plan.ensembles:
+        RunFolder(_ensembles_folder(folders[config])).set_aside(config)
 
 
 def _train(grid: _Grid, options: Options, is_launched: bool) -> bool:
@@ -228,6 +233,7 @@ def _get_ready(grid: _Grid, jobs: int) -> int:
         jobs = jobs or _suited_jobs(first)
         checks.preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
         try:
+            checks.load_encoder(first, choose(first.device).device)
             grid.corpus(first)  # downloads and features come first, with all cores
         except (UserError, OSError):
             if all(Corpus.key_of(config) == Corpus.key_of(first) for config in todo.values()):
@@ -318,10 +324,14 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
                 say(f"no zip for the test server ({error}); `ratt.py submit {ensembles[-1]}` makes one later")
 
 
+def _ensembles_folder(first_member: Path) -> Path:
+    return first_member.with_name(f"{first_member.name}-ensemble")
+
+
 def _ensemble(grid: _Grid, first: Config) -> Path:
     members = [grid.folders[member] for member in repeated(first, ENSEMBLE)]
     config = grid.runs[members[0]]
-    out = members[0].with_name(f"{members[0].name}-ensemble")
+    out = _ensembles_folder(members[0])
     apply.ensemble(members, out, config, grid.corpus(config))
     return out
 

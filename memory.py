@@ -5,7 +5,7 @@ named tuples are stored as such plain values, under a key that says what they we
 """
 
 import sys
-from collections import namedtuple
+from collections import Counter, OrderedDict, namedtuple
 from typing import Any
 
 import numpy as np
@@ -26,10 +26,11 @@ def stored(value: Any, place: str = "memory") -> Any:
         return {_NUMPY: torch.from_numpy(np.array(value)), "is_array": isinstance(value, np.ndarray)}
     if isinstance(value, str):
         return str(value)  # also for numpy's
-    if value is None or type(value) in (bool, int, float):
+    if value is None or type(value) in (bool, int, float, bytes, torch.Size, torch.dtype, torch.device):
         return value
     if isinstance(value, dict):
-        return {_stored_key(key, place): stored(item, f"{place}[{key!r}]") for key, item in value.items()}
+        items = {_stored_key(key, place): stored(item, f"{place}[{key!r}]") for key, item in value.items()}
+        return type(value)(items) if type(value) in (Counter, OrderedDict) else items
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
         kind = type(value)
         return {_NAMED_TUPLE: [kind.__module__, kind.__name__], "fields": stored(value._asdict(), place)}
@@ -60,13 +61,16 @@ def refilled(now: Any, saved: Any) -> Any:
         return now
     if isinstance(saved, dict) and _NUMPY in saved:
         array = saved[_NUMPY].cpu().numpy().copy()
+        if isinstance(now, np.ndarray) and (now.shape, now.dtype) == (array.shape, array.dtype):
+            now[...] = array
+            return now
         return array if saved["is_array"] else array[()]
     if isinstance(saved, dict) and _NAMED_TUPLE in saved:
         fields = refilled(None, saved["fields"])
         module, name = saved[_NAMED_TUPLE]
         return _named_tuple(module, name, tuple(fields))(**fields)
     if isinstance(saved, dict):
-        now = now if isinstance(now, dict) else {}
+        now = now if isinstance(now, dict) else type(saved)()
         items = {key: refilled(now.get(key), value) for key, value in saved.items()}
         now.clear()
         now.update(items)
@@ -75,8 +79,8 @@ def refilled(now: Any, saved: Any) -> Any:
         now = now if isinstance(now, list) else []
         now[:] = [refilled(now[place] if place < len(now) else None, item) for place, item in enumerate(saved)]
         return now
-    if isinstance(saved, tuple):
-        return tuple(refilled(None, item) for item in saved)
+    if type(saved) is tuple:
+        return tuple(refilled(list(now) if isinstance(now, tuple) else None, list(saved)))
     return set(saved) if isinstance(saved, set) else saved
 
 

@@ -45,6 +45,11 @@ def as_csv_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(tuple("=+-@")) and not is_negative_number else cell
 
 
+def _with_breaks(text: str) -> str:
+    """A long list of settings, a folder's name or a path may then wrap in its column."""
+    return re.sub(r"\S{21,}", lambda word: re.sub(r"[,/-](?=\w)", r"\g<0>\\allowbreak{}", word[0]), text)
+
+
 def _stacked(lines: Sequence[str]) -> str:
     if len(lines) < 2:
         return "".join(lines)
@@ -117,7 +122,7 @@ class Table:
 
     def latex(self, label: str) -> str:
         """It needs the packages booktabs and graphicx, and is never wider than the text."""
-        cells = [[cell.translate(LATEX) for cell in row] for row in self.rows]
+        cells = [[_with_breaks(cell.translate(LATEX)) for cell in row] for row in self.rows]
         header = [cell.translate(LATEX) for cell in self.header]
         for column in (column for column, is_numeric in enumerate(self.numeric) if is_numeric):
             header[column] = _stacked([line.translate(LATEX) for line in textwrap.wrap(self.header[column], width=12)])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from config import DECLARED, DECODERS, Config, NotInRecipe, Values, flag, tidied
+from config import DECLARED, DECODERS, Config, NotInRecipe, Values, defaulted_in, flag, tidied
 from files import UserError, say
 from flags import given, make_config, parsed, warn_if_idle
 from runs import RunFolder, default_folder
@@ -119,21 +119,30 @@ def folders_of(configs: Sequence[Config], root: Path) -> dict[Config, Path]:
     namesakes = defaultdict(list)
     for config in configs:
         namesakes[config.name()].append(config)
-    return {config: default_folder(config, root, namesakes[config.name()]) for config in configs}
+    folders = {config: default_folder(config, root, namesakes[config.name()]) for config in configs}
+    for config, joining in _joining(folders).items():
+        if joining.name() != config.name():
+            folders[config] = default_folder(joining, root)
+    return folders
+
+
+def _joining(folders: dict[Config, Path]) -> dict[Config, Config]:
+    """The new runs of a grid. They read the data as its stored runs do, where those began under former defaults."""
+    former: Values = {}
+    for config, path in folders.items():
+        former |= RunFolder(path).former_defaults(config)
+    new = {}
+    for config, path in folders.items():
+        if not RunFolder(path).has("run.json"):
+            names = {"tokens", "centre"} & former.keys() & defaulted_in(config)
+            new[config] = replace(config, **{name: former[name] for name in names})
+    return new
 
 
 def settled(folders: dict[Config, Path]) -> dict[Path, Config]:
-    """Each folder's settings. A new seed takes the former defaults that its experiment's other seeds began with."""
-    former: dict[Config, Values] = defaultdict(dict)  # by experiment
-    for config, path in folders.items():
-        former[replace(config, seed=0)] |= RunFolder(path).former_defaults(config)
-    runs = {}
-    for config, path in folders.items():
-        if RunFolder(path).has("run.json"):
-            runs[path] = RunFolder(path).settings_for(config)
-        else:
-            runs[path] = replace(config, **former[replace(config, seed=0)])
-    return runs
+    """Each folder's settings."""
+    new = _joining(folders)
+    return {path: new.get(config) or RunFolder(path).settings_for(config) for config, path in folders.items()}
 
 
 def listing(paths: Sequence[Path]) -> list[str]:

@@ -55,12 +55,9 @@ def fit(
     _spin_briefly()
     config = make_config(flags)
     warn_if_idle(flags, [config])
-    folder = RunFolder(out or default_folder(config, Path("runs")))
-    if fresh:
-        folder.set_aside(config)
     import train
 
-    return train.run(config, folder.path, listener=on_epoch)
+    return train.run(config, out, listener=on_epoch, fresh=fresh)
 
 
 def load(run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> "LoadedRun":
@@ -89,11 +86,9 @@ def train_command(argv: Sequence[str]) -> None:
         return
     if config.dataset == "toy":
         say("Training on the toy data. For COCO add --dataset coco --data DIR, or run: bash reproduce.sh coco")
-    if args.fresh:
-        RunFolder(out).set_aside(config)
     import train
 
-    train.run(config, out)
+    train.run(config, out, fresh=args.fresh)
     print(compare.run_summary(compare.Run(out)))
 
 

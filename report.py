@@ -13,7 +13,7 @@ import report_beyond
 import report_compare
 import report_ratt
 import report_scn
-from compare import SPREAD, Group, Run, check_comparable, group_runs, overview, shown, task_by_task
+from compare import SPREAD, Group, Run, check_comparable, group_runs, older_scores_note, overview, shown, task_by_task
 from config import (
     DECODERS,
     PAPER_ENCODER,
@@ -110,6 +110,7 @@ def validation_table(groups: Sequence[Group]) -> Table:
         [g.label, *g.cells(lambda run: [run.final(key, "val").mean() for key in ("Bleu_4", "CIDEr")])] for g in groups
     ]
     note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
+    note += older_scores_note(groups)
     best = {"BLEU-4": "highest", "CIDEr": "highest"}
     return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note, best)
 

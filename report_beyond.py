@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import figures
-from compare import Group, Run, mean, number, overview, percent, with_mean
+from compare import Group, Run, mean, number, older_scores_note, overview, percent, with_mean
 from files import UserError, say
 from page import Item, Picture, Table
 from report_ratt import units_taken
@@ -47,9 +47,8 @@ def without_labels(groups: Sequence[Group]) -> Table:
 
     rows = [[group.label, *group.cells(scores), *group.cells(shares, digits=1)] for group in groups]
     header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]
-    return Table(
-        "table_task_auto", "Without the task label", header, rows, "All tasks' test images are scored together."
-    )
+    note = "All tasks' test images are scored together." + older_scores_note(groups)
+    return Table("table_task_auto", "Without the task label", header, rows, note)
 
 
 def parameters(groups: Sequence[Group]) -> Table:

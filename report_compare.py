@@ -30,10 +30,16 @@ def _named(groups: Sequence[Group], wanted: str) -> Group:
 def against(groups: Sequence[Group], label: str) -> Table:
     baseline = _named(groups, label)
     measures = {"BLEU-4": 3, "CIDEr": 3, "points lost": 1}  # with their digits
-    theirs = {measure: mean(baseline.draws(measure)) for measure in measures}
+
+    def over_tasks(group: Group, measure: str) -> np.ndarray:
+        """Undefined if a task was not scored: a mean over the others would compare with nothing."""
+        is_whole = np.isfinite(group.average(lambda run: run.final("Bleu_4"))).all()
+        return mean(group.draws(measure)) + (0 if is_whole else np.nan)
+
+    theirs = {measure: over_tasks(baseline, measure) for measure in measures}
 
     def cell(group: Group, measure: str) -> str:
-        gaps = mean(group.draws(measure)) - theirs[measure]
+        gaps = over_tasks(group, measure) - theirs[measure]
         digits = measures[measure]
         if np.isnan(gaps).any():
             return number(gaps[0], digits)

@@ -7,6 +7,7 @@ import ast
 import csv
 import io
 import json
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -277,7 +278,8 @@ def text_in(cell: Any, where: str) -> str:
         raise UserError(f"{where}: found {str(cell)[:40]} where a name must stand")
     if isinstance(cell, float) and cell.is_integer():
         cell = int(cell)
-    return "" if cell is None else str(cell)
+    is_gap = cell is None or (isinstance(cell, float) and math.isnan(cell))  # pandas writes NaN
+    return "" if is_gap else str(cell)
 
 
 def captions_in(cell: Any, where: str, rules: int) -> list[str]:
@@ -285,19 +287,20 @@ def captions_in(cell: Any, where: str, rules: int) -> list[str]:
 
     Rules 1 read no structure in a cell's text, and rules 2 only lists.
     """
+    inner = rules if rules > 2 else 1  # the rules for what a structure holds
     if isinstance(cell, list | tuple):
-        return [caption for item in cell for caption in captions_in(item, where, rules=1)]
+        return [caption for item in cell for caption in captions_in(item, where, inner)]
     if isinstance(cell, dict):
         by_name = {plain_name(str(key)): value for key, value in cell.items()}
         if key := next((name for name in _COLUMN_NAMES["caption"].split() if name in by_name), None):
-            return captions_in(by_name[key], where, rules=1)
+            return captions_in(by_name[key], where, inner)
         raise UserError(f'{where}: the caption is a record with no key such as "text"; put the caption\'s text there')
     text = text_in(cell, where)
     is_list = rules > 1 and _LIST_OF_TEXTS.match(text)
     if not (is_list or (rules > 2 and _STRUCTURE.match(text))):
         return [text]
     try:
-        return captions_in(_printed_list(text) if is_list else _literal(text), where, rules=1)
+        return captions_in(_printed_list(text) if is_list else _literal(text), where, inner)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         how = "give each caption its own row"
         raise UserError(f"{where}: the caption looks like a list or a record, but is not a whole one; {how}") from error

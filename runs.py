@@ -283,7 +283,9 @@ class RunFolder:
 
     def former_defaults(self, config: Config) -> dict[str, Any]:
         """The stored settings that differ from `config`, if all of them were once the defaults of the same flags."""
-        changed = self.other_settings(config) if self.has("run.json") else {}
+        if not self.has("run.json"):
+            return {}
+        changed = self.other_settings(config)
         former = [settings_of(then) for then in under_former_defaults(config)]
         kept = {name: was for name, (was, _) in changed.items() if any(was == then.get(name) for then in former)}
         return kept if kept.keys() == changed.keys() else {}
@@ -361,8 +363,11 @@ def default_folder(config: Config, root: Path, beside: Sequence[Config] = ()) ->
     """A run's folder under `root`, where the runs `beside` it need theirs too.
 
     `Config.name` leaves out --tokens, so that a folder begun under older rules is found. Where two runs differ in that
-    alone, the one that came first keeps the plain name.
+    alone, the one that came first keeps the plain name. A folder begun before centring was the default is found too.
     """
+    uncentred = RunFolder(root / replace(config, centre="none").name())
+    if not RunFolder(root / config.name()).has("run.json") and "centre" in uncentred.former_defaults(config):
+        return uncentred.path
     plain = RunFolder(root / config.name())
     apart = root / f"{config.name()}-tokens{config.tokens}"
     has_rival = any(differences(config, other).keys() == {"tokens"} for other in beside)

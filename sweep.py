@@ -11,6 +11,7 @@ import numpy as np
 
 from compare import Run, mean, method_name, shown
 from config import Config, Values, flag, idle_settings, settings_of
+from evaluate import VISIBLE
 from files import UserError, say
 from flags import make_config, parsed
 
@@ -89,5 +90,7 @@ class Ranking:
     def tell(self) -> None:
         name = method_name(self.winner)
         say(f"{name}: {self.values_of(self.winner)} is best on validation data")
+        if ties := sum(max(self.scores) - score < VISIBLE for score in self.scores) - 1:
+            say(f"warning: {ties} other choice(s) for {name} tie with that, so it is arbitrary")
         for setting in self.at_an_end():
-            say(f"warning: {name}'s best {flag(setting)} lies at an end of the range; try values beyond it")
+            say(f"warning: {name}'s best {flag(setting)} lies at an end of the range; try beyond it, if you can")

@@ -72,11 +72,19 @@ class _Rows:
         for row in names.values():
             folders[row["image"]].add(row.get("folder"))
         self.names_repeat = any(len(own) > 1 for own in folders.values())
+        lists_of_words = []
         for where, cells in sheet.rows.items():
             texts = [text for at in columns["caption"] for text in captions_in(cells[at], where, self.config.tokens)]
             if len(columns["caption"]) > 1:  # a row need not fill them all
                 texts = [text for text in texts if text.strip()]
             self._add(where, {"task": "all"} | names[where], texts or [""])
+            if len(texts) > 2 and all(len(text.split()) == 1 for text in texts):
+                lists_of_words.append(where)
+        if lists_of_words:
+            say(
+                f"warning: {lists_of_words[0]}: each of its captions is one word, as in {len(lists_of_words) - 1} more "
+                "row(s); if a list holds the words of one caption, join them with spaces"
+            )
 
     def _add(self, where: str, row: Mapping[str, str], captions: Sequence[str]) -> None:
         for role in ("image", "task"):

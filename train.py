@@ -314,15 +314,19 @@ def run(
     corpus: Corpus | None = None,
     on_epoch: OnEpoch = lambda captions, seconds: None,
     listener: Callable[[dict[str, Any]], object] | None = None,
+    fresh: bool = False,
 ) -> Results:
     """Train, or go on training, into a run folder; return the content of its results.json.
 
     After each epoch, `on_epoch` is told its pace and `listener` is given its row of curves.csv.
+    `fresh` first sets aside a run that the folder holds.
     """
     folder = RunFolder(out or default_folder(config, Path("runs")))
+    code = users_code(config)
+    if fresh:
+        folder.set_aside(config)
     asked = config
     config = folder.settings_for(asked)
-    code = users_code(config)
     folder.check(config, code=code)
     hardware = choose(config.device, config.precision)
     if corpus is None or config.tokens != asked.tokens:

@@ -1,24 +1,27 @@
 """A checksum of a user's strategy or decoder, so that an edited method never passes for the one that made a run.
 
-It covers the class, its bases, and the functions, classes and constants of the user's that they name. Comments,
-docstrings and layout do not count, and neither does the rest of the file.
+It covers the class, its bases, and the functions, classes, modules and values of the user's that they read by a global
+name. Comments, docstrings and layout do not count, and neither does the rest of the file.
 """
 
 import ast
+import dis
 import inspect
+import re
 import sys
 import sysconfig
 import textwrap
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType
 from typing import Any
 
 from files import digest
 
 _HERE = Path(__file__).resolve().parent
 _LIBRARIES = (sysconfig.get_path("stdlib"), "-packages")
-_OUR_BASES = ("strategies.py", "beyond.py", "authors.py", "networks.py")
+_Texts = dict[Any, str]  # what has been covered so far, each with the text that stands for it
 
 
 def code_checksum(*classes: type) -> str:
@@ -28,53 +31,105 @@ def code_checksum(*classes: type) -> str:
 
 @cache  # the file may be edited while the program runs
 def _first_checksum(classes: tuple[type, ...]) -> str:
-    texts: dict[Any, str] = {}
+    texts: _Texts = {}
     for kind in classes:
         for base in kind.__mro__:
-            if not _is_library(base) and _file_of(base) not in [_HERE / name for name in _OUR_BASES]:
-                _collect(base, texts)
+            _add_definition(base, texts)
     return digest(sorted(texts.values())) if texts else ""
 
 
-def _file_of(thing: Any) -> Path:
-    return Path(getattr(inspect.getmodule(thing), "__file__", None) or "").resolve()
+@cache
+def _our_files() -> set[Path]:
+    """ratt.py and all that it imports. A user's files may lie beside them."""
+    found = set()
+    waiting = [_HERE / "ratt.py"]
+    while waiting:
+        path = waiting.pop()
+        if path not in found and path.exists():
+            found.add(path)
+            names = re.findall(r"^ *(?:from|import) (\w+)", path.read_text("utf-8"), re.MULTILINE)
+            waiting += [_HERE / f"{name}.py" for name in names]
+    return found
 
 
-def _is_library(thing: Any) -> bool:
-    module = getattr(inspect.getmodule(thing), "__name__", "").partition(".")[0]
-    return module in sys.stdlib_module_names - {"__main__"} or any(x in str(_file_of(thing)) for x in _LIBRARIES)
+def _is_users(thing: Any) -> bool:
+    module = inspect.getmodule(thing)
+    if getattr(module, "__name__", "").partition(".")[0] in sys.stdlib_module_names - {"__main__"}:
+        return False
+    file = Path(getattr(module, "__file__", None) or "").resolve()
+    is_ours = file in _our_files() or file == _HERE / "__init__.py"
+    return not is_ours and not any(place in str(file) for place in _LIBRARIES)
 
 
-def _collect(thing: Any, texts: dict[Any, str]) -> None:
-    """Add a class, function or module, and what it names of the user's."""
-    if thing in texts:
-        return
+def _tree_of(thing: Any) -> ast.Module | None:
+    """Its source without docstrings. None for what was typed into an interpreter or a notebook."""
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(thing)))
-    except (OSError, TypeError, SyntaxError):  # typed into an interpreter or a notebook
-        members = vars(thing).values() if inspect.isclass(thing) else [thing]
-        plain = [repr(value) for value in members if isinstance(value, int | float)]
-        texts[thing] = repr([*plain, *(_compiled(f.__code__) for f in members if inspect.isfunction(f))])
-        return
+        compile(tree, "", "exec")  # which a nested definition may not, away from its function
+    except (OSError, TypeError, SyntaxError):
+        return None
     for node in ast.walk(tree):
         if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            node.body.pop(0)
-    texts[thing] = ast.unparse(tree)
-    known = vars(inspect.getmodule(thing) or thing)
-    for name in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)} & known.keys():
-        value = known[name]
-        if isinstance(value, int | float | str) or (name.isupper() and _is_literal(value)):
-            texts[thing, name] = f"{name} = {value!r}"
-        elif isinstance(value, ModuleType) or inspect.isfunction(value) or inspect.isclass(value):
-            is_ours = _file_of(value).parent == _HERE and _file_of(value) != _file_of(thing)
-            if not is_ours and not _is_library(value):
-                _collect(value, texts)
+            node.body[:1] = [] if len(node.body) > 1 else [ast.Pass()]
+    return ast.fix_missing_locations(tree)
 
 
-def _is_literal(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return all(map(_is_literal, value.items() if isinstance(value, dict) else value))
-    return isinstance(value, int | float | str | None)
+def _add_definition(thing: Any, texts: _Texts) -> None:
+    """A class, a function or a module, and what it reads."""
+    if thing in texts or not _is_users(thing):
+        return
+    if tree := _tree_of(thing):
+        texts[thing] = ast.unparse(tree)
+        if module := inspect.getmodule(thing):
+            _add_globals(compile(tree, "", "exec"), vars(module), texts)
+        return
+    members = list(vars(thing).values()) if inspect.isclass(thing) else [thing]
+    functions = [function for function in map(_unwrapped, members) if inspect.isfunction(function)]
+    numbers = [member for member in members if isinstance(member, int | float)]
+    texts[thing] = repr([numbers, [_compiled(function.__code__) for function in functions]])
+    for function in functions:
+        _add_globals(function.__code__, function.__globals__, texts)
+
+
+def _add_globals(code: CodeType, known: dict[str, Any], texts: _Texts) -> None:
+    for name in set(_global_names(code)) & known.keys():
+        value = _unwrapped(known[name])
+        key = id(known), name
+        if inspect.ismodule(value) or inspect.isclass(value) or inspect.isroutine(value):
+            _add_definition(value, texts)
+        elif key in texts or name.startswith("__"):
+            continue
+        elif not isinstance(value, int | float | str) and (statements := _assignments(name, known)).body:
+            texts[key] = ast.unparse(statements)  # an object may change as the program runs; how it was made does not
+            _add_globals(compile(statements, "", "exec"), known, texts)
+        else:
+            texts[key] = f"{name} = " + re.sub(r" at 0x\w+", "", repr(value))
+
+
+def _assignments(name: str, known: dict[str, Any]) -> ast.Module:
+    """The statements at the top of a module that give a name its value."""
+    tree = _tree_of(sys.modules.get(known.get("__name__", "")))
+    found: list[ast.stmt] = []
+    for node in tree.body if tree else ():
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(isinstance(part, ast.Name) and part.id == name for target in targets for part in ast.walk(target)):
+                found.append(node)
+    return ast.Module(found, type_ignores=[])
+
+
+def _unwrapped(value: Any) -> Any:
+    """The function behind a decorator."""
+    return inspect.unwrap(value) if callable(value) and not inspect.isclass(value) else value
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            yield instruction.argval
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _global_names(constant)
 
 
 def _compiled(code: CodeType) -> list[Any]:

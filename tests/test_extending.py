@@ -4,7 +4,7 @@ import csv
 import os
 import subprocess
 import sys
-from collections import deque
+from collections import Counter, deque
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +21,9 @@ import toy
 import train
 from config import VERSION, configure
 from files import UserError
+from memory import refilled, stored
 from ratt import EWC, RATT, LwF, Method, RATTPlus, Replay, Strategy, setting
+from usercode import code_checksum
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 
@@ -60,6 +62,72 @@ def test_a_run_of_edited_code_is_neither_reused_nor_resumed_until_fresh_sets_it_
     del begun["code"]  # as an earlier release wrote it
     train.RunFolder(tmp_path / "run").write("run.json", begun)
     assert run("again", factor=3) == 0
+
+
+READING = """
+import functools, torch, ratt, helper
+name = {name}
+scale = torch.tensor({scale})
+@functools.cache
+def cached():
+    return {cached}
+class Mine(ratt.Strategy):
+    @torch.no_grad()
+    def adjust(self, lesson, batch):
+        for name in lesson.weights:
+            print(name, scale, cached(), helper.SIZE, {body})
+"""
+
+
+@pytest.mark.parametrize("in_a_file", [True, False])
+def test_the_checksum_covers_all_that_a_class_reads_and_nothing_else(in_a_file, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    numbers = iter(range(99))
+
+    def checksum(size=1, **changes):
+        module = f"reading_{in_a_file}_{next(numbers)}"
+        (tmp_path / f"helper_{module}.py").write_text(f"SIZE = {size}")
+        code = READING.format(**dict(name=1, scale=1, cached=1, body=1) | changes)
+        (tmp_path / f"{module}.py").write_text(code)
+        sys.path_importer_cache.pop(str(tmp_path), None)
+        monkeypatch.setitem(sys.modules, "helper", __import__(f"helper_{module}"))
+        if in_a_file:
+            return code_checksum(__import__(module).Mine)
+        exec(code, namespace := {"__name__": "notebook"})
+        return code_checksum(namespace["Mine"])
+
+    first = checksum()
+    assert checksum(name=2) == first
+    assert first not in [checksum(**{part: 2}) for part in ("size", "scale", "cached", "body")]
+
+
+def test_a_setting_that_an_older_script_declared_stays_its_own_beside_ours_of_that_name(registries, tmp_path):
+    seen = []
+
+    class Older(Strategy):
+        method = Method("older", "Older", settings={"schedule": setting("linear", ""), "centre": setting(0.5, "")})
+
+        def begin(self, lesson):
+            seen.append((self.config.schedule, self.config.centre, lesson.head.mean))
+
+    flags = QUICK | dict(strategy="older", schedule="steps", split="karpathy", epochs=1, out=tmp_path)
+    assert ratt.main(as_flags(flags)) == 0 and seen == [("steps", 0.5, None)]
+    assert configure(strategy="older", dataset="coco", preset="small").added[1] == ("centre", 0.5)
+    registries()
+    assert ratt.load(tmp_path).tasks == ["all"]
+
+
+def test_memory_comes_back_in_its_own_types_and_arrays_are_refilled_in_place():
+    held = np.zeros(2)
+    memory = {"shape": torch.Size([2]), "counts": Counter(a=1), "pair": (np.ones(2), torch.float16)}
+    back = refilled({"pair": (held, None)}, stored(memory))
+    assert str(back) == str(memory) and back["pair"][0] is held and held.tolist() == [1, 1]
+
+
+def test_fresh_sets_nothing_aside_for_a_misspelt_strategy_and_fit_takes_numpys_numbers(tmp_path):
+    assert ratt.fit(tmp_path / "run", **QUICK | dict(epochs=np.int64(1)))["config"]["epochs"] == 1
+    assert ratt.main(["--strategy", "fy", "--fresh", "--out", str(tmp_path / "run")]) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
 def test_our_own_methods_have_no_checksum_and_a_grid_starts_afresh_too(no_report, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, ROOT, read, rows_of, toy_rows, write_table
+from helpers import QUICK, ROOT, as_flags, read, rows_of, toy_rows, write_table
 
 import compare
 import config
@@ -128,3 +128,14 @@ def test_a_run_with_numpy_numbers_in_its_memory_is_reported_on():
     torch.save(saved, "finished/checkpoint.pt")
     assert ratt.main(["report", "finished", "--kind", "scores", "--out", "report"]) == 0
     assert rows_of("report/table_costs.csv")[1][4] == "16"  # kB for each of two tasks
+
+
+def test_a_grid_begun_before_centring_is_found_again_and_its_new_runs_read_the_data_alike(no_report):
+    flags = QUICK | dict(dataset="table", data="first.csv", features="features.npz", preset="small", epochs=1)
+    older = configure(**flags, strategy="ft", centre="none", tokens=2)
+    train.run(older, Path("runs", older.name()))
+    for _ in range(2):
+        assert ratt.main(["grid", "--run=--strategy ft", "--run=--strategy ewc", "--seeds=2", *as_flags(flags)]) == 0
+        begun = [settings(path.parent) for path in Path("runs").glob("*/run.json")]
+        assert [(config.centre, config.tokens) for config in begun] == [("none", 2)] * 4
+    assert not Path("runs", configure(**flags, strategy="ewc").name()).exists()  # free for a run with --centre task

@@ -185,11 +185,13 @@ def test_workers_stop_when_their_parent_is_killed(tmp_path):
     assert rest.count("run it again to go on") == 2
 
 
-@pytest.mark.parametrize("order", [1, -1])
-def test_one_runs_bad_data_stops_no_other_run(order, tmp_path, capsys):
-    runs = ["--run=--strategy lwf --dataset toy --features nowhere.npz", "--run=--strategy ft"][::order]
+@pytest.mark.parametrize(
+    "order, bad", [(1, "--features nowhere.npz"), (-1, "--features nowhere.npz"), (1, "--encoder nowhere.safetensors")]
+)
+def test_one_runs_bad_data_stops_no_other_run(order, bad, tmp_path, capsys):
+    runs = [f"--run=--strategy lwf --dataset toy {bad}", "--run=--strategy ft"][::order]
     assert ratt.main(["grid", *runs, *as_flags(QUICK | dict(epochs=1, out=tmp_path))]) == 1
-    assert re.fullmatch(r"error: 1 run.s. failed.*-lwf-.*nowhere.npz.*", capsys.readouterr().err.splitlines()[-1])
+    assert re.fullmatch(r"error: 1 run.s. failed.*-lwf-.*nowhere.*", capsys.readouterr().err.splitlines()[-1])
     assert len(list(tmp_path.glob("*-ft-*/results.json"))) == 1
 
 

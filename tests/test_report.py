@@ -282,6 +282,9 @@ def test_differences_from_a_baseline_are_paired(trained):
         return low, high
 
     assert interval(draw=0)[0] > 0 > interval(draw=1)[0]  # the same gap, on the same images and on others
+    whole, partial = (compare.Group([compare.Run(trained())], label) for label in ("whole", "partial"))
+    partial.first.results["test"]["Bleu_4"][-1][0] = None  # as --from leaves a task whose rows were not at hand
+    assert report_compare.against([whole, partial], "whole").rows == [["partial", "–", "–", "–"]]
     with pytest.raises(UserError, match="--against EWC: choose from RATT hard"):
         report_compare.against(compare.group_runs([compare.Run(trained())]), "EWC")
 

@@ -72,6 +72,9 @@ FORMATS = {
         ("image", "caption"), [(f"photos/{n}", json.dumps([{"text": c}])) for n, c in CAPTIONS.items()]
     ),
     "printed dicts": lambda: as_csv(("image", "caption"), [(i, {"raw": c, "sentid": 1}) for i, c in PAIRS]),
+    "records as text in a list": lambda: json.dumps(
+        [{"image": i, "caption": [json.dumps({"text": c})]} for i, c in PAIRS]
+    ),
     "printed tuples": lambda: as_csv(("image", "caption"), [(f"photos/{n}", tuple(c)) for n, c in CAPTIONS.items()]),
     "a huge cell that is not read": lambda: as_csv(("image", "caption", "data"), [(*p, "x" * 140_000) for p in PAIRS]),
     "no suffixes": lambda: as_csv(("image", "caption"), [(image[:-4], caption) for image, caption in PAIRS]),
@@ -92,6 +95,15 @@ def test_a_folder_of_photos_with_a_text_beside_each_gives_the_same_rows(folder, 
     (folder / "photos/notes.txt").touch()
     assert parts_of("photos") == parts_of("plain.csv")
     assert "1 .txt file(s) with no photo" in capsys.readouterr().err
+
+
+def test_a_gap_that_pandas_wrote_is_blank_and_a_list_of_words_gets_a_warning(folder, capsys):
+    gap = {"image": "photos/red.png", "caption": float("nan")}
+    (folder / "t.json").write_text(json.dumps([*RECORDS, gap]))
+    assert parts_of("t.json") == parts_of("plain.csv") and "warning" not in capsys.readouterr().err
+    (folder / "t.json").write_text(json.dumps([record | {"caption": record["caption"].split()} for record in RECORDS]))
+    parts_of("t.json")
+    assert "record 1: each of its captions is one word" in capsys.readouterr().err
 
 
 def test_columns_names_what_the_header_calls_otherwise_and_can_leave_a_role_out():
