@@ -1,6 +1,7 @@
 """`--recipe authors`: what the RATT authors' code computes where it departs from their text.
 
-The published tables came from this recipe. Each class holds one departure, and docs/method.md lists them all.
+The published tables came from this recipe. docs/method.md lists the departures. Those in the model and the methods
+are here; config.py has its λ and caption length, and train.py scores its epochs by `Bleu_4_paper`.
 """
 
 import numpy as np
@@ -82,11 +83,15 @@ class AuthorsEWC(EWC):
             weighted_slots += len(captions) * count
 
         fisher = {name: before + sums[name] / slots for name, before in self.recall(lesson).items()}
-        for name in lesson.weights:  # G stays as it began for old words that the task lacks, so they gain F too
+        self._add_for_all_old_words(lesson, weighted_slots / slots)
+        self.keep(lesson, fisher)  # which replaces that in all the weights that this task trains
+
+    def _add_for_all_old_words(self, lesson: Lesson, mean_batch: float) -> None:
+        """G stays as it began for old words that the task lacks, so their F gains G² times the mean B_k."""
+        for name in lesson.weights:
             start = self.memory[f"G {name}"]
             before = grown(self.memory.get(name, torch.zeros_like(start)), start)
-            self.memory[name] = before + start**2 * (weighted_slots / slots)
-        self.keep(lesson, fisher)
+            self.memory[name] = before + start**2 * mean_batch
 
     def _sampled_gradient(self, lesson: Lesson, batch: Batch) -> Weights:
         """Of the mean cross-entropy, when the model reads its own words and its targets are drawn from it."""

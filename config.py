@@ -44,7 +44,8 @@ def setting(default: Any, text: str, *choices: str, least: float = 0, most: floa
 class Config:
     """Make one with `configure`, which applies the preset.
 
-    A stored run that lacks a setting has the default below, so these never change: better ones go into the tables.
+    The defaults below are those of a stored run that lacks the setting, so they never change. A new run takes many of
+    its values from the tables further down, such as its λ; `--dry-run` prints the values that a command would use.
     """
 
     strategy: str = setting("ratt", "ft, ewc, lwf, ratt, joint, ratt+ or replay", group="method")
@@ -289,14 +290,17 @@ PAPER_DECODING: dict[str, Values] = {  # under any preset
 }
 VIDEO_TAGS = 300
 
-# The paper's λ, which the presets `paper` and `lite` take.
+# A run's λ comes from the first of these tables that has one for it: AUTHORS_EWC_LAMBDAS under --recipe authors,
+# AUTHORS_LAMBDAS at the presets `paper` and `lite`, SMALL_LAMBDAS at `small`, and otherwise LAMBDAS.
+
+# The paper's λ.
 AUTHORS_LAMBDAS = {
     "coco": {"lwf": 1.0, "ratt": 5000.0},
     "flickr30k": {"lwf": 2.0, "ratt": 5.0},
 }
 # The paper's λ for EWC belongs to its authors' estimate of the Fisher information, so only --recipe authors takes it.
 AUTHORS_EWC_LAMBDAS = {"coco": 10.0, "flickr30k": 20.0}
-# Our λ, by preset. The row of `small` holds for every preset that has none.
+# Our λ where no other table has one. The row `small` serves every preset but `toy`.
 LAMBDAS = {
     "small": {"ewc": 30.0, "lwf": 1.0, "ratt": 2.0},
     "toy": {"ewc": 100.0, "lwf": 0.3, "ratt": 0.5},
@@ -392,18 +396,7 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     defaults = _new_preset(earlier, asked) if earlier else defaults_for(asked)
     values: Values = taken_over | defaults | flags | {"preset": asked.preset, "dataset": asked.dataset}
 
-    decoder = values.get("decoder", Config.decoder)
-    if decoder not in (*DECODERS, *DECLARED_DECODERS):
-        known = ", ".join([*DECODERS, *DECLARED_DECODERS])
-        raise UserError(f"--decoder {decoder}: choose from {known}, or use the script that defines it")
-    declared = {**method_of(asked.strategy).settings, **decoder_of(decoder).settings}
-    added = [(name, values.pop(name, spec.default)) for name, spec in declared.items()]
-    for name, value in added:
-        _check(name, value, declared[name])
-    unread = unread_settings(asked.strategy) | _other_decoders_settings(decoder)
-    values = {name: value for name, value in values.items() if name not in unread}
-    if unknown := values.keys() - SETTINGS.keys():
-        raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
+    values, added = _sorted_by_owner(values, asked.strategy)
     defaulted = frozenset(() if earlier else defaults.keys() - flags.keys())
     values |= data_defaults(values)
     config = Config(**values, added=tuple(added), defaulted=defaulted)
@@ -412,6 +405,24 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     if earlier:
         _check_same_weights(earlier, config)
     return config
+
+
+def _sorted_by_owner(values: Values, strategy: str) -> tuple[Values, list[tuple[str, Any]]]:
+    """Our settings that the run reads, and those that its user's strategy and decoder declare. Others' are dropped."""
+    values = dict(values)
+    decoder = values.get("decoder", Config.decoder)
+    if decoder not in (*DECODERS, *DECLARED_DECODERS):
+        known = ", ".join([*DECODERS, *DECLARED_DECODERS])
+        raise UserError(f"--decoder {decoder}: choose from {known}, or use the script that defines it")
+    declared = {**method_of(strategy).settings, **decoder_of(decoder).settings}
+    added = [(name, values.pop(name, spec.default)) for name, spec in declared.items()]
+    for name, value in added:
+        _check(name, value, declared[name])
+    unread = unread_settings(strategy) | _other_decoders_settings(decoder)
+    values = {name: value for name, value in values.items() if name not in unread}
+    if unknown := values.keys() - SETTINGS.keys():
+        raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
+    return values, added
 
 
 def tidied(flags: Values) -> Values:

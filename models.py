@@ -130,9 +130,7 @@ class Decoder:
             if mask.is_cuda:
                 continue
             closed = (mask == 0).view(-1, mask.shape[-1]).all(0)  # a factor's place, in all gates
-            needed = max(1, len(closed) - int(closed.sum()))
-            step = max(16, 2 ** (needed.bit_length() - 3))  # at most a quarter of what is needed
-            kept = needed + -needed % step
+            kept = _rounded_width(len(closed) - int(closed.sum()))
             if kept < len(closed):
                 open_first = closed.argsort(stable=True)
                 picks[kind] = open_first[:kept].sort().values
@@ -201,8 +199,8 @@ class Decoder:
         read = self.read(w, padded(x))[: len(x)]
         if places is None:
             return read
-        images = len(x) - len(words)
-        return read.index_select(0, torch.cat([batch.rows[:images], places + images]))
+        images = len(x) - len(words)  # their rows come first, and stay as they are
+        return read.index_select(0, torch.cat([torch.arange(images), places + images]))
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
         return F.linear(padded(h), w["classifier"], w["classifier_bias"].flatten())[: len(h)]
@@ -233,6 +231,13 @@ class Decoder:
         """Read one word per caption; return the next word's logits."""
         state = self.advance(w, state, F.embedding(words, w["embed"]).to(state["h"].dtype))
         return self.classify(w, state["h"]), state
+
+
+def _rounded_width(needed: int) -> int:
+    """Up to a multiple of 16, and from 128 on to a multiple of at most a quarter: 85 gives 96, and 300 gives 320."""
+    needed = max(1, needed)
+    step = max(16, 2 ** (needed.bit_length() - 3))
+    return needed + -needed % step
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:

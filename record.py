@@ -20,7 +20,10 @@ from runs import SCORE_KEYS, History, Point, Pooled, Results, Row, RunFolder
 
 
 def own_bleu(point: Point) -> float:
-    """Validation BLEU-4 of the task in training; under joint training, the mean over all."""
+    """Validation BLEU-4 of the task in training; under joint training, the mean over all.
+
+    Under --recipe authors it is the authors' BLEU-4.
+    """
     if "Bleu_4_paper" in point:
         return point["Bleu_4_paper"]
     scores = point["Bleu_4"]

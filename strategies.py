@@ -241,7 +241,7 @@ class EWC(Strategy):
         self.keep(lesson, {name: before[name] + fisher[name] for name in before})
 
     def fisher(self, weights: Weights, examples: Examples, captions: np.ndarray) -> Weights:
-        """The mean over captions of the squared gradient of one caption's log-likelihood."""
+        """The mean over captions of one caption's squared gradient, with its targets drawn from the model."""
         leaves = {name: w.detach().requires_grad_() for name, w in cast(weights, self.hardware.dtype).items()}
         sums = [torch.zeros_like(weight) for weight in weights.values()]
 
@@ -281,11 +281,11 @@ class LwF(Strategy):
         super().begin(lesson)
         self.known = int(lesson.old["word"].sum())  # the old words end at this row
         self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)  # and the task's words begin at this
-        self.own_words: slice | Tensor = slice(self.first, None)
+        self.task_rows: slice | Tensor = slice(self.first, None)
         if len(lesson.sources) > 1 and self.first:  # replayed tasks' words lie among them
-            self.own_words = lesson.within[0]["word"]
-        self.own_tags = {kind: places for kind, places in lesson.within[0].items() if kind == "tag"}
-        teacher = {name: w.detach().clone() for name, w in self.decoder.cut(lesson.weights, self.own_tags).items()}
+            self.task_rows = lesson.within[0]["word"]
+        self.task_tags = {kind: places for kind, places in lesson.within[0].items() if kind == "tag"}
+        teacher = {name: w.detach().clone() for name, w in self.decoder.cut(lesson.weights, self.task_tags).items()}
         self.teacher = cast(teacher, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
@@ -293,14 +293,14 @@ class LwF(Strategy):
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         if not self.known or batch.source > 0:  # the first task, or a replayed one
             return super().loss(lesson, batch)
-        w = cast(self.decoder.cut(lesson.weights, self.own_tags), self.hardware.dtype)
-        embed = w["embed"][self.own_words]
-        ours = self.decoder.outputs(w | {"embed": embed}, batch, training=True)
-        theirs = self.teacher_outputs(embed, batch)
+        w = cast(self.decoder.cut(lesson.weights, self.task_tags), self.hardware.dtype)
+        embed = w["embed"][self.task_rows]
+        student = self.decoder.outputs(w | {"embed": embed}, batch, training=True)
+        teacher = self.teacher_outputs(embed, batch)
         self.slot_weight = 1 / batch.real.sum()  # a slot's share of the mean, for the log
         # Logits over all words are tens of megabytes; a CPU is faster on pieces that stay in its cache.
-        size = len(ours) if ours.is_cuda else self.SLOTS_AT_ONCE
-        pieces = zip(ours.split(size), theirs.split(size), batch.targets.split(size), strict=True)
+        size = len(student) if student.is_cuda else self.SLOTS_AT_ONCE
+        pieces = zip(student.split(size), teacher.split(size), batch.targets.split(size), strict=True)
         return batch.mean(torch.cat([self.slot_losses(w, *piece) for piece in pieces]))
 
     def teacher_outputs(self, embed: Tensor, batch: Batch) -> Tensor:
@@ -308,9 +308,9 @@ class LwF(Strategy):
         return self.decoder.outputs(self.teacher | {"embed": embed.detach()}, batch)
 
     def slot_losses(self, w: Weights, ours: Tensor, theirs: Tensor, targets: Tensor) -> Tensor:
-        """The terms of eq. 4, −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))], from the two models' outputs."""
+        """The terms of eq. 4, −Σ_n [log p_n(S_n) − λ H(γ(p̂_n^t), γ(p_n^{t−1}))], from the student's and teacher's h."""
         logits = self.decoder.classify(w, ours)  # (slots, all words)
-        caption = F.cross_entropy(logits[:, self.own_words], targets, reduction="none")
+        caption = F.cross_entropy(logits[:, self.task_rows], targets, reduction="none")
         old_logits = logits[:, : self.known]
         added = self.config.lambda_ * self.distillation(old_logits, self.decoder.classify(self.teacher, theirs))
         self.log_part("caption loss", self.slot_weight * torch.where(targets != PAD, caption.float(), 0).sum())
@@ -342,8 +342,9 @@ def compensation(attention: Tensor, s: Tensor, s_max: float) -> Tensor:
 
 
 def price(used: Tensor) -> Tensor:
-    """Eq. 5 has, for a_x and for a_h, the fraction Σ_i a_i^t (1 − a_i^{<t}) / Σ_i (1 − a_i^{<t}).
+    """Eq. 5 is the caption loss plus λ times a fraction for a_x and one for a_h. `RATT.loss` adds them up.
 
+    The fraction is Σ_i a_i^t (1 − a_i^{<t}) / Σ_i (1 − a_i^{<t}), the share of the free units that task t takes.
     That is `a @ price(used)`, where `used` is a^{<t} and all are (units,). With no free unit it is 0.
     """
     free = 1 - used
@@ -424,11 +425,15 @@ class RATT(Strategy):
         self.s = annealed(batch.progress, self.config.s_max)
         masks = (self.s * lesson.head.own["attention"]).sigmoid()  # a = σ(s A)
         penalty = masks @ self.price  # eq. 5; the price includes λ
-        a = self.by_kind(masks)
-        open_units = self.decoder.opened(a)  # closed units add nothing, so leaving them out only saves work
-        a |= {kind: a[kind].index_select(-1, index) for kind, index in open_units.items()}
-        masked = self.decoder.fold(self.decoder.cut(lesson.weights, lesson.within[0] | open_units), a)
-        return self.caption_loss(cast(masked, self.hardware.dtype), batch) + self.log_part("penalty", penalty)
+        weights = self.masked_weights(lesson, self.by_kind(masks))
+        return self.caption_loss(weights, batch) + self.log_part("penalty", penalty)
+
+    def masked_weights(self, lesson: Lesson, masks: dict[str, Tensor]) -> Weights:
+        """The weights in training with the masks folded in. Closed units add nothing, so they are left out."""
+        open_units = self.decoder.opened(masks)
+        masks = masks | {kind: masks[kind].index_select(-1, index) for kind, index in open_units.items()}
+        weights = self.decoder.cut(lesson.weights, lesson.within[0] | open_units)
+        return cast(self.decoder.fold(weights, masks), self.hardware.dtype)
 
     def personal_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         """With the weights that would caption the batch's task."""

@@ -64,7 +64,10 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
 
 
 def merit(point: Point, config: Config) -> float:
-    """What chooses the epoch: a task ends on the one where this is highest. It reads that task's validation data."""
+    """A task ends on the epoch where this is highest. It comes from that task's validation data alone.
+
+    `Progress.add` keeps the best epoch so far, and `_end_on_best` restores it.
+    """
     return -point["val_loss"] if config.select == "loss" else own_bleu(point)
 
 
@@ -281,7 +284,7 @@ def _call_end(trainer: Trainer) -> None:
     lesson = trainer.lesson
     before = {name: w.detach().clone() for name, w in lesson.weights.items()}
     model.strategy.end(lesson, model.weights)
-    shared = model.decoder.cut(model.weights, lesson.picks)
+    shared = model.decoder.cut(model.weights, lesson.picks)  # these stand wherever the lesson's did not change
     merged = {name: torch.where(w == before[name], shared[name], w) for name, w in lesson.weights.items()}
     model.weights = model.decoder.paste(model.weights, merged, lesson.picks)
 
