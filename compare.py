@@ -263,7 +263,7 @@ class Group:
         return [c if np.isnan(a) else f"{c} [{a:.3f}, {b:.3f}]" for c, a, b in zip(cells, low, high, strict=True)]
 
 
-SPREAD = "± is the standard deviation over seeds; [ , ] is a single run's 95% bootstrap interval over test images."
+SPREAD = "± is the standard deviation over seeds. Brackets hold a single run's 95% bootstrap interval over test images."
 
 
 def method_name(config: Config) -> str:

@@ -45,27 +45,33 @@ def as_csv_text(cell: str) -> str:
     return f"'{cell}" if cell.startswith(tuple("=+-@")) and not is_negative_number else cell
 
 
+def _as_latex(text: str) -> str:
+    """Two hyphens, as in a flag, must not join into a dash."""
+    return "-{}-".join(part.translate(LATEX) for part in text.split("--"))
+
+
 def _with_breaks(text: str) -> str:
     """A long list of settings, a folder's name or a path may then wrap in its column."""
     return re.sub(r"\S{21,}", lambda word: re.sub(r"[,/-](?=\w)", r"\g<0>\\allowbreak{}", word[0]), text)
 
 
-def _stacked(lines: Sequence[str]) -> str:
+def _stacked(lines: Sequence[str], aligned: str) -> str:
+    """`aligned` is "t" or "b": whether its top or its bottom line is level with the row."""
     if len(lines) < 2:
         return "".join(lines)
-    return r"\begin{tabular}[c]{@{}r@{}}" + r"\\".join(lines) + r"\end{tabular}"
+    return rf"\begin{{tabular}}[{aligned}]{{@{{}}r@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
 
 
 def _latex_number(cell: str, bold: bool) -> str:
     """A value with its spread in smaller type: a deviation beside it, an interval below it."""
     value, _, spread = cell.partition(" ")
-    value, spread = (re.sub(r"-(?=\d)", "$-$", part.translate(LATEX)) for part in (value, spread))
+    value, spread = (re.sub(r"-(?=\d)", "$-$", _as_latex(part)) for part in (value, spread))
     if bold:
         value = rf"\textbf{{{value}}}"
     if not spread:
         return value
     if "[" in spread:
-        return _stacked([value, rf"{{\scriptsize {spread}}}"])
+        return _stacked([value, rf"{{\scriptsize {spread}}}"], aligned="t")
     return value + r"\,{\scriptsize " + spread.replace(" ", "") + "}"
 
 
@@ -122,18 +128,19 @@ class Table:
 
     def latex(self, label: str) -> str:
         """It needs the packages booktabs and graphicx, and is never wider than the text."""
-        cells = [[_with_breaks(cell.translate(LATEX)) for cell in row] for row in self.rows]
-        header = [cell.translate(LATEX) for cell in self.header]
+        cells = [[_with_breaks(_as_latex(cell)) for cell in row] for row in self.rows]
+        header = [_as_latex(cell) for cell in self.header]
         for column in (column for column, is_numeric in enumerate(self.numeric) if is_numeric):
-            header[column] = _stacked([line.translate(LATEX) for line in textwrap.wrap(self.header[column], width=12)])
+            words = textwrap.wrap(self.header[column], width=12)
+            header[column] = _stacked(list(map(_as_latex, words)), aligned="b")
             winners = self._winners(column)
             for i, row in enumerate(self.rows):
                 cells[i][column] = _latex_number(row[column], bold=i in winners)
-        caption = " ".join(f"{self.title}. {self.note} {label}".split()).translate(LATEX)
+        caption = _as_latex(" ".join(f"{self.title}. {self.note} {label}".split()))
         lines = [
             r"% Needs \usepackage{booktabs,graphicx}",
             r"\begin{table}",
-            r"\centering\small\setlength{\tabcolsep}{4pt}",
+            r"\centering\small\setlength{\tabcolsep}{4pt}\setlength{\belowcaptionskip}{4pt}",
             rf"\caption{{{caption}}}",
             rf"\label{{tab:{self.name.removeprefix('table_')}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",

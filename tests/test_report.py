@@ -181,7 +181,7 @@ def test_runs_on_different_tasks_are_not_compared(trained, tmp_path):
 
 def test_cells_stay_text_in_every_format():
     table = Table("t", "a_b", ["=A1", "n"], [["<b>$5 & 9%|\\x\n[y]", "-2.5"], ["@x", "1"]])
-    assert "=A1 & n" in table.latex("")
+    assert "=A1 & n" in table.latex("") and "-{}-lr" in table.latex("--lr")
     assert r"\textless{}b\textgreater{}\$5 \& 9\%\textbar{}\textbackslash{}x {[}y{]} & $-$2.5" in table.latex("")
     assert r"| \<b\>\$5 \& 9%\|\\x \[y\] | -2.5 |" in table.markdown("")
     assert table.csv("").splitlines() == ["'=A1,n", "<b>$5 & 9%|\\x [y],-2.5", "'@x,1"]
