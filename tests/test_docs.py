@@ -25,6 +25,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.S)
 
 
+@pytest.mark.whole
 def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     header = blocks("csv")[0].splitlines()[0].split(",")
@@ -94,6 +95,7 @@ def test_the_lite_tables_hold_the_stored_scores_and_no_others():
     assert rows("docs/results.md", "forgetting %") == tables["forgetting"]
 
 
+@pytest.mark.whole
 def test_the_manuals_new_strategy_is_tuned_and_reported_as_it_says(registries, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(blocks("python")[0], {"__name__": "anchor"})

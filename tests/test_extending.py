@@ -278,6 +278,7 @@ EXAMPLES = {"si": dict(strategy="si", strength=1), "der": dict(strategy="der++")
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.whole
 def test_each_example_forgets_less_than_fine_tuning_and_is_reported_without_its_file(
     name, example, registries, trained, tmp_path
 ):

@@ -133,6 +133,7 @@ def test_the_checks_before_a_grid_show_no_progress_bar(tmp_path, monkeypatch, ca
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
+@pytest.mark.whole
 def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_test_scores(
     tmp_path, monkeypatch, capsys
 ):

@@ -107,6 +107,7 @@ def test_there_is_a_fingerprint_for_every_strategy_and_decoder():
     assert {c.decoder for c in configs} == set(DECODERS)
 
 
+@pytest.mark.whole
 def test_the_fingerprints_match():
     assert "fingerprints match" in fingerprints.check(INPUTS / "fingerprints.json")
 
@@ -177,7 +178,7 @@ def compared(no_report, tmp_path, capsys):
 def test_the_stored_scores_fail_without_ratts_gradient_masks(compared, monkeypatch):
     monkeypatch.setattr(strategies, "gradient_mask", lambda outputs, inputs: 1 + 0 * outputs.unsqueeze(-1))
     status, line = compared()
-    assert status == 1 and "RATT: BLEU-4" in line
+    assert status == 1 and "RATT: forgetting %" in line
 
 
 def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_fails(compared, monkeypatch):
@@ -187,6 +188,7 @@ def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_
     assert status == 1 and "--batch 999, where the nearest stored run has --batch 48" in line
 
 
+@pytest.mark.whole
 def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, monkeypatch):
     other = shutil.copytree(toy.folder(), tmp_path / "other")
     path = other / "annotations/captions_train2014.json"

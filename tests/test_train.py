@@ -67,6 +67,7 @@ def test_the_readmes_command_learns_each_task_with_no_data(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.whole
 def test_every_strategy_learns_the_toy_tasks_and_only_fine_tuning_loses_them(strategy, tmp_path):
     train.run(configure(strategy=strategy), tmp_path)
     run = compare.Run(tmp_path)
@@ -205,6 +206,7 @@ def test_a_killed_process_goes_on_to_the_same_results(trained, tmp_path):
 
 
 @pytest.mark.parametrize("failing_write", [1, 3, 5, 7, 20, 21])
+@pytest.mark.whole
 def test_a_full_disk_gives_one_line_and_loses_nothing(failing_write, trained, tmp_path, monkeypatch, capsys):
     unbroken, writes = outcome(trained()), iter(range(1, 99))
 
@@ -273,6 +275,7 @@ def table_run(folder, names, **flags):
 @pytest.mark.parametrize(
     "flags", [f for f in RESUMED if f.get("strategy") != "joint"], ids=lambda flags: "-".join(map(str, flags.values()))
 )
+@pytest.mark.whole
 def test_a_task_added_later_is_learned_as_in_one_run(flags, tmp_path):
     whole = table_run(tmp_path / "abc", ["blocks", "curves", "signs"], **flags)
     first = table_run(tmp_path / "ab", ["blocks", "curves"], **flags)
