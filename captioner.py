@@ -91,7 +91,7 @@ class Captioner:
             picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
             own_names[kind] = [self.names[kind][place] for place in places]
         fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
-        fresh |= self.decoder.word_weights(self.names["word"])
+        fresh |= self.decoder.given_weights(self.names["word"], self.names["tag"])
         fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
         for key, old in self.weights.items():
             fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
@@ -148,7 +148,7 @@ class Captioner:
             )
 
     def saved(self) -> dict[str, Any]:
-        frozen = self.decoder.word_weights(SPECIALS)
+        frozen = self.decoder.given_weights(SPECIALS, [])
         return {
             "config": self.config.saved(),
             "width": self.width,
@@ -157,7 +157,7 @@ class Captioner:
             "captions_as": captions_like(type(self.strategy)),
             "names": self.names,
             "weights": {name: weight for name, weight in self.weights.items() if name not in frozen},
-            "heads": [vars(head) for head in self.heads],
+            "heads": [vars(head) | {"parent": head.parent and head.parent.name} for head in self.heads],
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
@@ -176,10 +176,12 @@ class Captioner:
             raise UserError(f"the frozen weights of --decoder {config.decoder} are not those that the run learned with")
         model.encoder_checksum = saved.get("encoder_checksum", "")
         model.names = saved["names"]
-        frozen = model.decoder.word_weights(model.names["word"])
+        frozen = model.decoder.given_weights(model.names["word"], model.names["tag"])
         model.weights = {name: weight.to(hardware.device) for name, weight in frozen.items()} | saved["weights"]
         refilled(model.strategy.memory, saved["memory"])
-        model.heads = [Head(**head) for head in saved["heads"]]
+        for head in saved["heads"]:
+            parent = model.head(head["parent"]) if head.get("parent") else None
+            model.heads.append(Head(**head | {"parent": parent}))
         model.guesser = TaskGuesser(saved["guesser"])
         return model
 

@@ -58,6 +58,7 @@ class Config:
     fisher_captions: int = setting(2000, "ewc: captions behind the Fisher estimate", least=1)
     memory: int = setting(200, "replay: images stored per task", least=1)
     rehearsals: int = setting(1, "replay: passes over the stored images per epoch", least=1)
+    own_form: str = setting("low-rank", "ratt+: rounded changes all weights, at two bits each", "low-rank", "rounded")
     budget: float = setting(0.05, "ratt+: a task's own parameters, as a share of the shared ones")
     own: str = setting(",".join(OWN_PARTS), f"ratt+: what a task adapts, of {','.join(OWN_PARTS)}")
     first_share: float = setting(0.9, "ratt+: share of the units for the first task", least=0.1, most=1)
@@ -179,7 +180,7 @@ DATA_SETTINGS = (
 )
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
-    *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_scale"),
+    *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_form", "own_scale"),
     *("decoder", "centre", "embedding", "hidden", "factors", "tokens"),
 )
 _LIMITS = {  # of flags only: a stored run opens whatever its sizes
@@ -199,7 +200,7 @@ class Method(NamedTuple):
 
     name: str
     label: str
-    reads: tuple[str, ...] = ()  # of the settings that only some strategies read
+    reads: tuple[str, ...] = ()  # of the settings that only some strategies read; for a decoder, "tags"
     settings: Mapping[str, Field[Any]] = {}  # further ones, each made by `setting`
     defaults: Mapping[str, Any] = {}  # such as its λ; ours are in the tables below, as they vary with preset and data
     ours: bool = False  # in neither paper
@@ -213,7 +214,7 @@ STRATEGY_SETTINGS: dict[str, tuple[str, ...]] = {}  # what only some strategies 
 
 
 # A method that is older than one of these may have a setting of the same name. In its script, the flag is the method's.
-_LATER_SETTINGS = {"recipe", "centre", "schedule", "columns"}
+_LATER_SETTINGS = {"recipe", "centre", "schedule", "columns", "own_form"}
 
 
 def _our_settings() -> set[str]:
@@ -258,7 +259,8 @@ declare(Method("joint", "Joint"))
 declare(Method("ewc", "EWC", ("lambda_", "fisher_captions"), cost=1.1))
 declare(Method("lwf", "LwF", ("lambda_", "temperature"), cost=2))
 declare(Method("ratt", "RATT", ("lambda_", "masks", "s_max", "mask_layers"), cost=0.6))
-declare(Method("ratt+", "RATT+", ("budget", "own", "first_share", "later_share", "own_scale"), ours=True, cost=1.2))
+_LOW_RANK_SETTINGS = ("budget", "own", "own_scale")
+declare(Method("ratt+", "RATT+", ("own_form", *_LOW_RANK_SETTINGS, "first_share", "later_share"), ours=True, cost=1.2))
 declare(Method("replay", "Replay", ("memory", "rehearsals"), ours=True, cost=1.2))
 
 
@@ -338,6 +340,8 @@ def tuned_values(config: Config) -> Values:
     sees_photos = config.encoder not in ("boxes", "pixels") and (config.dataset != "toy" or bool(config.encoder))
     if config.preset in ("small", "few") and sees_photos and "centre" in _our_settings():
         tuned["centre"] = CENTRE
+    if config.preset != "toy" and config.strategy == "ratt+" and sees_photos:
+        tuned["own_form"] = "rounded"
     return tuned
 
 
@@ -391,6 +395,8 @@ def configure(earlier: Config | None = None, **flags: Any) -> Config:
     flags = tidied(dict(flags.pop("added", ())) | flags)
     if "later_share" in flags and not earlier:  # leave it some units to share
         flags.setdefault("first_share", Config.first_share)
+    if flags.keys() & set(_LOW_RANK_SETTINGS) and not earlier:  # only that form reads them
+        flags.setdefault("own_form", "low-rank")
     taken_over = inherited(earlier, flags) if earlier else {}
     asked = _asked_for(taken_over, flags)
     defaults = _new_preset(earlier, asked) if earlier else defaults_for(asked)
@@ -595,11 +601,14 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle["first_epochs"] = "--strategy joint"
     if config.from_:
         idle["first_epochs"] = "--from"
+    if config.own_form == "rounded":
+        idle |= dict.fromkeys(_LOW_RANK_SETTINGS, "--own-form rounded")
     if config.first_share == 1:
         idle["later_share"] = "--first-share 1"
     if not config.decoder.startswith("scn"):
         idle["factors"] = f"--decoder {config.decoder}"
-    if config.decoder == "lstm" or config.decoder not in DECODERS:
+    users_without_tags = config.decoder not in DECODERS and "tags" not in decoder_of(config.decoder).reads
+    if config.decoder == "lstm" or users_without_tags:
         idle["tags"] = idle["tag_folds"] = f"--decoder {config.decoder}"
     if config.features:
         idle["video_encoder"] = "--features"

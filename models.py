@@ -66,14 +66,14 @@ class Decoder:
 
     @property
     def reads_tags(self) -> bool:
-        return any(role.inputs == "tag" for role in self.roles.values())
+        return any("tag" in (role.outputs, role.inputs) for role in self.roles.values())
 
     def draw(self, words: int, tags: int) -> Weights:
         """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
         return {name: self.drawn(name, words, tags) for name in self.roles}
 
-    def word_weights(self, words: Sequence[str]) -> Weights:
-        """Those that a pretrained decoder brings for these words. They are frozen, and no run stores them."""
+    def given_weights(self, words: Sequence[str], tags: Sequence[str]) -> Weights:
+        """Those that a pretrained decoder brings for these words and tags. They are frozen, and no run stores them."""
         return {}
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
@@ -100,14 +100,17 @@ class Decoder:
         """Keep the rows and columns of the picked words, tags or units."""
         part = dict(weights)
         for name, dim, index in self.picked(picks):
-            part[name] = part[name].index_select(dim, index)
+            if name in part:
+                part[name] = part[name].index_select(dim, index)
         return part
 
     def paste(self, weights: Weights, part: Weights, picks: Mapping[str, Tensor]) -> Weights:
         """The inverse of `cut`: a copy of `weights` with `part` written back."""
         part = {name: weight.detach().clone() for name, weight in part.items()}
         return part | {
-            name: weights[name].index_copy(dim, index, part[name]) for name, dim, index in self.picked(picks)
+            name: weights[name].index_copy(dim, index, part[name])
+            for name, dim, index in self.picked(picks)
+            if name in part
         }
 
     def picked(self, picks: Mapping[str, Tensor]) -> list[tuple[str, int, Tensor]]:

@@ -5,8 +5,9 @@ hold no weights: it calls the module with whichever weights it is handed.
 """
 
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,16 @@ from text import SPECIALS, Tokens
 
 _PREFIX = "network."  # of the module's weights, among ours
 _NO_ROLE = Role("fixed", "fixed")  # no unit is of this kind, so all of them count as taken after the first task
+_LARGE = 10**6  # parameters, from which on a module's padding costs a CPU more than further calls do
+_LENGTH_GROUPS = 4
 NETWORKS: dict[str, type["Network"]] = {}
+
+
+class Tags(NamedTuple):
+    """What the task's tagger sees. A module whose `method` reads "tags" is given this as `forward(..., tags=)`."""
+
+    probabilities: Tensor  # (captions, the task's tags)
+    vectors: Tensor  # (the task's tags, width), from `Network.tag_vectors`
 
 
 class Network(nn.Module):
@@ -54,6 +64,10 @@ class Network(nn.Module):
         """Frozen rows of "embed", "classifier" and "classifier_bias" for some tokens, in place of learned ones."""
         return {}
 
+    def tag_vectors(self, tags: Sequence[str]) -> Tensor:
+        """(tags, width): a frozen vector for each, if `method` reads "tags"."""
+        raise NotImplementedError
+
 
 def _as_matrix(parameter: Tensor) -> Tensor:
     """All our weights are matrices; a bias is one column."""
@@ -70,17 +84,20 @@ class NetworkDecoder(Decoder):
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed_for(config.seed, "network"))
             self.network = NETWORKS[config.decoder](config, feature_width)
-            given = self.network.word_weights(SPECIALS)
+            given = self.given_weights(SPECIALS, [])
             self.given = list(given)
-            for name, kind in (("embed", "x"), ("classifier", "h")):
+            for name, kind in (("embed", "x"), ("classifier", "h"), ("tag_vectors", "meaning")):
                 if name in given:
                     self.widths[kind] = given[name].shape[1]
+            if "tag_vectors" in given:
+                self.roles["tag_vectors"] = Role("tag", "meaning")
             self._check_behaviour(feature_width)
         self.has_own_tokens = type(self.network).pieces is not Network.pieces
         self.parts = dict.fromkeys(self.given, "frozen")
         self.placed: tuple[torch.device, torch.dtype] | None = None
         learned = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.frozen_checksum = self._frozen_checksum()
+        self.is_large = sum(parameter.numel() for parameter in self.network.parameters()) > _LARGE
         self.shapes = {name: parameter.shape for name, parameter in learned.items()}
         self.first = {_PREFIX + name: _as_matrix(parameter).clone() for name, parameter in learned.items()}
         self.units = {kind: (count,) for kind, count in self.network.units.items()}
@@ -106,16 +123,19 @@ class NetworkDecoder(Decoder):
         """Try the module on made-up inputs, for the faults that would give wrong results in silence."""
         words = torch.randn(2, 3, self.widths["x"])
         features = torch.randn(2, feature_width)
+        tags = {}
+        if self.reads_tags:
+            tags["tags"] = Tags(torch.rand(2, 3), torch.randn(3, self.widths["meaning"]))
         buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
-        states = self.network.train()(words, features)
+        states = self.network.train()(words, features, **tags)
         if states.shape != (2, 3, self.widths["h"]):
             raise self._refuse(f"its states are {tuple(states.shape)}; they must be (captions, steps, --hidden)")
         for name, buffer in self.network.named_buffers():
             if name not in buffers or not torch.equal(buffer, buffers[name]):
                 raise self._refuse(f"training changes its buffer {name}, which no run stores; use a layer without one")
-        before = self.network.eval()(words, features)
+        before = self.network.eval()(words, features, **tags)
         words[0, -1] = torch.randn(self.widths["x"])
-        after = self.network(words, features)
+        after = self.network(words, features, **tags)
         if not torch.allclose(before[0, :-1], after[0, :-1], atol=1e-5) or not torch.allclose(
             before[1], after[1], atol=1e-5
         ):
@@ -144,8 +164,11 @@ class NetworkDecoder(Decoder):
         ours = {name: self.drawn(name, words, tags) for name in self.ours}
         return ours | {name: weight.clone() for name, weight in self.first.items()}
 
-    def word_weights(self, words: Sequence[str]) -> Weights:
-        return self.network.word_weights(words)
+    def given_weights(self, words: Sequence[str], tags: Sequence[str]) -> Weights:
+        given = self.network.word_weights(words)
+        if "tags" in self.network.method.reads:
+            given["tag_vectors"] = self.network.tag_vectors(tags)
+        return given
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
         return Tokens.of(captions, self.config.tokens, cut=self.network.pieces if self.has_own_tokens else None)
@@ -167,13 +190,16 @@ class NetworkDecoder(Decoder):
                     parameter.data = parameter.data.to(dtype)
             self.placed = device, dtype
 
-    def _states(self, w: Weights, x: Tensor, features: Tensor, *cache: State, training: bool = False) -> Tensor:
-        """(captions, steps, hidden)."""
+    def _states(self, w: Weights, x: Tensor, image: State, *cache: State, training: bool = False) -> Tensor:
+        """(captions, steps, hidden). `image` is what `start` returns."""
+        features = image["features"]
+        inputs = (x.to(features.dtype), features, *cache)
+        tags = {"tags": Tags(image["tags"], w["tag_vectors"].detach())} if self.reads_tags else {}
         parameters: dict[str, Any] = {name: w[_PREFIX + name].view(shape) for name, shape in self.shapes.items()}
         self._place(features.device, features.dtype)
         self.network.train(training)
         with torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16):
-            states = torch.func.functional_call(self.network, parameters, (x.to(features.dtype), features, *cache))
+            states = torch.func.functional_call(self.network, parameters, inputs, tags)
         return states.to(features.dtype)
 
     def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
@@ -182,25 +208,36 @@ class NetworkDecoder(Decoder):
         words[batch.rows, batch.times] = batch.inputs
         embed = w["embed"].detach() if "embed" in self.given else w["embed"]
         x = F.dropout(F.embedding(words, embed), dropout)
-        states = self._states(w, x, batch.features, training=training)[batch.rows, batch.times]
+        groups = []
+        for rows, steps in self._length_groups(batch):
+            image = self.start(w, batch.features[rows], batch.tags[rows])
+            group = self._states(w, x[rows, :steps], image, training=training)
+            groups.append(F.pad(group, (0, 0, 0, len(batch.sizes) - steps)))
+        states = torch.cat(groups)[batch.rows, batch.times]
         # Strategies count on a gradient for every weight. This gives one of 0 to those that are frozen or never read.
-        nothing = sum(0 * weight[0, 0] for weight in w.values())
+        nothing = sum(0 * weight[:1, :1].sum() for weight in w.values())
         return F.dropout(states + nothing, dropout).to(states.dtype)
+
+    def _length_groups(self, batch: Batch) -> list[tuple[slice, int]]:
+        """Captions of like length, and the steps of their longest. A third of a whole batch would be padding."""
+        count = batch.sizes[0]
+        size = math.ceil(count / _LENGTH_GROUPS) if self.is_large and not batch.inputs.is_cuda else count
+        return [(slice(first, first + size), sum(n > first for n in batch.sizes)) for first in range(0, count, size)]
 
     def classify(self, w: Weights, h: Tensor) -> Tensor:
         return super().classify(w | {name: w[name].detach() for name in self.given}, h)
 
     def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
-        return {"features": features}
+        return {"features": features, "tags": tags}
 
     def step(self, w: Weights, state: State, words: Tensor) -> tuple[Tensor, State]:
         """A module that keeps no cache reads the whole caption so far again."""
-        features = state["features"]
+        image = self.start(w, state["features"], state["tags"])
         x = F.embedding(words, w["embed"])[:, None]
-        kept = {name: rows for name, rows in state.items() if name != "features"}
+        kept = {name: rows for name, rows in state.items() if name not in image}
         if self.network.keeps_cache:
-            states = self._states(w, x, features, kept)
+            states = self._states(w, x, image, kept)
         else:
             kept["read"] = torch.cat([kept["read"], x], 1) if kept else x
-            states = self._states(w, kept["read"], features)
-        return self.classify(w, states[:, -1]), {"features": features} | kept
+            states = self._states(w, kept["read"], image)
+        return self.classify(w, states[:, -1]), image | kept

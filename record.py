@@ -156,7 +156,7 @@ class Record:
             "units": units(model),
             "parameters": {
                 "shared": sum(w.numel() for w in model.weights.values()),
-                "own": [sum(w.numel() for w in head.own.values()) for head in model.heads],
+                "own": [sum(w.nbytes for w in head.own.values()) // 4 for head in model.heads],  # as fp32 numbers
             },
             "tagger": {task.name: tagger_quality(model, task) for task in tagged},
             "tag_examples": {task.name: tag_examples(model, task) for task in tagged},

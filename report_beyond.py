@@ -56,7 +56,7 @@ def parameters(groups: Sequence[Group]) -> Table:
     for group in groups:
         shared, own = group.first.results["parameters"].values()
         rows.append([group.label, f"{shared:,}", f"{max(own):,}", f"{100 * max(own) / shared:.1f}"])
-    note = "The table of costs counts all else that a run keeps."
+    note = "Sixteen weights of two bits count as one parameter. The table of costs counts all else that a run keeps."
     return Table("table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note)
 
 
@@ -118,7 +118,7 @@ def costs(groups: Sequence[Group]) -> Table:
     header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
     note = (
         "Minutes of training and validation. The rest is kB, for the first seed; after the shared weights, it is per "
-        "task. Own: masks and low-rank changes. Memory: the Fisher information, replay's images and the like."
+        "task. Own: masks and changes to weights. Memory: the Fisher information, replay's images and the like."
     )
     return Table("table_costs", "Time, and all the bytes kept", header, rows, note)
 

@@ -35,6 +35,7 @@ class Head:
     tagger: Weights
     own: Weights  # the strategy's parameters for this task alone
     mean: Tensor | None = None  # (feature width,) under --centre, what is taken off a feature before the decoder
+    parent: "Head | None" = None  # under ratt+, the earlier task whose changes this one builds on
 
     def centred(self, features: Tensor) -> Tensor:
         return features if self.mean is None else features - self.mean

@@ -25,7 +25,7 @@ except ModuleNotFoundError:
 
 # The attention's input and the MLP's output, as GPT-2 and Llama name them.
 ADAPTED = ("c_attn", "mlp.c_proj", "q_proj", "k_proj", "v_proj", "down_proj")
-PREFIX_UNITS = 256
+PREFIX_UNITS = 32
 NEVER = -20.0  # the bias of our special tokens that are never written
 
 
@@ -60,10 +60,12 @@ class LanguageModel(ratt.Network):
     method = ratt.Method(
         "lm",
         "Language model",
+        reads=("tags",),
         settings={
             "language_model": ratt.setting("distilbert/distilgpt2", "lm: a causal model on the hub, or its folder"),
             "rank": ratt.setting(8, "lm: of each low-rank change", least=1),
-            "prefix": ratt.setting(4, "lm: vectors that the photo becomes, before the caption", least=1),
+            "prefix": ratt.setting(1, "lm: vectors that the photo becomes, before the caption", least=1),
+            "shown_tags": ratt.setting(6, "lm: of the likeliest tags, which follow the prefix"),
         },
         defaults=dict(lr=1.5e-3, schedule="decay", epochs=3, first_epochs=3, batch=32, max_words=32),
     )
@@ -83,6 +85,8 @@ class LanguageModel(ratt.Network):
         self.scale = float(self.rows[0].std())  # of a word vector's numbers
         self.see = nn.Linear(feature_width, PREFIX_UNITS)
         self.say = nn.Linear(PREFIX_UNITS, (config.prefix + 1) * self.width)
+        self.shown_tags = config.shown_tags
+        self.sure = nn.Parameter(torch.randn(self.width))  # added to a tag's vector, times its probability
 
         units = {"prefix": PREFIX_UNITS}
         roles = {
@@ -114,13 +118,28 @@ class LanguageModel(ratt.Network):
         embed, classifier = self.rows
         return {"embed": embed[ids], "classifier": classifier[ids], "classifier_bias": bias[:, None]}
 
-    def forward(self, words: Tensor, features: Tensor, cache: dict[str, Tensor] | None = None) -> Tensor:
+    def tag_vectors(self, tags: Sequence[str]) -> Tensor:
+        """The mean of each tag's pieces, as the model would read them."""
+        embed = self.rows[0]
+        vectors = torch.zeros(len(tags), self.width)
+        for place, tag in enumerate(tags):
+            vectors[place] = embed[self.tokenizer.convert_tokens_to_ids(self.pieces(tag))].mean(0)
+        return vectors
+
+    def likeliest(self, tags: ratt.Tags) -> Tensor:
+        """(captions, --shown-tags, width)."""
+        probabilities, places = tags.probabilities.topk(min(self.shown_tags, len(tags.vectors)))
+        return tags.vectors[places] + self.scale * probabilities[..., None] * self.sure
+
+    def forward(
+        self, words: Tensor, features: Tensor, cache: dict[str, Tensor] | None = None, *, tags: ratt.Tags
+    ) -> Tensor:
         """In decoding, `words` is the newest word alone, and `cache` has each layer's keys and values so far."""
         self.body.eval()  # the frozen model's own dropout stays off
         seen = self.scale * self.say(self.see(features).tanh()).unflatten(1, (-1, self.width))
         x = words + seen[:, :1]  # one vector goes to every word, and the others come before the caption
         if not cache:
-            x = torch.cat([seen[:, 1:], x], 1)
+            x = torch.cat([seen[:, 1:], self.likeliest(tags), x], 1)
         if cache is None:
             return self.body(inputs_embeds=x, use_cache=False).last_hidden_state[:, -words.shape[1] :]
 

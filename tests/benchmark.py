@@ -1,9 +1,10 @@
 """Times the fast path against the plain loop at COCO's shapes. Every figure is a ratio within one run.
 
-python tests/benchmark.py [train] [closed] [jobs] [busy] [scn] [beam] [evaluate] [features] [--precision ...]
+python tests/benchmark.py [train] [closed] [jobs] [busy] [scn] [beam] [evaluate] [features] [lm] [--precision ...]
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
+import benchmark_lm  # noqa: E402
 import numpy as np  # noqa: E402
 import plain  # noqa: E402
 import torch  # noqa: E402
@@ -300,8 +302,22 @@ def time_features(hardware, rounds):
         )
 
 
+def time_lm(hardware, rounds):
+    if not importlib.util.find_spec("peft"):
+        print("lm           not timed: it needs transformers and peft")
+        return
+    kinds = {"plain": benchmark_lm.plain_steps, "ours": benchmark_lm.our_steps}
+    peaks = {name: benchmark_lm.peak_bytes(make, hardware, made_up_captions) for name, make in kinds.items()}
+    seconds = race({name: make(hardware, made_up_captions) for name, make in kinds.items()}, rounds)
+    for name in kinds:
+        print(
+            f"lm           {seconds[name] / benchmark_lm.STEPS:8.2f} s a step, "
+            f"{seconds['plain'] / seconds[name]:.2f}× the plain loop's speed, in {peaks[name] / 1e9:.2f} GB: {name}"
+        )
+
+
 PARTS = dict(train=time_training, closed=time_closed, jobs=time_jobs, busy=time_busy, scn=time_scn, beam=time_beam)
-PARTS |= dict(evaluate=time_evaluate, features=time_features)
+PARTS |= dict(evaluate=time_evaluate, features=time_features, lm=time_lm)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -136,6 +136,7 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
     ("ratt, soft masks", "strategies.py", "(s_max - 1 / s_max) * progress", "s_max * progress"),
     ("ratt+", "beyond.py", "alpha=self.config.own_scale", "alpha=1"),
+    ("ratt+, rounded", "rounding.py", ".round().clamp(0, 3)", ".round()"),
     ("replay", "beyond.py", "captions, self.config.rehearsals)", "captions)"),
     ("authors' ewc", "authors.py", "running[name] + gradient", "gradient"),
     ("authors' lwf", "authors.py", "self.counts += ", "self.counts |= "),

@@ -38,7 +38,12 @@ def logits_after_each_task(**flags):
 
 @pytest.mark.parametrize(
     "flags",
-    [dict(strategy="ratt"), dict(strategy="ratt+", first_share=0.6), dict(strategy="ratt+", first_share=1)],
+    [
+        dict(strategy="ratt"),
+        dict(strategy="ratt+", first_share=0.6),
+        dict(strategy="ratt+", first_share=1),
+        dict(strategy="ratt+", first_share=0.6, own_form="rounded"),
+    ],
     ids=lambda flags: "-".join(map(str, flags.values())),
 )
 @pytest.mark.parametrize("decoder", DECODERS)

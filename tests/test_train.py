@@ -167,6 +167,7 @@ def test_the_log_shows_the_caption_loss_apart_from_the_penalty(tmp_path, capsys)
 
 RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
     dict(masks="soft", centre="task"),
+    dict(strategy="ratt+", own_form="rounded"),
     dict(strategy="ewc", recipe="authors"),
     dict(strategy="lwf", decoder="scn-lstm", dropout=0.3),
 ]
