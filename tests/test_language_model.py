@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import QUICK, outcome, read, start, stopped_at_every_save, toy_rows
+from helpers import QUICK, outcome, read, some_batch, start, stopped_at_every_save, toy_rows
 
 import ratt
 import toy
@@ -27,7 +27,8 @@ def save_tiny_model(folder, kind, seed=0):
 
 
 @pytest.fixture(autouse=True)
-def registered(example):
+def registered(example, monkeypatch):
+    monkeypatch.setattr("tagger.MOST_EPOCHS", 2)
     example("language_model")
 
 
@@ -48,7 +49,13 @@ def test_training_and_cached_decoding_give_the_whole_models_logits_on_the_tasks_
     whole = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     ids = torch.tensor([[network.tokenizer.eos_token_id, *network.tokenizer.convert_tokens_to_ids(pieces)]])
     seen = network.scale * network.say(network.see(batch.features).tanh()).view(1, -1, 32)
-    inputs = torch.cat([seen[:, 1:], whole.get_input_embeddings()(ids) + seen[:, :1]], 1)
+    embed = whole.get_input_embeddings()
+    likeliest = sorted(zip(batch.tags[0].tolist(), lesson.head.tags, strict=True), reverse=True)[:6]
+    tags = [
+        embed(torch.tensor(network.tokenizer.encode(" " + tag))).mean(0) + network.scale * chance * network.sure
+        for chance, tag in likeliest
+    ]
+    inputs = torch.cat([seen[:, 1:], torch.stack(tags)[None], embed(ids) + seen[:, :1]], 1)
     own = network.tokenizer.convert_tokens_to_ids(lesson.head.vocabulary[4:])
     expected = whole(inputs_embeds=inputs).logits[0, -ids.shape[1] :, own]
     torch.testing.assert_close(decoder.logits(w, batch)[:, 4:], expected)
@@ -58,13 +65,29 @@ def test_training_and_cached_decoding_give_the_whole_models_logits_on_the_tasks_
         torch.testing.assert_close(logits[0, 4:], row)
 
 
+def test_a_large_module_reads_captions_in_groups_of_like_length_and_gives_the_same_logits(tiny):
+    model, tasks = start(**tiny, strategy="ft")
+    lesson = train.prepare(model, tasks[:1])
+    batch = some_batch(lesson, size=14)
+    at_once = model.decoder.logits(lesson.weights, batch)
+    shapes = []
+    model.decoder.network.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    model.decoder.is_large = True
+    torch.testing.assert_close(model.decoder.logits(lesson.weights, batch), at_once)
+    assert [captions for captions, _ in shapes] == [4, 4, 4, 2] and shapes[-1][1] < shapes[0][1]
+
+
 @pytest.mark.parametrize("strategy", ["ft", "joint", "ewc", "lwf", "ratt", "ratt+", "replay"])
 def test_it_learns_under_every_strategy_and_stores_none_of_the_frozen_model(strategy, tiny, tmp_path):
     results = ratt.fit(tmp_path, **QUICK | tiny | dict(strategy=strategy, beam=2, lambda_=0.3))
     losses = [point["parts"]["caption loss"] for point in results["curves"]]
     assert all(late < early for early, late in zip(losses[::2], losses[1::2], strict=True))
     stored = torch.load(tmp_path / "checkpoint.pt")["model"]["weights"]
-    assert {name.split(".")[-1] for name in stored if not name.startswith(("network.see", "network.say"))} == {"a", "b"}
+    assert {name.split(".")[-1] for name in stored if not name.startswith(("network.see", "network.say"))} == {
+        "a",
+        "b",
+        "sure",
+    }
     if strategy.startswith("ratt"):
         assert read(tmp_path / "captions/signs/blocks.json") == read(tmp_path / "captions/blocks/blocks.json")
 
