@@ -46,7 +46,7 @@ class Network(nn.Module):
 
     # The rest is for a pretrained model, as in examples/language_model.py.
     keeps_cache = False  # in decoding, `forward` is then given the newest word alone, and a dict of tensors to update
-    whole_per_task = False  # under ratt+, each task then has a change to every learned weight, whatever --budget is
+    whole_per_task = False  # under ratt+, each task then has a change to every learned weight, in full precision
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):

@@ -29,7 +29,7 @@ from progress import Progress
 from record import Record, own_bleu
 from runs import Checkpoint, History, Point, Results, RunFolder, default_folder
 from strategies import Head, Lesson, Source
-from text import Tokens
+from text import PAD, UNKNOWN, Tokens
 
 _WARM_UP = 0.1
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
@@ -261,6 +261,8 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     slots = 0
     for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
+        if model.decoder.has_own_tokens:  # it never learns to write <unk>, so the task's unseen pieces are left out
+            batch = batch._replace(targets=batch.targets.masked_fill(batch.targets == UNKNOWN, PAD))
         count = int(batch.real.sum())
         total += count * float(word_loss(model.decoder.logits(member.weights, batch), batch))
         slots += count

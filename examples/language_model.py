@@ -67,7 +67,9 @@ class LanguageModel(ratt.Network):
             "prefix": ratt.setting(1, "lm: vectors that the photo becomes, before the caption", least=1),
             "shown_tags": ratt.setting(6, "lm: of the likeliest tags, which follow the prefix"),
         },
-        defaults=dict(lr=1.5e-3, schedule="decay", epochs=3, first_epochs=3, batch=32, max_words=32),
+        defaults=dict(
+            lr=2e-3, schedule="decay", epochs=3, first_epochs=3, batch=16, max_words=32, tags=200, tag_folds=3
+        ),
     )
     keeps_cache = True
     whole_per_task = True

@@ -23,7 +23,7 @@ def save_tiny_model(folder, kind, seed=0):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=32))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return dict(decoder="lm", language_model=str(folder), rank=4, lr=0.02, max_words=4, batch=256)
+    return dict(decoder="lm", language_model=str(folder), rank=4, tag_folds=1, lr=0.02, max_words=4, batch=256)
 
 
 @pytest.fixture(autouse=True)
@@ -75,6 +75,15 @@ def test_a_large_module_reads_captions_in_groups_of_like_length_and_gives_the_sa
     model.decoder.is_large = True
     torch.testing.assert_close(model.decoder.logits(lesson.weights, batch), at_once)
     assert [captions for captions, _ in shapes] == [4, 4, 4, 2] and shapes[-1][1] < shapes[0][1]
+
+
+def test_pieces_that_a_task_never_had_do_not_swamp_its_validation_loss(tiny):
+    model, [task, *_] = start(**tiny, strategy="ft")
+    train.prepare(model, [task])
+    usual = train.validation_loss(model, task)
+    for captions in task.val.captions:
+        captions[:] = [caption + " @#%&@#%&@#%&" for caption in captions]
+    assert usual != train.validation_loss(model, task) == pytest.approx(usual, rel=0.2)
 
 
 @pytest.mark.parametrize("strategy", ["ft", "joint", "ewc", "lwf", "ratt", "ratt+", "replay"])
