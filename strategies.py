@@ -15,13 +15,14 @@ from torch.nn import functional as F
 
 from batches import Batch, Examples, Shape
 from config import Config, Method, declare
-from files import UserError
+from files import UserError, say
 from hardware import Hardware, Replayed
 from models import Decoder, Weights, cast, word_loss
 from text import PAD
 
 _FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
 _COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
+_STARVED = 0.02  # of RATT's units; a task that takes fewer new ones has little to learn with
 
 
 @dataclass
@@ -451,6 +452,23 @@ class RATT(Strategy):
         attention = lesson.head.own["attention"]
         if attention.grad is not None:
             attention.grad *= compensation(attention, self.s, self.config.s_max)
+
+    def end(self, lesson: Lesson, weights: Weights) -> None:
+        super().end(lesson, weights)
+        if self.needs_units:
+            self.warn_if_starved(lesson)
+
+    def warn_if_starved(self, lesson: Lesson) -> None:
+        used = self.used(lesson.earlier)
+        free = torch.cat([units.flatten() for units in used.values()]) <= 0.5
+        opened = torch.cat([units.flatten() for units in self.units(lesson.head).values()]) > 0.5
+        taken = int((opened & free).sum())
+        if taken < _STARVED * len(free):
+            cure = "a lower --lambda" if free.float().mean() > 0.5 else "a higher --lambda, a wider model"
+            say(
+                f"warning: task {lesson.head.name!r} took only {taken} new units of {len(free)}, with "
+                f"{int(free.sum())} free, so it may have learned little; try {cure} or --strategy ratt+"
+            )
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         return self.decoder.fold(weights, self.units(head))

@@ -1,6 +1,7 @@
 """Each method against values worked out by hand, and the claim that RATT does not forget."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import plain
@@ -66,6 +67,24 @@ def test_old_task_logits_do_not_move_by_a_bit(flags, decoder, machine, monkeypat
 def test_old_task_logits_move_without_all_the_hard_masks(flags):
     first, _, third = logits_after_each_task(**flags)
     assert not torch.equal(first[0], third[0])
+
+
+@pytest.mark.parametrize(
+    "strategy, first, second, warning",
+    [
+        ("ratt", 98, 100, ""),
+        ("ratt", 99, 100, "took only 1 new units of 100, with 1 free, so it may have learned little; try a higher"),
+        ("ratt", 30, 30, "took only 0 new units of 100, with 70 free, so it may have learned little; try a lower"),
+        ("ratt+", 100, 100, ""),
+    ],
+)
+def test_a_task_that_takes_almost_no_new_units_is_warned_of(strategy, first, second, warning, capsys):
+    model = Captioner(configure(strategy=strategy, embedding=40, hidden=60), choose("cpu"), 3)
+    for name, opened in (("old", first), ("new", second)):
+        model.add_head(name, SPECIALS, []).own["attention"] = opened - 0.5 - torch.arange(100)
+    model.strategy.end(SimpleNamespace(head=model.heads[1], earlier=model.heads[:1]), model.weights)
+    said = capsys.readouterr().err
+    assert warning in said and bool(said) == bool(warning)
 
 
 def test_finished_soft_masks_have_the_steepness_s_max():
