@@ -68,7 +68,7 @@ class LanguageModel(ratt.Network):
             "shown_tags": ratt.setting(6, "lm: of the likeliest tags, which follow the prefix"),
         },
         defaults=dict(
-            lr=2e-3, schedule="decay", epochs=3, first_epochs=3, batch=16, max_words=32, tags=200, tag_folds=3
+            lr=2e-3, schedule="decay", epochs=2, first_epochs=2, batch=16, max_words=32, tags=200, tag_folds=3
         ),
     )
     keeps_cache = True
