@@ -311,6 +311,7 @@ LAMBDAS = {
 SMALL_LAMBDAS: dict[str, MutableMapping[str, float]] = {
     "coco": ChainMap({"ewc": 10.0, "ratt": 10.0}, LAMBDAS["small"]),  # LwF's usual value was best
     "flickr30k": {"ewc": 10.0, "lwf": 0.1, "ratt": 10.0},
+    "table": {"ratt": 100.0},
 }
 RATT_PLUS: Values = dict(own="image,recurrent,classifier,bias", first_share=1.0, own_scale=20.0)
 CENTRE = "task"

@@ -33,7 +33,7 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
     write_table("captions.csv", [(i, c, names[task]) for i, c, task in toy_rows(names, 10)], header)
     write_table("more.csv", toy_rows(["signs"], 10), header)
     shutil.copytree(toy.folder() / "test2014", "new_photos")
-    for line in "".join(blocks("sh")).replace("timm/resnet18.a1_in1k", "pixels").splitlines():
+    for line in "".join(blocks("sh")).replace("timm/resnet50.a1_in1k", "pixels").splitlines():
         assert ratt.main(shlex.split(line)[1:]) == 0, line
     assert read("runs/three/results.json")["tasks"] == ["animals", "vehicles", "signs"]
     assert capsys.readouterr().out.count("[animals]") == 12
