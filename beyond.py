@@ -125,7 +125,8 @@ class RATTPlus(RATT):
             elif name in head.own and self.is_rounded(name):
                 changes[name] = rounded(head.own[name])
             elif name in head.own:
-                changes[name] = head.own[name].view(*w.shape[:-2], -1, w.shape[-1])
+                # Without the product, autograd may give this and W one gradient tensor, which `adjust` then zeroes.
+                changes[name] = 1.0 * head.own[name].view(*w.shape[:-2], -1, w.shape[-1])
         return changes
 
     @torch.no_grad()

@@ -23,6 +23,7 @@ from text import PAD
 _FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
 _COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
 _STARVED = 0.02  # of RATT's units; a task that takes fewer new ones has little to learn with
+_STARVED_IN_A_TABLE = 0.1  # its tasks may have little in common, and then the shared units help less
 
 
 @dataclass
@@ -463,7 +464,8 @@ class RATT(Strategy):
         free = torch.cat([units.flatten() for units in used.values()]) <= 0.5
         opened = torch.cat([units.flatten() for units in self.units(lesson.head).values()]) > 0.5
         taken = int((opened & free).sum())
-        if taken < _STARVED * len(free):
+        least = _STARVED_IN_A_TABLE if self.config.dataset == "table" else _STARVED
+        if taken < least * len(free):
             cure = "a lower --lambda" if free.float().mean() > 0.5 else "a higher --lambda, a wider model"
             say(
                 f"warning: task {lesson.head.name!r} took only {taken} new units of {len(free)}, with "

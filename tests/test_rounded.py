@@ -76,6 +76,17 @@ def test_a_task_starts_from_its_parents_weights_and_keeps_what_it_learned(decode
     torch.testing.assert_close(reopened.view(reopened.heads[2]), third, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("form", ["rounded", "low-rank"])
+@pytest.mark.parametrize("decoder", ["lstm", "transformer"])
+def test_all_of_a_tasks_own_parameters_learn_whatever_its_parent(form, decoder, example, monkeypatch):
+    example("transformer")
+    monkeypatch.setattr("beyond.closest", lambda head, earlier: earlier[-1])
+    model, tasks = start(**ROUNDED | dict(own_form=form, decoder=decoder, budget=0.5))
+    for task in tasks:
+        learned(model, task)
+    assert [name for head in model.heads for name, w in head.own.items() if not w.any()] == []
+
+
 def test_a_task_costs_under_8_percent_of_the_shared_weights_even_with_all_their_words():
     model = Captioner(configure(**ROUNDED, preset="small"), choose("cpu"), 2048)
     _, second = (model.add_head(name, [*SPECIALS, *map(str, range(1000))], []) for name in "ab")

@@ -87,6 +87,15 @@ def test_a_task_that_takes_almost_no_new_units_is_warned_of(strategy, first, sec
     assert warning in said and bool(said) == bool(warning)
 
 
+@pytest.mark.parametrize("dataset, warned", [("table", True), ("coco", False)])
+def test_a_tables_task_needs_more_new_units(dataset, warned, capsys):
+    model = Captioner(configure(dataset=dataset, data="d", embedding=40, hidden=60), choose("cpu"), 3)
+    head = model.add_head("only", SPECIALS, [])
+    head.own["attention"] = 5.5 - torch.arange(100)
+    model.strategy.end(SimpleNamespace(head=head, earlier=[]), model.weights)
+    assert ("took only 6 new units" in capsys.readouterr().err) == warned
+
+
 def test_finished_soft_masks_have_the_steepness_s_max():
     model = Captioner(configure(masks="soft", s_max=50, embedding=1, hidden=2), choose("cpu"), 3)
     head = model.add_head("task", SPECIALS, [])
