@@ -45,7 +45,9 @@ RUNS: dict[str, dict[str, Any]] = {
     "ratt, soft masks": dict(strategy="ratt", masks="soft", s_max=3, lr=0.015),
     "ratt, two layers": dict(strategy="ratt", masks="soft", mask_layers="lstm+classifier"),
     "ratt+": dict(strategy="ratt+", first_share=0.6, budget=0.3),
-    "ratt+, rounded": dict(strategy="ratt+", first_share=1, own_form="rounded", batch=200),  # few steps: levels jump
+    # Adam's first steps are all of one size, so changes would lie at the edge of a level, and never past the last.
+    # Gradients that are clipped to the size of its epsilon give steps of every size.
+    "ratt+, rounded": dict(strategy="ratt+", first_share=1, own_form="rounded", batch=200, clip=1e-7, lr=0.1),
     "replay": dict(strategy="replay", rehearsals=2),
     "authors' ft": dict(recipe="authors", strategy="ft"),
     "authors' ewc": dict(recipe="authors", strategy="ewc"),
