@@ -13,6 +13,7 @@ from config import (
     DECLARED,
     DECLARED_DECODERS,
     PRESETS,
+    RATT_PLUS,
     SETTINGS,
     Config,
     Values,
@@ -33,12 +34,13 @@ def _all_settings() -> dict[str, Field[Any]]:
 
 
 def _default_notes() -> dict[str, str]:
-    """For --help: each setting's default for RATT on COCO, with a star where other runs have another."""
-    usual = defaults_for(Config(dataset="coco"))
+    """For --help: each setting's default for RATT or ratt+ on COCO, with a star where other runs have another."""
+    usual = defaults_for(Config(dataset="coco", strategy="ratt+")) | defaults_for(Config(dataset="coco"))
     others = [Config(dataset="flickr30k", preset=preset) for preset in SETTINGS["preset"].metadata["choices"]]
     others.append(Config(strategy="ratt+"))
     others.append(Config(strategy="replay", preset="small"))
     tables = [*map(defaults_for, others), *PRESETS.values()]
+    tables.append({name: SETTINGS[name].default for name in ("own_form", *RATT_PLUS)})  # as on the toy data
     notes = {}
     for name, spec in _all_settings().items():
         default = usual.get(name, spec.default)

@@ -69,7 +69,7 @@ def load(run: str | Path, encoder: str = "", device: str = "auto", precision: st
 
 def train_command(argv: Sequence[str]) -> None:
     commands = [f"  {name:14}{command.__doc__}" for name, command in COMMANDS.items()]
-    legend = "Defaults are in brackets. * is for RATT on COCO; other presets, datasets and strategies change it."
+    legend = "Defaults are in brackets. * is for RATT or ratt+ on COCO; other runs may have another."
     parser = Parser("", __doc__, "\n".join([legend, "", "commands, each with its own --help:", *commands]))
     parser.add_settings().add_argument("--dry-run", action="store_true", help="print the settings that would be used")
     parser.add_argument("--out", metavar="RUN", help="the run folder; by default under runs/, named after the settings")

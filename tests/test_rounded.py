@@ -6,6 +6,7 @@ import pytest
 import torch
 from helpers import start
 
+import ratt
 import rounding
 import train
 from beyond import closest
@@ -108,3 +109,10 @@ def test_a_task_costs_under_8_percent_of_the_shared_weights_even_with_all_their_
 def test_it_is_the_default_for_photos_unless_a_flag_is_about_the_low_rank_form(flags, form):
     config = configure(strategy="ratt+", **flags)
     assert config.own_form == form and ("budget" in idle_settings(config)) == (form == "rounded")
+
+
+def test_help_gives_the_defaults_that_photos_get(capsys):
+    with pytest.raises(SystemExit):
+        ratt.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "two bits each [rounded*]" in text and "for the first task [1*]" in text
