@@ -33,6 +33,11 @@ def _all_settings() -> dict[str, Field[Any]]:
     return SETTINGS | {name: spec for method in methods for name, spec in method.settings.items()}
 
 
+def _destination(name: str) -> str:
+    """Where a parser puts a setting. A user's lies apart, since a command may have a value of the same name."""
+    return name if name in SETTINGS else f"added {name}"
+
+
 def _default_notes() -> dict[str, str]:
     """For --help: each setting's default for RATT or ratt+ on COCO, with a star where other runs have another."""
     usual = defaults_for(Config(dataset="coco", strategy="ratt+")) | defaults_for(Config(dataset="coco"))
@@ -58,6 +63,14 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
+
+    def add_argument(self, *names: str, **how: Any) -> argparse.Action:
+        """Where a user's setting has taken a command's flag, such as --fresh, the command's becomes --ratt-fresh."""
+        if names[0] in self._option_string_actions:
+            name = names[0].removeprefix("--")
+            how.setdefault("dest", name.replace("-", "_"))
+            names = (f"--ratt-{name}",)
+        return super().add_argument(*names, **how)
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse a command's words, and from then on let messages offer only this command's flags."""
@@ -87,12 +100,13 @@ def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], 
     if kind is not bool:
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
     text = (spec.metadata["help"] + note).replace("%", "%%")
-    section.add_argument(flag(name), dest=name, default=argparse.SUPPRESS, help=text, **how)
+    section.add_argument(flag(name), dest=_destination(name), default=argparse.SUPPRESS, help=text, **how)
 
 
 def given(args: argparse.Namespace) -> Values:
     """The settings that the command line gave."""
-    return {name: getattr(args, name) for name in _all_settings() if hasattr(args, name)}
+    values = vars(args)
+    return {name: values[_destination(name)] for name in _all_settings() if _destination(name) in values}
 
 
 def parsed(line: str) -> Values:

@@ -117,6 +117,24 @@ def test_a_setting_that_an_older_script_declared_stays_its_own_beside_ours_of_th
     assert ratt.load(tmp_path).tasks == ["all"]
 
 
+def test_a_setting_named_like_a_commands_flag_keeps_the_name(no_report, tmp_path):
+    seen = []
+    names = ["fresh", "part", "sweep", "plain", "against"]
+
+    class Older(Strategy):
+        method = Method("older", "Older", settings={name: setting(1, "") for name in names})
+
+        def begin(self, lesson):
+            seen.append([getattr(self.config, name) for name in names])
+
+    flags = QUICK | dict(split="karpathy", epochs=1, fresh=2, sweep=3)
+    run = as_flags(flags | dict(strategy="older", out=tmp_path / "run"))
+    assert ratt.main(run) == ratt.main(run) == 0 and seen == [[2, 1, 3, 1, 1]]
+    assert ratt.main([*run, "--ratt-fresh"]) == 0 and (tmp_path / "run.old1").is_dir()
+    assert ratt.main(["grid", "--run=--strategy older --part 4", *as_flags(flags | dict(out=tmp_path / "grid"))]) == 0
+    assert seen[-1] == [2, 4, 3, 1, 1]
+
+
 def test_memory_comes_back_in_its_own_types_and_arrays_are_refilled_in_place():
     held = np.zeros(2)
     memory = {"shape": torch.Size([2]), "counts": Counter(a=1), "pair": (np.ones(2), torch.float16)}
