@@ -224,7 +224,7 @@ def test_a_claim_that_is_stored_as_held_fails_the_check_if_it_is_contradicted(tr
         checks.compare_with_stored({folder: []}, stored, flags=[])
 
 
-@pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors --only ft,ewc,ratt"])
+@pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors"])
 def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags):
     stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("dataset") == "coco"]
     paths = dict(dataset="coco", data=config.download_folder("coco"), images=INPUTS / "lite_images.txt")
