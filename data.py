@@ -1,55 +1,31 @@
-"""Annotation files to tasks: the paper's two splits, then a reader for each public dataset. Imports no torch.
+"""The RATT paper's two splits into tasks, and the public datasets: each one's facts, and then its reader.
 
-A user's own table is read in table.py. The data then goes through text.py (captions to words), features.py (photos to
-vectors) and corpus.py (both, on the device).
+To add a dataset, put a function from its folder to a `Dataset` into READERS, at the foot. Nothing here imports torch.
 """
 
-import csv
-import io
 import os
-import pickle
 import random
 import re
 import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import redirect_stderr
 from itertools import combinations, product
 from pathlib import Path
+from typing import NamedTuple
 
-from filelock import FileLock
-
-import toy
-from config import Config
-from files import (
-    UserError,
-    cache_folder,
-    decode,
-    digest,
-    nearest,
-    read_json,
-    read_text,
-    say,
-    seed_for,
-    stamp,
-    write_whole,
-)
-from table import read_table
-from tasks import PARTS, Dataset, Image, Parts, Task, check_task_name, clean, cleaned, expecting, listed_ids
-
-COCO_TASKS = {  # RATT supplement, §1.3
-    "transport": ["bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat"],
-    "animals": ["bird", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe"],
-    "sports": ["snowboard", "sports ball", "kite", "baseball bat", "baseball glove", "skateboard",
-               "surfboard", "tennis racket"],
-    "food": ["banana", "apple", "sandwich", "orange", "broccoli", "carrot", "hot dog", "pizza",
-             "donut", "cake"],
-    "interior": ["chair", "couch", "potted plant", "bed", "toilet", "tv", "laptop", "mouse", "remote",
-                 "keyboard", "cell phone", "microwave", "oven", "toaster", "sink", "refrigerator"],
-}  # fmt: skip
-FLICKR30K_TASKS = {name: [name] for name in ("scene", "animals", "vehicles", "instruments")}  # §1.4
-FLICKR30K_CAP = {"train": 7000, "val": 250, "test": 250}
+from config import Config, download_folder
+from ratt_captioning.datasets import toy
+from ratt_captioning.datasets.choosing import in_order, read_task_file
+from ratt_captioning.datasets.coco_files import read_coco_categories, read_coco_images
+from ratt_captioning.datasets.download import Remote, download
+from ratt_captioning.datasets.parse_cache import Reader, parsed_once
+from ratt_captioning.datasets.rows import captions_in, json_records
+from ratt_captioning.datasets.table import read_table
+from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, Parts, Task, cleaned, listed_ids
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import decode, expecting, read_text, seed_for
+from ratt_captioning.storage.older import rules_of
 
 
 def disjoint(categories: Collection[str], tasks: Mapping[str, Sequence[str]]) -> str | None:
@@ -64,70 +40,8 @@ def incremental(categories: Collection[str], tasks: Mapping[str, Sequence[str]])
     return candidates[-1] if candidates else None
 
 
-def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | None = None) -> Dataset:
-    """The tasks that the settings describe. `usable` gives the ids that --skip-missing keeps."""
-    root = Path(config.data) if config.data else toy.folder()
-    if not root.exists():
-        how = f", or fetch it with `ratt.py download --dataset {config.dataset}`"
-        known = config.dataset in ("coco", "flickr30k")
-        raise UserError(f"{root} does not exist; name the data with --data{how if known else ''}")
-    dataset = READERS[config.dataset](root, config)
-    for task in dataset.tasks:
-        task.rules = config.tokens
-    if config.images:  # our readers have done so before any split; a user's may not have
-        listed = listed_ids(config)
-        dataset.tasks = [task.only(listed) for task in dataset.tasks]
-    if config.order:
-        dataset.tasks = _ordered(dataset.tasks, config.order)
-    if usable:
-        kept = usable(dataset.images())
-        dataset.tasks = [task.only(kept) for task in dataset.tasks]
-    for task, part in product(dataset.tasks, PARTS):
-        images = task.parts[part]
-        if not images:
-            why = " that can be read" if usable else ""
-            raise UserError(f"task {task.name!r} has no {part} images{why}; it needs train, val and test images")
-        if config.dataset == "flickr30k" and config.split != "karpathy":
-            rng = random.Random(seed_for("cap", task.name, part))
-            drawn = rng.sample(range(len(images)), min(len(images), FLICKR30K_CAP[part]))
-            task.parts[part] = [images[i] for i in sorted(drawn)]
-    return dataset
-
-
-def _ordered(tasks: Sequence[Task], order: str) -> list[Task]:
-    """Only the order of learning changes: each task keeps its images, also under the incremental split."""
-    by_name = {task.name.casefold(): task for task in tasks}
-    names = [clean(name).casefold() for name in next(csv.reader([clean(order)], skipinitialspace=True))]
-    if sorted(names) != sorted(by_name):
-        raise UserError(f"--order {order}: name each task once; they are {', '.join(task.name for task in tasks)}")
-    return [by_name[name] for name in names]
-
-
-def read_task_file(path: Path, known: Collection[str]) -> dict[str, list[str]]:
-    content = read_json(path)
-    if not isinstance(content, dict) or not content:
-        raise UserError(f'{path} must map task names to categories, as in {{"pets": ["cat", "dog"]}}')
-    spelling = {category.casefold(): category for category in known}
-    tasks: dict[str, list[str]] = {}
-    for name, typed in content.items():
-        check_task_name(clean(name), tasks, str(path))
-        categories = [typed] if isinstance(typed, str) else typed
-        if not (isinstance(categories, list) and categories and all(type(c) is str for c in categories)):
-            raise UserError(f"{path}: task {name!r} needs a list of category names")
-        for category in categories:
-            if clean(category).casefold() not in spelling:
-                raise UserError(
-                    f"{path}: task {name!r} has the unknown category {category!r}; "
-                    f"the nearest are {nearest(category.casefold(), known)}"
-                )
-        tasks[clean(name)] = [spelling[clean(category).casefold()] for category in categories]
-    return tasks
-
-
-def split_by_category(
-    parts: Parts, known: Collection[str], default: dict[str, list[str]], config: Config
-) -> list[Task]:
-    wanted = read_task_file(Path(config.tasks), known) if config.tasks else default
+def split_by_category(parts: Parts, known: Collection[str], config: Config) -> list[Task]:
+    wanted = read_task_file(Path(config.tasks), known) if config.tasks else facts_of(config.dataset).tasks
     rule = disjoint if config.split == "disjoint" else incremental
     label_sets = {image.categories for images in parts.values() for image in images}
     owner = {categories: rule(categories, wanted) for categories in label_sets}
@@ -144,30 +58,70 @@ def split_by_category(
     ]
 
 
-def read_coco_categories(path: Path) -> tuple[list[str], dict[str, set[str]]]:
-    """The category names, and each image's. The polygons, nearly all of the file, are dropped while reading."""
-    content = read_json(path, frozenset({"annotations", "categories", "image_id", "category_id", "id", "name"}))
-    with expecting(path, "a COCO instances file"):
-        names = {category["id"]: category["name"] for category in content["categories"]}
-        found = defaultdict(set)
-        for box in content["annotations"]:
-            found[str(box["image_id"])].add(names[box["category_id"]])
-    return list(names.values()), found
+def count_together(parts: Parts) -> dict[str, dict[str, int]]:
+    pairs: Counter[tuple[str, ...]] = Counter()
+    for categories, n in Counter(i.categories for images in parts.values() for i in images).items():
+        pairs.update(dict.fromkeys(product(categories, repeat=2), n))
+    names = sorted({pair[0] for pair in pairs}, key=lambda name: (-pairs[name, name], name))
+    return {one: {other: pairs[one, other] for other in names} for one in names}
 
 
-def read_coco_images(root: Path, part: str, categories: Mapping[str, set[str]]) -> list[Image]:
-    """Every image that the annotations of `part`, such as val2014, list; in order of id."""
-    path = root / "annotations" / f"{'image_info' if part == 'test2014' else 'captions'}_{part}.json"
-    content = read_json(path)
-    with expecting(path, "a COCO captions file"):
-        names = {image["id"]: image["file_name"] for image in content["images"]}
-        captions: dict[int, list[str]] = {number: [] for number in names}
-        for annotation in content.get("annotations", ()):
-            if annotation["image_id"] not in names:
-                raise UserError(f"{path}: image {annotation['image_id']!r} is captioned but not listed")
-            captions[annotation["image_id"]].append(annotation["caption"].strip())
-        folder = f"{root / part}{os.sep}"
-        return [Image(n, folder + names[n], captions[n], frozenset(categories.get(str(n), ()))) for n in sorted(names)]
+class Facts(NamedTuple):
+    """What we know of a dataset besides its files. config.py has its splits, and the papers' settings on it."""
+
+    label: str
+    tasks: Mapping[str, Sequence[str]] = {}  # each task's categories
+    cap: Mapping[str, int] = {}  # on a task's images in each part, unless the data is one task
+    published_size: Mapping[str, int] = {}  # by split; fewer training images cannot be the published data
+    s_max_ablation: tuple[int, ...] = ()  # the values in the supplement's Figures 3 to 5
+    downloads: Callable[[Config], list[Remote]] | None = None  # the files that a run needs
+    photos_on_request: tuple[str, str] | None = None  # their folder, and how to get them
+    corrupt_photos: tuple[str, ...] = ()  # in the official download
+    is_video: bool = False
+
+
+# MS-COCO. The toy data has its layout.
+
+
+COCO_TASKS = {  # RATT supplement, §1.3
+    "transport": ["bicycle", "car", "motorcycle", "airplane", "bus", "train", "truck", "boat"],
+    "animals": ["bird", "horse", "sheep", "cow", "elephant", "bear", "zebra", "giraffe"],
+    "sports": ["snowboard", "sports ball", "kite", "baseball bat", "baseball glove", "skateboard",
+               "surfboard", "tennis racket"],
+    "food": ["banana", "apple", "sandwich", "orange", "broccoli", "carrot", "hot dog", "pizza",
+             "donut", "cake"],
+    "interior": ["chair", "couch", "potted plant", "bed", "toilet", "tv", "laptop", "mouse", "remote",
+                 "keyboard", "cell phone", "microwave", "oven", "toaster", "sink", "refrigerator"],
+}  # fmt: skip
+
+
+def coco_downloads(config: Config) -> list[Remote]:
+    site = "https://s3.amazonaws.com/images.cocodataset.org"
+    kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
+    wanted = [Remote(f"{site}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))]
+    is_one_task = config.split == "karpathy"
+    needs_photos = not config.features and config.encoder != "boxes"
+    if is_one_task:
+        karpathy = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
+        wanted.append(Remote(karpathy, unpacks=("dataset_coco.json",)))
+    if needs_photos:
+        wanted.append(Remote(f"{site}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
+        wanted.append(Remote(f"{site}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
+    if is_one_task and needs_photos:  # for the test server
+        listing = "annotations/image_info_test2014"
+        wanted.append(Remote(f"{site}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)))
+        wanted.append(Remote(f"{site}/{listing}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{listing}.json",)))
+    return wanted
+
+
+COCO = Facts(
+    "MS-COCO",
+    tasks=COCO_TASKS,
+    published_size={"disjoint": 55_000, "karpathy": 113_287},
+    s_max_ablation=(50, 250, 400, 1000),
+    downloads=coco_downloads,
+    corrupt_photos=("COCO_train2014_000000167126.jpg",),
+)
 
 
 def read_coco(root: Path, config: Config) -> Dataset:
@@ -189,8 +143,7 @@ def read_coco(root: Path, config: Config) -> Dataset:
         note = "No dataset_coco.json: the folder's own train and val files stand in for Karpathy's split."
         dataset = Dataset([Task("all", parts)], notes=[note])
     else:
-        default = toy.TASKS if config.dataset == "toy" else COCO_TASKS
-        dataset = Dataset(split_by_category(parts, set(known), default, config))
+        dataset = Dataset(split_by_category(parts, set(known), config))
         if config.split == "incremental" and config.dataset == "toy":
             dataset.together = count_together(parts)
     for task in dataset.tasks:
@@ -200,42 +153,38 @@ def read_coco(root: Path, config: Config) -> Dataset:
     return dataset
 
 
-def read_coco_cached(root: Path, config: Config) -> Dataset:
-    """Parsing and tokenising all of COCO takes half a minute, so it is done once for these files and this code."""
-    code = [Path(__file__).with_name(name) for name in ("data.py", "tasks.py", "text.py")]
-    files = [*root.glob("*.json"), *root.glob("annotations/*.json"), *code]
-    lists = [path and stamp(path) for path in (config.tasks, config.images)]
-    key = digest(str(root), sorted(map(stamp, files)), config.split, config.tokens, lists, __name__)
-    cached = cache_folder() / "annotations" / f"{key}.pickle"
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cached.with_suffix(".lock")):
-        try:
-            dataset, notices = pickle.loads(cached.read_bytes())
-        except (FileNotFoundError, EOFError, pickle.UnpicklingError):
-            with redirect_stderr(io.StringIO()) as said:
-                dataset = read_coco(root, config)
-            for task in dataset.tasks:
-                task.rules = config.tokens
-                _ = task.tokens, task.fingerprint  # so that they are cached too
-            notices = said.getvalue().splitlines()
-            write_whole(cached, pickle.dumps((dataset, notices)))
-    for notice in notices:
-        say(notice)
-    return dataset
-
-
-def read_karpathy(path: Path, root: Path, config: Config | None = None) -> Dataset:
+def read_karpathy(path: Path, root: Path, config: Config) -> Dataset:
+    """His file is a table's records, with COCO's id in each."""
     keys = frozenset({"images", "filepath", "filename", "cocoid", "split", "sentences", "raw"})
     parts: Parts = {part: [] for part in PARTS}
     with expecting(path, "Karpathy's split of COCO (give any other dataset to --dataset table)"):
-        for entry in read_json(path, keys)["images"]:
-            captions = [sentence["raw"].strip() for sentence in entry["sentences"]]
-            photo = os.path.join(root, entry["filepath"], entry["filename"])
-            part = "train" if entry["split"] == "restval" else entry["split"]
-            parts[part].append(Image(entry["cocoid"], photo, captions))
-    return Dataset([Task("all", cleaned(parts, config or Config(), path.name))])
+        for where, record in json_records(path, read_text(path), keys).items():
+            captions = [caption.strip() for caption in captions_in(record["sentences"], where, rules_of(config))]
+            photo = os.path.join(root, record["filepath"], record["filename"])
+            parts[PART_NAMES[record["split"]]].append(Image(record["cocoid"], photo, captions))
+    return Dataset([Task("all", cleaned(parts, config, path.name))])
 
 
+# Flickr30k, with the phrase types of Flickr30k Entities as its categories.
+
+
+def flickr30k_downloads(config: Config) -> list[Remote]:
+    site = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master"
+    return [Remote(f"{site}/{name}") for name in ("annotations.zip", "train.txt", "val.txt", "test.txt")]
+
+
+FLICKR30K = Facts(
+    "Flickr30k",
+    tasks={name: [name] for name in ("scene", "animals", "vehicles", "instruments")},  # RATT supplement, §1.4
+    cap={"train": 7000, "val": 250, "test": 250},
+    published_size={"incremental": 15_600},
+    s_max_ablation=(50, 400, 2000, 6000),
+    downloads=flickr30k_downloads,
+    photos_on_request=(
+        "flickr30k-images",
+        "fill in the form at https://shannon.cs.illinois.edu/DenotationGraph/, unpack flickr30k-images.tar",
+    ),
+)
 PHRASE = re.compile(r"\[/EN#\d+/(\S+) ([^\]]*)\]")
 
 
@@ -272,15 +221,12 @@ def read_flickr30k(root: Path, config: Config) -> Dataset:
     if config.split == "karpathy":
         return Dataset([Task("all", parts)])
     together = count_together(parts)
-    return Dataset(split_by_category(parts, together, FLICKR30K_TASKS, config), together)
+    return Dataset(split_by_category(parts, together, config), together)
 
 
-def count_together(parts: Parts) -> dict[str, dict[str, int]]:
-    pairs: Counter[tuple[str, ...]] = Counter()
-    for categories, n in Counter(i.categories for images in parts.values() for i in images).items():
-        pairs.update(dict.fromkeys(product(categories, repeat=2), n))
-    names = sorted({pair[0] for pair in pairs}, key=lambda name: (-pairs[name, name], name))
-    return {one: {other: pairs[one, other] for other in names} for one in names}
+# Youtube2Text, which is also called MSVD.
+
+MSVD = Facts("Youtube2Text", published_size={"": 1200}, is_video=True)
 
 
 def two_columns(path: Path) -> Iterator[tuple[int, str, str]]:
@@ -312,16 +258,68 @@ def read_msvd(root: Path, config: Config) -> Dataset:
     return Dataset([Task("all", cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
 
 
-READERS: dict[str, Callable[[Path, Config], Dataset]] = {
+# Every dataset.
+
+READERS: dict[str, Reader] = {
     "toy": read_coco,
-    "coco": read_coco_cached,
+    "coco": parsed_once(read_coco),
     "flickr30k": read_flickr30k,
     "msvd": read_msvd,
     "table": read_table,
 }
+FACTS = {
+    "toy": Facts("toy data", tasks=toy.TASKS),
+    "coco": COCO,
+    "flickr30k": FLICKR30K,
+    "msvd": MSVD,
+    "table": Facts("own data"),
+}
 
 
-# For scripts written against earlier releases.
+def facts_of(dataset: str) -> Facts:
+    return FACTS.get(dataset, Facts(dataset))
 
-from table import COLUMNS, PART_NAMES, table_rows  # noqa: E402, F401
-from tasks import MAX_NAME, with_captions  # noqa: E402, F401
+
+def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | None = None) -> Dataset:
+    """The tasks that the settings describe. `usable` gives the ids that --skip-missing keeps."""
+    facts = facts_of(config.dataset)
+    root = Path(config.data) if config.data else toy.folder()
+    if not root.exists():
+        how = f", or fetch it with `ratt.py download --dataset {config.dataset}`"
+        raise UserError(f"{root} does not exist; name the data with --data{how if facts.downloads else ''}")
+    dataset = READERS[config.dataset](root, config)
+    for task in dataset.tasks:
+        task.rules = rules_of(config)
+    if config.images:  # our readers have done so before any split; a user's may not have
+        listed = listed_ids(config)
+        dataset.tasks = [task.only(listed) for task in dataset.tasks]
+    if config.order:
+        dataset.tasks = in_order(dataset.tasks, config.order)
+    if usable:
+        kept = usable(dataset.images())
+        dataset.tasks = [task.only(kept) for task in dataset.tasks]
+    for task, part in product(dataset.tasks, PARTS):
+        images = task.parts[part]
+        if not images:
+            why = " that can be read" if usable else ""
+            raise UserError(f"task {task.name!r} has no {part} images{why}; it needs train, val and test images")
+        if facts.cap and config.split != "karpathy":
+            rng = random.Random(seed_for("cap", task.name, part))
+            drawn = rng.sample(range(len(images)), min(len(images), facts.cap[part]))
+            task.parts[part] = [images[i] for i in sorted(drawn)]
+    return dataset
+
+
+def fetch(config: Config) -> None:
+    """Download what a run lacks, unless the user has named a folder of their own."""
+    facts = facts_of(config.dataset)
+    root = download_folder(config.dataset)
+    if config.data != str(root) or not facts.downloads:
+        return
+    download(facts.downloads(config), root)
+    if facts.photos_on_request and not config.features:
+        folder, how = facts.photos_on_request
+        if not (root / folder).is_dir():
+            raise UserError(
+                f"{facts.label}'s photos are given on request: {how} so that {root / folder} has them, and rerun"
+            )

@@ -1,7 +1,7 @@
-"""The decoders. Their time loop is in recurrence.py, their input in batches.py, and decoding in search.py.
+"""The decoders of both papers: the LSTM, SCN and its tagger. `LSTM.plain_outputs` is the place to start.
 
 A decoder holds no weights. It names them, says which units each one joins, and computes with whichever it is handed:
-cut to one task's words and tags, with any masks already folded in. `LSTM.plain_outputs` is the place to start.
+cut to one task's words and tags, with any masks already folded in.
 
 Every decoder is this loop, with x_t (embedding,) and h_t, c_t (hidden,), and no masks but under RATT:
 
@@ -12,17 +12,20 @@ Every decoder is this loop, with x_t (embedding,) and h_t, c_t (hidden,), and no
     p_t     = softmax(classifier h_t + bias)      (the task's words,)
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from batches import Batch, Examples
 from config import Config
-from recurrence import Factored, Plain, Recurrence, cell, padded, per_gate
-from text import Tokens
+from ratt_captioning.fast.batches import Batch, Examples
+from ratt_captioning.fast.recurrence import Factored, Plain, Recurrence, cell, padded, per_gate
+from ratt_captioning.storage.older import rules_of
+from ratt_captioning.text import Tokens
 
 Weights = dict[str, Tensor]
 State = dict[str, Tensor]  # what decoding carries along, one row per caption
@@ -40,6 +43,27 @@ class Role(NamedTuple):
     gated: bool = False
 
 
+class Wiring(NamedTuple):
+    """What one of the poster's decoders reads of an image, and when."""
+
+    feature: bool = True  # at the first step
+    first_tags: bool = False  # at the first step
+    step_tags: bool = False  # at every step, added to the gates
+    composed: bool = False  # at every step the tags compose the weights, which is SCN
+    gates: int = 4
+
+
+WIRING = {
+    "lstm": Wiring(),  # RATT's decoder, and the poster's LSTM-R
+    "lstm-t": Wiring(feature=False, first_tags=True),
+    "lstm-rt": Wiring(first_tags=True),
+    "lstm-rt2": Wiring(step_tags=True),
+    "scn-rnn": Wiring(composed=True, gates=1),
+    "scn-lstm-t": Wiring(composed=True, feature=False),
+    "scn-lstm": Wiring(composed=True),
+}
+
+
 class Decoder:
     """What all decoders share: the embedding, the time loop and the classifier."""
 
@@ -51,9 +75,8 @@ class Decoder:
     has_own_tokens = False
     frozen_checksum = ""  # of weights that a run does not store
 
-    def __init__(self, config: Config, feature_width: int) -> None:
-        self.config = config
-        self.gates = 1 if config.decoder == "scn-rnn" else 4
+    def __init__(self, config: Config, feature_width: int, gates: int = 4) -> None:
+        self.config, self.gates = config, gates
         self.widths = {"x": config.embedding, "h": config.hidden, "feature": feature_width, "one": 1}
         self.units: dict[str, tuple[int, ...]] = {"x": (config.embedding,), "h": (config.hidden,)}  # maskable
         self.parts: dict[str, str] = {}  # a weight's name in ratt+'s --own, where its own name does not show it
@@ -77,7 +100,7 @@ class Decoder:
         return {}
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
-        return Tokens.of(captions, self.config.tokens)
+        return Tokens.of(captions, rules_of(self.config))
 
     def text(self, words: Sequence[str]) -> str:
         return " ".join(words)
@@ -248,10 +271,20 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
     return F.linear(x, weight.flatten(0, -2))
 
 
-class LSTM(Decoder):
-    """RATT's decoder, and the SCN poster's baselines: lstm (LSTM-R), lstm-t, lstm-rt and lstm-rt2."""
+def cast(weights: Weights, dtype: torch.dtype) -> Weights:
+    """To the precision of the products. The embedding is only looked up, so it stays as it is."""
+    return {name: weight if name == "embed" else weight.to(dtype) for name, weight in weights.items()}
 
-    def __init__(self, config: Config, feature_width: int) -> None:
+
+def word_loss(logits: Tensor, batch: Batch) -> Tensor:
+    """Mean cross-entropy per token."""
+    return batch.mean(F.cross_entropy(logits, batch.targets, reduction="none"))
+
+
+class LSTM(Decoder):
+    """RATT's decoder, and the SCN poster's baselines."""
+
+    def __init__(self, config: Config, feature_width: int, wiring: Wiring) -> None:
         super().__init__(config, feature_width)
         self.roles |= {
             "image_bias": Role("x", "one"),
@@ -259,11 +292,11 @@ class LSTM(Decoder):
             "input_bias": Role("h", "one", gated=True),
             "recurrent": Role("h", "h", gated=True),
         }
-        if config.decoder != "lstm-t":
+        if wiring.feature:
             self.roles["image"] = Role("x", "feature")
-        if config.decoder in ("lstm-t", "lstm-rt"):
+        if wiring.first_tags:
             self.roles["first_tags"] = Role("x", "tag")
-        if config.decoder == "lstm-rt2":
+        if wiring.step_tags:
             self.roles["step_tags"] = Role("h", "tag", gated=True)
 
     @staticmethod
@@ -315,8 +348,8 @@ class SCN(Decoder):
 
     link = Factored
 
-    def __init__(self, config: Config, feature_width: int) -> None:
-        super().__init__(config, feature_width)
+    def __init__(self, config: Config, feature_width: int, wiring: Wiring) -> None:
+        super().__init__(config, feature_width, wiring.gates)
         for name, unit in (("input", "x"), ("recurrent", "h")):  # W, U
             factor = f"{unit}_factor"
             self.widths[factor] = config.factors
@@ -324,7 +357,7 @@ class SCN(Decoder):
             self.roles[f"{name}_a"] = Role("h", factor, gated=True)
             self.roles[f"{name}_b"] = Role(factor, "tag", gated=True)
             self.roles[f"{name}_c"] = Role(factor, unit, gated=True)
-        if config.decoder != "scn-lstm-t":
+        if wiring.feature:
             self.roles["image"] = Role("h", "feature", gated=True)  # C
 
     def first_range(self, name: str, widths: Mapping[str, int]) -> tuple[float, float]:
@@ -354,14 +387,62 @@ class SCN(Decoder):
 
 
 def make_decoder(config: Config, feature_width: int) -> Decoder:
-    return (SCN if config.decoder.startswith("scn") else LSTM)(config, feature_width)
+    wiring = WIRING[config.decoder]
+    return (SCN if wiring.composed else LSTM)(config, feature_width, wiring)
 
 
-def cast(weights: Weights, dtype: torch.dtype) -> Weights:
-    """To the precision of the products. The embedding is only looked up, so it stays as it is."""
-    return {name: weight if name == "embed" else weight.to(dtype) for name, weight in weights.items()}
+# SCN's tagger: an MLP from an image's feature to a probability for each tag (poster, eq. 1).
+
+TAGGER_HIDDEN = 512
+TAGGER_BATCH = 128
+TAGGER_LR = 1e-3
+TAGGER_EPOCHS = 60
+TAGGER_PATIENCE = 3  # epochs with no lower validation loss
 
 
-def word_loss(logits: Tensor, batch: Batch) -> Tensor:
-    """Mean cross-entropy per token."""
-    return batch.mean(F.cross_entropy(logits, batch.targets, reduction="none"))
+def tag_labels(tokens: Tokens, tags: Sequence[str]) -> Tensor:
+    """(images, tags): whether any caption of the image has the tag."""
+    present = np.zeros((tokens.images[-1] + 1, len(tags) + 1), bool)
+    present[np.repeat(tokens.images, tokens.lengths), tokens.encoded(tags, unknown=len(tags))] = True
+    return torch.from_numpy(present[:, :-1])
+
+
+def tag_logits(tagger: Weights, features: Tensor) -> Tensor:
+    hidden = F.linear(features.float(), tagger["hidden"], tagger["hidden_bias"]).tanh()
+    return F.linear(hidden, tagger["output"], tagger["output_bias"])
+
+
+@torch.no_grad()
+def detect_tags(tagger: Weights, features: Tensor) -> Tensor:
+    """(images, tags) probabilities; no columns for a decoder that has no tagger."""
+    if not tagger:
+        return features.new_zeros(len(features), 0)
+    return torch.cat([tag_logits(tagger, some).sigmoid() for some in features.split(4096)])
+
+
+def fit_tagger(features: Tensor, truth: Tensor, val_features: Tensor, val_truth: Tensor) -> Weights:
+    """Minimise eq. 1, and keep the epoch where it is lowest on validation data.
+
+    −1/N Σ_i Σ_k y_ik log s_ik + (1 − y_ik) log(1 − s_ik), with labels y and s = σ(MLP(v)), both (N images, tags).
+    """
+    first, second = torch.nn.Linear(features.shape[1], TAGGER_HIDDEN), torch.nn.Linear(TAGGER_HIDDEN, truth.shape[1])
+    prior = (truth.sum(0) / len(truth)).logit(1e-4)
+    tagger = {"hidden": first.weight, "hidden_bias": first.bias, "output": second.weight, "output_bias": prior}
+    tagger = {name: weight.detach().to(features.device).requires_grad_() for name, weight in tagger.items()}
+    truth, val_truth = truth.to(features.device), val_truth.to(features.device).float()
+    optimizer = torch.optim.Adam(tagger.values(), TAGGER_LR, fused=True)
+    best, best_loss, best_epoch = tagger, math.inf, 0
+    for epoch in range(TAGGER_EPOCHS):
+        for images in torch.randperm(len(features)).to(features.device).split(TAGGER_BATCH):
+            logits = tag_logits(tagger, features[images])
+            loss = F.binary_cross_entropy_with_logits(logits, truth[images].float(), reduction="sum")
+            (loss / len(images)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        now = {name: weight.detach().clone() for name, weight in tagger.items()}
+        val_loss = F.binary_cross_entropy_with_logits(tag_logits(now, val_features), val_truth).item()
+        if val_loss < best_loss:
+            best, best_loss, best_epoch = now, val_loss, epoch
+        if epoch - best_epoch >= TAGGER_PATIENCE:
+            break
+    return best

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from batches import Batch, Examples, Shape
-from config import Config, Method, declare
-from files import UserError, say
-from hardware import Hardware, Replayed
+from config import METHODS, Config, declare
 from models import Decoder, Weights, cast, word_loss
-from text import PAD
+from ratt_captioning.declaring import Method
+from ratt_captioning.errors import UserError
+from ratt_captioning.fast.batches import Batch, Examples, Shape
+from ratt_captioning.hardware import Hardware, Replayed
+from ratt_captioning.text import PAD
 
 _FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
 _COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
-_STARVED = 0.02  # of RATT's units; a task that takes fewer new ones has little to learn with
-_STARVED_IN_A_TABLE = 0.1  # its tasks may have little in common, and then the shared units help less
 
 
 @dataclass
@@ -99,7 +98,7 @@ class Strategy:
     in place, and may not read a tensor's value in Python, unless `graphs` is off.
     """
 
-    method: ClassVar[Method]  # a user's strategy that sets this is ready for --strategy
+    method: ClassVar[Method] = METHODS["ft"]  # a class that sets this is ready for --strategy
     all_at_once = False
     graphs = True
     forgets_nothing = False  # if True, each run checks that the old tasks' logits stay as they were
@@ -107,7 +106,7 @@ class Strategy:
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
-            declare(cls.method)
+            declare(cls.method, METHODS)
             STRATEGIES[cls.method.name] = cls
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
@@ -194,12 +193,13 @@ class Strategy:
         return whole
 
 
-STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # captioner.py adds the others
+STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # each class with a `method` adds itself
 
 
 class Joint(Strategy):
     """The upper bound: all tasks at once, their batches interleaved."""
 
+    method = METHODS["joint"]
     all_at_once = True
 
 
@@ -214,6 +214,8 @@ def grown(old: Tensor, like: Tensor) -> Tensor:
 
 class EWC(Strategy):
     """Elastic weight consolidation (§2.1). New words and tags have F = 0, so they are not penalised."""
+
+    method = METHODS["ewc"]
 
     def begin(self, lesson: Lesson) -> None:
         super().begin(lesson)
@@ -272,6 +274,7 @@ class EWC(Strategy):
 class LwF(Strategy):
     """Learning without forgetting: stay close to the previous model on the old words (eq. 4)."""
 
+    method = METHODS["lwf"]
     SLOTS_AT_ONCE = 384
 
     def trained_words(self, needed: Tensor, known: int) -> Tensor:
@@ -362,6 +365,7 @@ def gradient_mask(outputs: Tensor, inputs: Tensor) -> Tensor:
 class RATT(Strategy):
     """Recurrent attention to transient tasks: each task learns which units it uses, and those freeze."""
 
+    method = METHODS["ratt"]
     needs_units = True
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
@@ -373,7 +377,7 @@ class RATT(Strategy):
             self.shapes = {kind: shape for kind, shape in self.shapes.items() if kind not in ("x", "x_factor")}
         if not self.shapes and self.needs_units:
             raise UserError(f"--decoder {config.decoder} declares no `units` for RATT to mask; use --strategy ratt+")
-        if config.strategy in ("ratt", "ratt+"):  # a user's subclass may mean to change old tasks
+        if self.method.exact:  # a user's subclass may mean to change old tasks
             self.forgets_nothing = config.masks == "hard" and config.mask_layers == "all"
 
     def by_kind(self, units: Tensor) -> dict[str, Tensor]:
@@ -453,24 +457,6 @@ class RATT(Strategy):
         attention = lesson.head.own["attention"]
         if attention.grad is not None:
             attention.grad *= compensation(attention, self.s, self.config.s_max)
-
-    def end(self, lesson: Lesson, weights: Weights) -> None:
-        super().end(lesson, weights)
-        if self.needs_units:
-            self.warn_if_starved(lesson)
-
-    def warn_if_starved(self, lesson: Lesson) -> None:
-        used = self.used(lesson.earlier)
-        free = torch.cat([units.flatten() for units in used.values()]) <= 0.5
-        opened = torch.cat([units.flatten() for units in self.units(lesson.head).values()]) > 0.5
-        taken = int((opened & free).sum())
-        least = _STARVED_IN_A_TABLE if self.config.dataset == "table" else _STARVED
-        if taken < least * len(free):
-            cure = "a lower --lambda" if free.float().mean() > 0.5 else "a higher --lambda, a wider model"
-            say(
-                f"warning: task {lesson.head.name!r} took only {taken} new units of {len(free)}, with "
-                f"{int(free.sum())} free, so it may have learned little; try {cure} or --strategy ratt+"
-            )
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         return self.decoder.fold(weights, self.units(head))

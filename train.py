@@ -1,45 +1,61 @@
-"""The one training loop, for every strategy and decoder.
+"""The one training loop, for every strategy, decoder and recipe.
 
-Read it from `learn`, which trains one task. `prepare` and `Trainer` are its parts, and `run` calls it for each task.
+`learn_tasks` calls `learn` for each task. `prepare`, `Trainer` and `Progress` are the parts of that.
 """
 
 import math
 import time
 from collections.abc import Callable, Sequence
-from itertools import product
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-import guarantee
-import tagger
-from batches import Shape
-from captioner import Captioner, captions_like, strategy_class, users_code
-from config import DECODERS, Config, experiment_of
-from corpus import Corpus, Part, TaskData
-from evaluate import SCORER
-from files import UserError, digest, say, seed_for, write_whole
-from hardware import Hardware, Replayed, choose, threads_for
+from config import Config
 from models import Weights, word_loss
-from progress import Progress
-from record import Record, own_bleu
-from runs import Checkpoint, History, Point, Results, RunFolder, default_folder
-from strategies import Head, Lesson, Source
-from text import PAD, UNKNOWN, Tokens
+from ratt_captioning.captioning import guarantee
+from ratt_captioning.captioning.captioner import Captioner, captions_like, strategy_class
+from ratt_captioning.captioning.strategy_memory import refilled, stored
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.fast.batches import Shape
+from ratt_captioning.files import seed_for
+from ratt_captioning.hardware import Replayed, threads_for
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.layouts import EpochState, Point
+from ratt_captioning.text import PAD, UNKNOWN
+from ratt_captioning.training import advice
+from ratt_captioning.training.corpus import TaskData
+from ratt_captioning.training.scorecard import Scorecard, log_line, own_bleu
+from ratt_captioning.training.sources import new_source, tokens_of
+from strategies import Lesson
 
 _WARM_UP = 0.1
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
 Step = Callable[[Shape, Tensor], Tensor]
 
 
-def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch: OnEpoch) -> None:
+def learn_tasks(model: Captioner, card: Scorecard, on_epoch: OnEpoch) -> None:
+    """Learn the tasks that the model lacks, one after another, and save it after each."""
+    learned = {head.name for head in model.heads}
+    if todo := [task for task in card.corpus.tasks if task.name not in learned]:
+        advice.warn_of_schedule(model.config, todo)
+        advice.warn_of_long_captions(model.config, todo)
+        lessons = [todo] if model.strategy.all_at_once else [[task] for task in todo]
+        for tasks in lessons:
+            promised = guarantee.old_logits(model, len(model.heads)) if model.strategy.forgets_nothing else []
+            learn(model, tasks, card, on_epoch)
+            guarantee.check_unchanged(model, promised)
+            advice.warn_if_starved(model)
+            card.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": card.history})
+    (card.folder.path / "epoch.pt").unlink(missing_ok=True)
+    card.finish(model)
+
+
+def learn(model: Captioner, tasks: Sequence[TaskData], card: Scorecard, on_epoch: OnEpoch) -> None:
     """Learn a task (under joint training, all at once), from the folder's last finished epoch on."""
     began = time.perf_counter()
-    progress = Progress(record.folder, model)
+    progress = Progress(card.folder, model)
     trainer = Trainer(model, prepare(model, tasks, progress.taggers))
     progress.resume(trainer)
     phases = model.strategy.phase_epochs(trainer.lesson, epochs_of(model.config, progress.position))
@@ -51,16 +67,16 @@ def learn(model: Captioner, tasks: Sequence[TaskData], record: Record, on_epoch:
             progress.begin_phase(trainer, phase)
         step = Replayed(trainer.step) if model.strategy.graphs and model.decoder.graphs else trainer.step
         while progress.goes_on(phases[phase]):
-            point = _train_and_validate(trainer, step, progress, tasks, record)
-            progress.add(trainer, point, merit(point, model.config), record.decoded)
-            say(_log_line(point, trainer.epochs))
-            record.add_epoch(progress.curve)
+            point = _train_and_validate(trainer, step, progress, tasks, card)
+            progress.add(trainer, point, merit(point, model.config), card.decoded)
+            say(log_line(point, trainer.epochs))
+            card.add_epoch(progress.curve)
             on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
 
     began = time.perf_counter()
-    _end_on_best(trainer, progress, tasks, record)
+    _end_on_best(trainer, progress, tasks, card)
     progress.curve[-1]["seconds"]["other"] = preparing + time.perf_counter() - began
-    record.add_task(model, progress.best["task"], progress.curve, progress.best["epoch"])
+    card.add_task(model, progress.best["task"], progress.curve, progress.best["epoch"])
 
 
 def merit(point: Point, config: Config) -> float:
@@ -80,7 +96,7 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[Weigh
     strategy = model.strategy
     earlier = list(model.heads)
     known = {kind: len(names) for kind, names in model.names.items()}
-    sources = [_new_source(model, task, taggers[number] if taggers else {}) for number, task in enumerate(tasks)]
+    sources = [new_source(model, task, taggers[number] if taggers else {}) for number, task in enumerate(tasks)]
     sources += strategy.rehearsal(earlier)
     picks = {kind: torch.cat([source.head.picks[kind] for source in sources]).unique() for kind in known}
     picks["word"] = strategy.trained_words(picks["word"], known["word"])
@@ -89,41 +105,6 @@ def prepare(model: Captioner, tasks: Sequence[TaskData], taggers: Sequence[Weigh
     lesson = Lesson(sources, earlier, picks, old, weights)
     strategy.begin(lesson)
     return lesson
-
-
-def _new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
-    """Add a task's head to the model. `fitted` is its tagger, if an interrupted run had one."""
-    config = model.config
-    train = task.train
-    torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
-    tags = train.tokens.tags(config.tags) if model.decoder.reads_tags else []
-    tokens = _tokens_of(model, train)
-    vocabulary = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
-    head = model.add_head(task.name, vocabulary, tags)
-    if config.centre == "first" and len(model.heads) > 1:
-        head.mean = model.heads[0].mean
-    elif config.centre != "none":
-        head.mean = train.features.mean(0, dtype=torch.float32)
-    seen = _fit_tagger(model, head, task, fitted) if model.decoder.reads_tags else tagger.detect({}, train.features)
-    examples = model.decoder.examples(tokens, head.vocabulary, train.features, seen, model.hardware)
-    return Source(head, examples, train.captions)
-
-
-def _tokens_of(model: Captioner, part: Part) -> Tokens:
-    return model.decoder.tokens(part.captions) if model.decoder.has_own_tokens else part.tokens
-
-
-def _fit_tagger(model: Captioner, head: Head, task: TaskData, fitted: Weights) -> Tensor:
-    """Give the head its tagger; return the training images' tags."""
-    train, val = task.train, task.val
-    train_labels = tagger.labels(train.tokens, head.tags)
-    val_labels = tagger.labels(val.tokens, head.tags)
-    labelled = train.features, train_labels, val.features, val_labels
-    head.tagger = fitted or tagger.fit(*labelled)
-    if model.config.tag_folds == 1:
-        return tagger.detect(head.tagger, train.features)
-    torch.manual_seed(seed_for(model.config.seed, "folds", len(model.heads)))
-    return tagger.detect_unseen(model.config.tag_folds, *labelled)
 
 
 def warm_up_and_decay(done: float) -> float:
@@ -227,8 +208,91 @@ class Trainer:
         self.model.weights = self.model.decoder.paste(self.model.weights, self.lesson.weights, self.lesson.picks)
 
 
+class Progress:
+    """A task's epochs so far, and the best of them. It is the content of epoch.pt, from which a stopped run goes on."""
+
+    def __init__(self, folder: RunFolder, model: Captioner) -> None:
+        self.folder, self.model = folder, model
+        self.position = len(model.heads)
+        self.state: EpochState = {
+            "position": self.position,
+            "phase": 0,
+            "curve": [],
+            "taggers": [],
+            "best_merit": -math.inf,
+        }
+        if folder.has("epoch.pt"):
+            saved: EpochState = folder.load("epoch.pt", model.hardware.device)
+            if saved["position"] == self.position:  # otherwise it is left over from the task before
+                self.state = saved
+        self.curve = self.state["curve"]
+
+    @property
+    def taggers(self) -> list[Weights]:
+        """Those that an interrupted task had fitted."""
+        return self.state["taggers"]
+
+    @property
+    def phase(self) -> int:
+        return self.state["phase"]
+
+    @property
+    def best(self) -> Point:
+        return self.curve[self.state["best_epoch"]]
+
+    @property
+    def best_captions(self) -> dict[str, list[str]]:
+        return self.state["best_captions"]
+
+    def goes_on(self, epochs: int) -> bool:
+        """Whether the phase has epochs left, and patience for them."""
+        done = sum(point.get("phase", 0) == self.phase for point in self.curve)
+        patience = self.model.config.patience
+        stalled = patience and done and len(self.curve) - self.best["epoch"] >= patience
+        return done < epochs and not stalled
+
+    def begin_phase(self, trainer: Trainer, phase: int) -> None:
+        """Start from the best epoch of the phase before, with a new Adam. None of its epochs can be chosen any more."""
+        self.restore_best(trainer)
+        trainer.reset_adam()
+        self.state["phase"] = phase
+        self.state["best_merit"] = -math.inf
+
+    def resume(self, trainer: Trainer) -> None:
+        """Bring a new trainer to the end of the last saved epoch, if there is one."""
+        if not self.curve:
+            return
+        say(f"going on after epoch {len(self.curve)} of {self.curve[0]['task']}")
+        trainer.restore(self.state["parameters"])
+        trainer.moments, trainer.steps = self.state["adam"]
+        if self.state["memory"] is not None:
+            refilled(self.model.strategy.memory, self.state["memory"])
+
+    def add(self, trainer: Trainer, point: Point, merit: float, captions: dict[str, list[str]]) -> None:
+        """Save a finished epoch. If its merit is the highest so far, it becomes the epoch that the task will end on."""
+        state = self.state
+        self.curve.append(point)
+        state["taggers"] = [head.tagger for head in self.model.heads[self.position :]]
+        state["parameters"] = trainer.snapshot()
+        state["adam"] = (trainer.moments, trainer.steps)
+        state["memory"] = stored(self.model.strategy.memory)
+        if merit > state["best_merit"]:
+            state["best_merit"] = merit
+            state["best_epoch"] = len(self.curve) - 1
+            state["best"] = state["parameters"]
+            state["best_memory"] = state["memory"]
+            state["best_captions"] = captions
+        self.folder.save("epoch.pt", state)
+
+    def restore_best(self, trainer: Trainer) -> None:
+        strategy = self.model.strategy
+        trainer.restore(self.state["best"])
+        if strategy.rolls_back and self.state["best_memory"] is not None:
+            refilled(strategy.memory, self.state["best_memory"])
+
+
 def _train_and_validate(
-    trainer: Trainer, step: Step, progress: Progress, tasks: Sequence[TaskData], record: Record
+    trainer: Trainer, step: Step, progress: Progress, tasks: Sequence[TaskData], card: Scorecard
 ) -> Point:
     model = trainer.model
     config = trainer.model.config
@@ -240,11 +304,10 @@ def _train_and_validate(
     trainer.publish()
     trained = time.perf_counter()
     name = "all" if model.strategy.all_at_once else tasks[0].name
-    point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4=record.validate(model), seconds={})
+    point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4={}, seconds={})
+    card.validate_into(point, model, tasks[0])
     if progress.phase:
         point["phase"] = progress.phase
-    if config.recipe == "authors":
-        point["Bleu_4_paper"] = tasks[0].paper_bleu_4(tasks[0].val, record.decoded[name], config.recipe)
     if config.select == "loss":
         point["val_loss"] = float(np.mean([validation_loss(model, task) for task in tasks]))
     point["seconds"] = {"train": trained - began, "validate": time.perf_counter() - trained}
@@ -255,7 +318,7 @@ def _train_and_validate(
 def validation_loss(model: Captioner, task: TaskData) -> float:
     head = model.head(task.name)
     member = model.member(head, task.val.features)
-    tokens = _tokens_of(model, task.val)
+    tokens = tokens_of(model, task.val)
     examples = model.decoder.examples(tokens, head.vocabulary, member.features, member.tags, model.hardware)
     total = 0.0
     slots = 0
@@ -269,17 +332,6 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     return total / slots
 
 
-def _log_line(point: Point, epochs: int) -> str:
-    losses = dict(point["parts"])
-    rest = point["loss"] - sum(losses.values())  # what a strategy added to the loss without logging it
-    if abs(rest) > 0.01 * abs(point["loss"]):
-        losses["other terms" if losses else "loss"] = rest
-    listed = ", ".join(f"{name} {value:.3f}" for name, value in losses.items())
-    seconds = sum(point["seconds"].values())
-    where = f"{point['task']} {point['epoch']}/{epochs}"
-    return f"{where}: {listed}, validation BLEU-4 {own_bleu(point):.3f}, {seconds:.1f} s"
-
-
 def _call_end(trainer: Trainer) -> None:
     """The strategy's last hook. It may change the shared weights or the lesson's, and either change is kept."""
     model = trainer.model
@@ -291,7 +343,7 @@ def _call_end(trainer: Trainer) -> None:
     model.weights = model.decoder.paste(model.weights, merged, lesson.picks)
 
 
-def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], record: Record) -> None:
+def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], card: Scorecard) -> None:
     model = trainer.model
     strategy = trainer.model.strategy
     if model.config.select == "bleu" and own_bleu(progress.best) < 1e-3:
@@ -306,135 +358,8 @@ def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData]
     unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
     # The best epoch's validation captions need no second decoding, unless something can have changed them.
     reusable = unchanged and model.config.beam == 1 and captions_like(type(strategy))
-    record.decoded = progress.best_captions if reusable else {}
+    card.decoded = progress.best_captions if reusable else {}
 
     for head, task in zip(model.heads[progress.position :], tasks, strict=True):
         head.own = {key: value.detach() for key, value in head.own.items()}
         model.guesser.add(task.train.features)
-
-
-def run(
-    config: Config,
-    out: str | Path | None = None,
-    corpus: Corpus | None = None,
-    on_epoch: OnEpoch = lambda captions, seconds: None,
-    listener: Callable[[dict[str, Any]], object] | None = None,
-    fresh: bool = False,
-) -> Results:
-    """Train, or go on training, into a run folder; return the content of its results.json.
-
-    After each epoch, `on_epoch` is told its pace and `listener` is given its row of curves.csv.
-    `fresh` first sets aside a run that the folder holds.
-    """
-    folder = RunFolder(out or default_folder(config, Path("runs")))
-    code = users_code(config)
-    if fresh:
-        folder.set_aside(config)
-    asked = config
-    config = folder.settings_for(asked)
-    folder.check(config, code=code)
-    hardware = choose(config.device, config.precision)
-    if corpus is None or config.tokens != asked.tokens:
-        corpus = Corpus(config, hardware.device)
-
-    identity = corpus.identity()
-    history: History | None = None
-    if config.from_:
-        model, history = go_on_from(config, corpus, hardware)
-        identity["--from run"] = digest(history)
-    else:
-        model = Captioner(config, hardware, corpus.width, corpus.encoder)
-        model.encoder_checksum = corpus.encoder_checksum
-
-    if folder.finished:
-        folder.check(config, identity)
-        if folder.has("checkpoint.pt"):
-            folder.intact("checkpoint.pt")
-        say(f"{folder.path} is finished")
-        return folder.results()
-    with folder.claimed(config, identity, code):
-        if folder.has("checkpoint.pt"):
-            saved: Checkpoint = folder.load("checkpoint.pt", hardware.device)
-            model = Captioner.from_saved(saved["model"], hardware, config)
-            history = saved["record"]
-        elif history:
-            _inherit(history, config, folder)
-        record = Record(folder, corpus, hardware, history)
-        record.listener = listener
-        if record.history.get("scorer") != SCORER:
-            record.rescore()
-        _learn_the_rest(model, record, on_epoch)
-    return folder.results()
-
-
-def _learn_the_rest(model: Captioner, record: Record, on_epoch: OnEpoch) -> None:
-    learned = {head.name for head in model.heads}
-    if todo := [task for task in record.corpus.tasks if task.name not in learned]:
-        _warn_of_schedule(model.config, todo)
-        _warn_of_long_captions(model.config, todo)
-        lessons = [todo] if model.strategy.all_at_once else [[task] for task in todo]
-        for tasks in lessons:
-            promised = guarantee.old_logits(model, len(model.heads)) if model.strategy.forgets_nothing else []
-            learn(model, tasks, record, on_epoch)
-            guarantee.check_unchanged(model, promised)
-            record.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": record.history})
-    (record.folder.path / "epoch.pt").unlink(missing_ok=True)
-    record.finish(model)
-
-
-def _warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
-    smallest = min(tasks, key=lambda task: len(task.train.tokens.lengths))
-    steps = config.epochs * math.ceil(len(smallest.train.tokens.lengths) / config.batch)
-    # Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all.
-    if steps * config.lr < 0.4 and config.preset not in ("few", "toy") and config.decoder in DECODERS:
-        name = smallest.name
-        say(f"warning: task {name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
-    if (config.recipe, config.strategy) == ("authors", "ewc") and config.preset not in ("paper", "lite"):
-        say("warning: the authors' F grows with the steps in an epoch, so their λ suits only --preset paper and lite")
-
-
-def _warn_of_long_captions(config: Config, tasks: Sequence[TaskData]) -> None:
-    for task in tasks:
-        lengths = task.train.tokens.lengths
-        if (share := np.mean(lengths > config.max_words)) > 0.02:  # COCO and Flickr30k have fewer at the paper's limits
-            say(
-                f"warning: {share:.0%} of the captions of task {task.name!r} are longer than the {config.max_words} "
-                f"words at which decoding stops, which lowers the scores; --max-words {lengths.max()} fits them all"
-            )
-
-
-def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, History]:
-    """The model and record of the run that --from names, checked against the new data."""
-    earlier = RunFolder(config.from_)
-    earlier.results()  # refuses an unfinished run
-    saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
-    if saved["others"]:
-        raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
-    model = Captioner.from_saved(saved["model"], hardware, config)
-    model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
-    learned = [head.name for head in model.heads]
-    new = [task.name for task in corpus.tasks if task.name not in learned]
-    if not new:
-        raise UserError(
-            f"{earlier.path} has learned all of these tasks already, and a task takes no more photos later; "
-            "give the new rows a new task name, or train on the whole table again without --from"
-        )
-    for name, old in product(new, learned):
-        if name.casefold() == old.casefold():
-            say(
-                f"warning: task {name!r} will be learned as a new one beside {old!r}; if they are one, spell them alike"
-            )
-    return model, saved["record"]
-
-
-def _inherit(history: History, config: Config, folder: RunFolder) -> None:
-    """Take over the earlier run's captions, and note what a report must know of that run."""
-    for file in Path(config.from_).glob("captions/*/*.json"):
-        write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
-    begun = RunFolder(config.from_).read("run.json")
-    earlier = Config.from_saved(begun["config"])
-    history["lineage"] = digest(history.get("lineage", ""), experiment_of(earlier), begun["data"].get("features"))
-    for row in history["rows"]:
-        row.setdefault("decoding", [earlier.beam, earlier.max_words])
-    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
-        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")

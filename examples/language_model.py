@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 try:
     import ratt  # the checkout
 except ModuleNotFoundError:
-    import ratt_captioning as ratt  # type: ignore[import-not-found, no-redef]
+    import ratt_captioning as ratt  # type: ignore[no-redef]
 
 # The attention's input and the MLP's output, as GPT-2 and Llama name them.
 ADAPTED = ("c_attn", "mlp.c_proj", "q_proj", "k_proj", "v_proj", "down_proj")

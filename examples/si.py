@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 try:
     import ratt  # the checkout
 except ModuleNotFoundError:
-    import ratt_captioning as ratt  # type: ignore[import-not-found, no-redef]
+    import ratt_captioning as ratt  # type: ignore[no-redef]
 
 
 class SI(ratt.Strategy):

@@ -18,25 +18,25 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import benchmark_lm  # noqa: E402
-import numpy as np  # noqa: E402
-import plain  # noqa: E402
-import torch  # noqa: E402
-from PIL import Image as PIL  # noqa: E402
-from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence  # noqa: E402
+import benchmark_lm
+import numpy as np
+import plain
+import torch
+from PIL import Image as PIL
+from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
-import encoders  # noqa: E402
-import features  # noqa: E402
-import tagger  # noqa: E402
-import train  # noqa: E402
-from captioner import Captioner  # noqa: E402
-from config import configure  # noqa: E402
-from corpus import TaskData  # noqa: E402
-from data import Image, Task  # noqa: E402
-from files import usable_cores  # noqa: E402
-from hardware import Replayed, choose  # noqa: E402
-from search import search  # noqa: E402
-from text import SPECIALS  # noqa: E402
+import models
+import train
+from config import configure
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.captioning.search import search
+from ratt_captioning.datasets.tasks import Image, Task
+from ratt_captioning.hardware import Replayed, choose
+from ratt_captioning.quotas import usable_cores
+from ratt_captioning.text import SPECIALS
+from ratt_captioning.training.corpus import TaskData
+from ratt_captioning.vision import encoders, features
+from ratt_captioning.vision.feature_files import Features
 
 WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
 EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
@@ -64,12 +64,12 @@ def second_task(hardware, captions, **flags):
     own = words[: TASK_WORDS - len(SPECIALS)]
     texts = made_up_captions(rng, captions, own)
     images = [Image(i, "", texts[i * 4 : i * 4 + 4]) for i in range(captions // 4)]
-    found = features.Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
+    found = Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
     task = TaskData(Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device)
     task.vocabulary = [*SPECIALS, *own]
     model = Captioner(configure(dataset="coco", **flags), hardware, WIDTH)
     model.add_head("old", [*SPECIALS, *own[:SHARED_WORDS], *words[len(own) :]], [])
-    tagger.MOST_EPOCHS = 1
+    models.TAGGER_EPOCHS = 1
     return train.Trainer(model, train.prepare(model, [task]))
 
 
@@ -252,7 +252,7 @@ print([scorer.compute_score(*sides)[0] for scorer in (Bleu(4), Rouge(), Cider())
 
 def time_evaluate(hardware, rounds):
     """On the sample's 5,000 real images where they are at hand, and on made-up captions otherwise."""
-    from evaluate import meteor_obstacle
+    from ratt_captioning.scoring.meteor import meteor_obstacle
 
     if meteor_obstacle():
         print("evaluate.py  not timed: the peer needs pycocoevalcap and Java")

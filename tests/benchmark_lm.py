@@ -9,13 +9,13 @@ import resource
 import numpy as np
 import torch
 
-import features
-import tagger
+import models
 import train
-from captioner import Captioner
 from config import configure
-from corpus import TaskData
-from data import Image, Task
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.datasets.tasks import Image, Task
+from ratt_captioning.training.corpus import TaskData
+from ratt_captioning.vision.feature_files import Features
 
 MODEL = "distilbert/distilgpt2"
 WIDTH, TASK_WORDS, STEPS = 2048, 2500, 3
@@ -31,7 +31,7 @@ def made_up_task(hardware, make_captions, count):
     texts = make_captions(rng, count, words[:TASK_WORDS])
     texts += [" ".join(ten) for ten in np.reshape(words[:TASK_WORDS], (-1, 10))]  # so that the task has them all
     images = [Image(i, "", [text]) for i, text in enumerate(texts)]
-    found = features.Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
+    found = Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
     return TaskData(Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device)
 
 
@@ -45,7 +45,7 @@ def our_steps(hardware, make_captions):
     config = settings()
     batches = np.arange(STEPS * config.batch).reshape(STEPS, -1)
     model = Captioner(config, hardware, WIDTH)
-    tagger.MOST_EPOCHS = 1
+    models.TAGGER_EPOCHS = 1
     trainer = train.Trainer(model, train.prepare(model, [made_up_task(hardware, make_captions, batches.size)]))
     examples = trainer.lesson.sources[0].examples
     return lambda: [trainer.step(*examples.pack(captions)) for captions in batches]

@@ -1,20 +1,23 @@
 import importlib.util
 import os
+import shutil
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import QUICK, ROOT
+from helpers import QUICK, ROOT, copy_of_the_checkout
 
 import config
-import evaluate
-import hardware
-import networks
-import report
 import strategies
-import train
 from config import configure
+from ratt_captioning import hardware
+from ratt_captioning.commands.run import train_run
+from ratt_captioning.datasets import toy
+from ratt_captioning.methods import networks
+from ratt_captioning.reports import report
+from ratt_captioning.scoring import meteor
+from ratt_captioning.storage.naming import run_name
 
 hardware.choose("cpu")  # as every command does before torch starts its threads
 
@@ -44,9 +47,9 @@ def trained(tmp_path_factory):
 
     def folder(**flags):
         settings = configure(**QUICK | flags)
-        out = root / f"{settings.name()}-{settings.device}"
+        out = root / f"{run_name(settings)}-{settings.device}"
         if not (out / "results.json").exists():
-            train.run(settings, out)
+            train_run(settings, out)
         return out
 
     return folder
@@ -55,7 +58,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def no_meteor(monkeypatch):
     """METEOR is slow to start, and has a test of its own."""
-    monkeypatch.setattr(evaluate, "find_spec", lambda name: None)
+    monkeypatch.setattr(meteor, "find_spec", lambda name: None)
 
 
 @pytest.fixture
@@ -66,8 +69,7 @@ def no_report(monkeypatch):
 @pytest.fixture
 def registries():
     """Forgets the strategies and decoders that a test defines."""
-    tables = [strategies.STRATEGIES, networks.NETWORKS, config.DECLARED, config.DECLARED_DECODERS]
-    tables += [config.NAMES, config.STRATEGY_SETTINGS]
+    tables = [strategies.STRATEGIES, networks.NETWORKS, config.METHODS, config.DECLARED_DECODERS]
     before = [dict(table) for table in tables]
 
     def forget():
@@ -92,6 +94,18 @@ def example(registries):
     return load
 
 
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """A folder that holds the wheel's content, for PYTHONPATH."""
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder
+    folder = tmp_path_factory.mktemp("installed")
+    checkout = copy_of_the_checkout(folder / "checkout")
+    (checkout / "anchor.py").write_text("MINE = True")
+    [wheel] = builder(str(checkout)).build(directory=str(folder), versions=["standard"])
+    shutil.unpack_archive(wheel, folder / "site", "zip")
+    return folder / "site"
+
+
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
@@ -100,3 +114,9 @@ def machine(request, monkeypatch):
     """The flags of each device here, in each precision. For these tests, emulated bf16 will do."""
     monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     return dict(zip(("device", "precision"), request.param, strict=True))
+
+
+@pytest.fixture
+def coco(tmp_path):
+    shutil.copytree(toy.folder() / "annotations", tmp_path / "annotations")
+    return tmp_path

@@ -71,7 +71,7 @@ def child(mode, flags):
     """The real command, cut short."""
     import ratt
     import train
-    from batches import Examples
+    from ratt_captioning.fast.batches import Examples
 
     step, shuffled = train.Trainer.step, Examples.shuffled
     if mode == "start":

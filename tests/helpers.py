@@ -8,17 +8,23 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image as PIL
+from safetensors.torch import save_file
 
 import data
 import ratt
 import train
-from captioner import Captioner
 from config import configure
-from corpus import Corpus
-from hardware import choose
-from runs import RunFolder
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.commands import grid
+from ratt_captioning.commands.plan import Plan
+from ratt_captioning.fast.batches import Examples
+from ratt_captioning.hardware import Replayed, choose
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.training.corpus import Corpus
 
 ROOT = Path(__file__).resolve().parent.parent
+TOP = ("ratt", "config", "data", "models", "strategies", "train", "evaluate")
 QUICK = dict(
     epochs=2, embedding=16, hidden=24, factors=8, batch=128, fisher_captions=20, device="cpu", precision="fp32"
 )
@@ -40,10 +46,15 @@ def reproduce(*words, launcher=(), checkout=ROOT):
 
 
 def copy_of_the_checkout(folder):
-    shutil.copytree(ROOT / "inputs", folder / "inputs")
-    for path in [*ROOT.glob("*.py"), ROOT / "reproduce.sh", ROOT / "pyproject.toml"]:
-        shutil.copy(path, folder)
+    for name in ("inputs", "ratt_captioning"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in [*(f"{module}.py" for module in TOP), "reproduce.sh", "pyproject.toml", "README.md"]:
+        shutil.copy(ROOT / name, folder)
     return folder
+
+
+def run_all(configs, kind, root, **options):
+    grid.run_plan(Plan(list(configs)), grid.Options(kind, root, **options))
 
 
 def read(path):
@@ -120,3 +131,35 @@ def write_table(path, rows, header=("image", "caption", "task")):
 def rows_of(path):
     with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.reader(file))
+
+
+def noise(seed, size=(40, 30)):
+    return PIL.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8))
+
+
+def seeded_weights(path, make, seed=0):
+    torch.manual_seed(seed)
+    network = make()
+    save_file(network.state_dict(), path)
+    network.fc = torch.nn.Identity()
+    return network.eval()
+
+
+def logits_after_each_task(**flags):
+    """[after task i][task j ≤ i]: the teacher-forced validation logits."""
+    model, tasks = start(**flags)
+    found = []
+    for task in tasks:
+        trainer = train.Trainer(model, train.prepare(model, [task]))
+        trainer.epoch(0, Replayed(trainer.step))
+        trainer.publish()
+        found.append([])
+        for head, old in zip(model.heads, tasks, strict=False):
+            member = model.member(head, old.val.features)
+            examples = Examples(old.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
+            found[-1].append(model.decoder.logits(member.weights, examples.batch(np.arange(len(examples)))))
+    return found
+
+
+def tasks_of(**flags):
+    return {task.name: task.parts for task in data.read_dataset(configure(**flags)).tasks}

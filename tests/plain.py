@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from text import END, START
+from ratt_captioning.text import END, START
 
 
 def step_by_step(kind, w, feature, tags, words, masks=None):

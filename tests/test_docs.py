@@ -11,11 +11,10 @@ from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
 import config
 import data
 import ratt
-import report
-import toy
-from compare import number
 from config import INPUTS
-from report_ratt import PUBLISHED
+from ratt_captioning.datasets import toy
+from ratt_captioning.reports import ratt_paper, report
+from ratt_captioning.reports.scores import mean, number
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -48,51 +47,28 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
     assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
 
 
-def lite_tables():
-    """The README's table, and the three of the results page, as the stored scores and the published ones give them."""
-    stored = {
-        run["label"]: run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("preset") == "lite"
+def lite_rows():
+    """Each method's means over the tasks, as the stored scores and the published ones give them."""
+    keys = {"Bleu_4_paper": 3, "CIDEr": 3, "forgetting": 1}  # with their digits
+    stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"]["preset"] == "lite"]
+    by_task = {run["label"]: run["by task"] for run in stored}
+    for column, method in enumerate(["FT", "EWC", "LwF", "RATT"]):
+        published = ratt_paper.PUBLISHED["coco"]
+        by_task[f"{method}, published"] = {key: [task[column] for task in published[key]] for key in keys}
+    return {
+        label: [number(mean(np.array(own.get(key, [np.nan]))), digits) for key, digits in keys.items()]
+        for label, own in by_task.items()
     }
-    columns = ["FT", "EWC", "LwF", "RATT"]
-    by_task = {"Bleu_4_paper": {}, "CIDEr": {}, "forgetting": {}}
-    for method in [*columns, "RATT hard (ours)", "RATT+ (ours)", "Joint"]:
-        for key, rows in by_task.items():
-            for label in (method, f"{method} (authors' recipe)"):
-                if key in stored.get(label, {}).get("by task", {}):
-                    rows[label] = stored[label]["by task"][key]
-            if method in columns:
-                published = [task[columns.index(method)] for task in PUBLISHED["coco"][key]]
-                rows[f"{method}, published"] = published[:-1] if key == "forgetting" else published
-
-    def cells(key, label, with_tasks=True):
-        values = by_task[key].get(label)
-        shown = [*values, np.mean(values)] if values else [np.nan]
-        return [number(x, 1 if key == "forgetting" else 3) for x in (shown if with_tasks else shown[-1:])]
-
-    tables = {key: [[label, *cells(key, label)] for label in by_task[key]] for key in ("Bleu_4_paper", "forgetting")}
-    tables["means"] = [
-        [label, *(cell for key in by_task for cell in cells(key, label, with_tasks=False))]
-        for label in by_task["CIDEr"]
-        if label.split()[0].strip(",") in columns and "hard" not in label
-    ]
-    tables["standard"] = [
-        [label, *(number(stored[label]["figures"][figure][0]) for figure in ("BLEU-4", "CIDEr"))]
-        for label in by_task["CIDEr"]
-        if label in stored
-    ]
-    return tables
 
 
 def test_the_lite_tables_hold_the_stored_scores_and_no_others():
-    def rows(page, header):
-        lines = (ROOT / page).read_text("utf-8").split(f"\n| {header} |")[1].split("\n\n")[0].splitlines()[2:]
-        return [[cell.strip() for cell in line.split("|") if cell.strip()] for line in lines]
+    def rows(page):
+        lines = (ROOT / page).read_text("utf-8").split("\n| `lite` | BLEU-4 |")[1].split("\n\n")[0].splitlines()[2:]
+        cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+        return {label: figures for label, *figures in cells}
 
-    tables = lite_tables()
-    assert rows("README.md", "`lite`") == tables["means"]
-    assert rows("docs/results.md", "mean over the tasks, by the standard scorer") == tables["standard"]
-    assert rows("docs/results.md", "`Bleu_4_paper`") == tables["Bleu_4_paper"]
-    assert rows("docs/results.md", "forgetting %") == tables["forgetting"]
+    assert rows("docs/results.md") == lite_rows()
+    assert len(rows("README.md")) == 8 and rows("README.md").items() <= lite_rows().items()
 
 
 @pytest.mark.whole
@@ -108,14 +84,14 @@ def test_the_manuals_new_strategy_is_tuned_and_reported_as_it_says(registries, t
     assert named and set(named) <= {path.name for path in tmp_path.glob("runs/reports/*/*")}
 
 
-def test_the_map_of_the_code_names_every_module():
+def test_the_map_of_the_code_names_every_folder():
     page = (ROOT / "docs/code.md").read_text("utf-8")
-    modules = [path.stem for path in ROOT.glob("*.py") if not path.stem.startswith("report_")]
-    assert [name for name in modules if f"`{name}`" not in page] == []
+    folders = [path.parent.name for path in ROOT.glob("ratt_captioning/*/__init__.py")]
+    assert folders and [name for name in folders if f"`{name}/`" not in page] == []
 
 
 def test_links_and_named_tests_exist():
-    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/*.py"))
+    tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/*.py"))
     for page in PAGES:
         text = page.read_text("utf-8")
         for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
@@ -126,3 +102,11 @@ def test_links_and_named_tests_exist():
                 assert section in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
         for name in re.findall(r"`(test_\w{12,})`", text):
             assert f"def {name}(" in tests, f"{page.name}: {name}"
+
+
+def test_every_name_that_the_examples_take_from_us_is_promised():
+    page = (ROOT / "docs/hooks.md").read_text("utf-8")
+    code = "".join(path.read_text("utf-8") for path in ROOT.glob("examples/*.py"))
+    used = set(re.findall(r"(?=\b((?:decoder|lesson|source|examples|batch|head)\.\w+))", code))
+    used -= {"head.weight", "head.bias"}  # of the language model's own head
+    assert "lesson.head" in used and [name for name in used if f"`{name}" not in page] == []

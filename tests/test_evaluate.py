@@ -11,7 +11,9 @@ from helpers import command, start
 from nltk.translate.bleu_score import corpus_bleu
 
 import evaluate
-from evaluate import References, rouge_l, words
+from evaluate import References, rouge_l
+from ratt_captioning.scoring.meteor import meteor_obstacle
+from ratt_captioning.scoring.treebank import words
 
 
 def random_corpus(seed, shortest=4):
@@ -143,8 +145,8 @@ def test_bad_results_give_one_line(files, capsys, results, message):
 
 
 def test_meteor_scores_odd_captions_as_their_words(files):
-    if evaluate.meteor_obstacle():
-        pytest.skip(evaluate.meteor_obstacle())
+    if meteor_obstacle():
+        pytest.skip(meteor_obstacle())
     german = os.environ | {"JAVA_TOOL_OPTIONS": "-Duser.language=de -Duser.country=DE"}
     done = command(*files([(1, ODD), (2, "two dogs\nrun on grass")]), "--meteor", script="evaluate.py", env=german)
     assert json.loads(done.stdout)["METEOR"] == 1
@@ -162,8 +164,8 @@ def test_no_nltk_data_is_needed_and_meteor_without_java_gives_the_way_out(files,
 
 
 def test_words_equal_the_java_tokenisers():
-    if evaluate.meteor_obstacle():
-        pytest.skip(evaluate.meteor_obstacle())
+    if meteor_obstacle():
+        pytest.skip(meteor_obstacle())
     from pycocoevalcap.tokenizer.ptbtokenizer import PTBTokenizer
 
     texts = [

@@ -5,9 +5,9 @@ import torch
 from helpers import QUICK, outcome, read, some_batch, start, stopped_at_every_save, toy_rows
 
 import ratt
-import toy
 import train
-from files import UserError
+from ratt_captioning.datasets import toy
+from ratt_captioning.errors import UserError
 
 transformers = pytest.importorskip("transformers")
 
@@ -28,7 +28,7 @@ def save_tiny_model(folder, kind, seed=0):
 
 @pytest.fixture(autouse=True)
 def registered(example, monkeypatch):
-    monkeypatch.setattr("tagger.MOST_EPOCHS", 2)
+    monkeypatch.setattr("models.TAGGER_EPOCHS", 2)
     example("language_model")
 
 

@@ -9,14 +9,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-import tagger
-from batches import Examples
 from config import DECODERS, configure
-from files import UserError
-from hardware import Hardware, choose
-from models import cast, make_decoder, word_loss
-from search import Beams, Member, beam_search, search
-from text import END, PAD, SPECIALS, START, Tokens
+from models import cast, detect_tags, fit_tagger, make_decoder, tag_labels, word_loss
+from ratt_captioning.captioning.search import Beams, Member, beam_search, search
+from ratt_captioning.captioning.tags import tagger_quality
+from ratt_captioning.errors import UserError
+from ratt_captioning.fast.batches import Examples
+from ratt_captioning.hardware import Hardware, choose
+from ratt_captioning.text import END, PAD, SPECIALS, START, Tokens
+from ratt_captioning.training.sources import detect_tags_unseen
 
 VOCABULARY = [*SPECIALS, "a", "b", "c"]
 CAPTIONS = [["a b c a", "b"], ["c c x a b a b"], ["a a", "b c", "c"]] * 4  # x is unknown
@@ -203,14 +204,14 @@ def test_a_model_that_never_ends_a_sentence_still_gives_a_caption(width):
 def test_tags_are_frequent_content_words_and_labels_follow_the_captions():
     tokens = Tokens.of([["A dog on the grass.", "The dog's ball, 2"], ["A cat on grass"], ["dog"]])
     assert tokens.tags(3) == ["dog", "grass", "ball"]
-    assert tagger.labels(tokens, ["dog", "grass"]).tolist() == [[True, True], [False, True], [True, False]]
+    assert tag_labels(tokens, ["dog", "grass"]).tolist() == [[True, True], [False, True], [True, False]]
 
 
 def test_tagger_quality_by_hand():
     probabilities = torch.tensor([[0.9, 0.6, 0.1], [0.8, 0.2, 0.1], [0.3, 0.1, 0.1]])
     truth = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0]]).bool()
     expected = {"precision": 1 / 3, "recall": 1 / 3, "mean_ap": ((1 + 2 / 3) / 2 + 1 / 2) / 2}
-    assert tagger.quality(probabilities, truth) == pytest.approx(expected)
+    assert tagger_quality(probabilities, truth) == pytest.approx(expected)
 
 
 def test_tagger_learns_a_rule_and_cross_fitted_tags_do_not_memorise_noise():
@@ -218,11 +219,11 @@ def test_tagger_learns_a_rule_and_cross_fitted_tags_do_not_memorise_noise():
     features = torch.randn(600, 200)
     truth = torch.stack([features[:, :20].sum(1) > 0, torch.rand(600) < 0.5], 1)  # a rule, and noise
     labelled = features[:500], truth[:500], features[500:], truth[500:]
-    fitted = tagger.fit(*labelled)
-    assert tagger.quality(tagger.detect(fitted, features[500:])[:, :1], truth[500:, :1])["mean_ap"] > 0.8
-    seen, unseen = tagger.detect(fitted, features[:500]), tagger.detect_unseen(3, *labelled)
+    fitted = fit_tagger(*labelled)
+    assert tagger_quality(detect_tags(fitted, features[500:])[:, :1], truth[500:, :1])["mean_ap"] > 0.8
+    seen, unseen = detect_tags(fitted, features[:500]), detect_tags_unseen(3, *labelled)
     assert (
-        tagger.quality(unseen[:, 1:], truth[:500, 1:])["mean_ap"]
+        tagger_quality(unseen[:, 1:], truth[:500, 1:])["mean_ap"]
         < 0.62
-        < tagger.quality(seen[:, 1:], truth[:500, 1:])["mean_ap"]
+        < tagger_quality(seen[:, 1:], truth[:500, 1:])["mean_ap"]
     )

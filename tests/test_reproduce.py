@@ -1,6 +1,5 @@
 """reproduce.sh: each target's plan, the fingerprints before it, and the stored scores after it."""
 
-import importlib
 import json
 import re
 import shutil
@@ -11,16 +10,16 @@ import pytest
 from filelock import FileLock
 from helpers import QUICK, ROOT, as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
-import checks
-import compare
 import config
-import fingerprints
 import ratt
 import strategies
-import toy
-from captioner import STRATEGIES
 from config import DECODERS, INPUTS, PAPER_METHODS, configure
-from files import UserError
+from ratt_captioning.commands import fingerprints, stored_scores
+from ratt_captioning.datasets import toy
+from ratt_captioning.errors import UserError
+from ratt_captioning.reports.scores import Run
+from ratt_captioning.storage.naming import run_name
+from strategies import STRATEGIES
 
 
 def planned(*words):
@@ -135,9 +134,9 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("ratt, soft masks", "strategies.py", "torch.maximum(used[kind], masks[kind])", "masks[kind]"),
     ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
     ("ratt, soft masks", "strategies.py", "(s_max - 1 / s_max) * progress", "s_max * progress"),
-    ("ratt+", "beyond.py", "alpha=self.config.own_scale", "alpha=1"),
+    ("ratt+", "ratt_plus.py", "alpha=self.config.own_scale", "alpha=1"),
     ("ratt+, rounded", "rounding.py", ".round().clamp(0, 3)", ".round()"),
-    ("replay", "beyond.py", "captions, self.config.rehearsals)", "captions)"),
+    ("replay", "replay.py", "captions, self.config.rehearsals)", "captions)"),
     ("authors' ewc", "authors.py", "running[name] + gradient", "gradient"),
     ("authors' lwf", "authors.py", "self.counts += ", "self.counts |= "),
     ("authors' ratt", "authors.py", "step / (last + 1)", "step / last"),
@@ -147,16 +146,11 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
 
 @pytest.mark.whole
 @pytest.mark.parametrize("name, file, old, new", ONE_LINE_CHANGES, ids=[change[2] for change in ONE_LINE_CHANGES])
-def test_a_changed_line_in_a_method_changes_its_fingerprint(name, file, old, new, tmp_path, monkeypatch):
+def test_a_changed_line_in_a_method_changes_its_fingerprint(name, file, old, new, tmp_path):
     checkout = copy_of_the_checkout(tmp_path / "changed")
-    change(checkout / file, old, new)
-    monkeypatch.syspath_prepend(tmp_path)
-    try:  # as a package, the copy has modules of its own
-        found = importlib.import_module("changed.fingerprints").measure([name])[name]
-    finally:
-        sys.meta_path.pop(0)
-        for module in [module for module in sys.modules if module.split(".")[0] == "changed"]:
-            del sys.modules[module]
+    change(next(checkout.rglob(file)), old, new)
+    code = f"import json, {fingerprints.__name__} as f; print(json.dumps(f.measure([{name!r}])))"
+    found = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=checkout))[name]
     moved = fingerprints.distance(found, fingerprints.read(INPUTS / "fingerprints.json")[name])
     print(f"moved by {moved:.0e}")
     assert moved > fingerprints.TOLERANCE
@@ -202,7 +196,7 @@ def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, mo
 
 
 def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
-    (held := tmp_path / configure(masks="soft").name()).mkdir()
+    (held := tmp_path / run_name(configure(masks="soft"))).mkdir()
     with FileLock(held / "lock"):
         status, line = compared()
     assert status == 1 and "nothing was compared" in line
@@ -215,20 +209,22 @@ def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
 
 def test_a_claim_that_is_stored_as_held_fails_the_check_if_it_is_contradicted(trained):
     folder = trained(masks="soft", s_max=1, epochs=6, lr=0.05)  # masks as flat as these protect nothing
-    run = compare.Run(folder)
-    entry = dict(label="RATT", settings=checks.compared_settings(run), images=checks.image_counts(run))
+    run = Run(folder)
+    entry = dict(label="RATT", settings=stored_scores.compared_settings(run), images=stored_scores.image_counts(run))
     stored = {"runs": [entry | {"figures": {"BLEU-4": [0, 1]}}], "held": {}}
-    checks.compare_with_stored({folder: []}, stored, flags=[])
-    stored["held"][checks.claims_key(run.config)] = ["RATT does not forget"]
+    stored_scores.compare_with_stored({folder: []}, stored, flags=[])
+    stored["held"][stored_scores.claims_key(run.config)] = ["RATT does not forget"]
     with pytest.raises(UserError, match="contradicted: RATT does not forget"):
-        checks.compare_with_stored({folder: []}, stored, flags=[])
+        stored_scores.compare_with_stored({folder: []}, stored, flags=[])
 
 
 @pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors"])
 def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags):
     stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("dataset") == "coco"]
     paths = dict(dataset="coco", data=config.download_folder("coco"), images=INPUTS / "lite_images.txt")
-    names = {config.Config(**run["settings"] | {k: str(v) for k, v in paths.items()}).name() for run in stored}
+    joint = {"paper": 30, "lite": 30, "small": 5}  # it ignores --first-epochs, so that is not stored
+    whole = [{"first_epochs": joint[run["settings"]["preset"]]} | run["settings"] for run in stored]
+    names = {run_name(configure(**settings | paths)) for settings in whole}
     listed = reproduce("lite", *flags.split(), "--dry-run").stdout
     assert listed and set(re.findall(r"runs/(\S+)", listed)) <= names
     for run in stored:

@@ -1,40 +1,23 @@
 """Each method against values worked out by hand, and the claim that RATT does not forget."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import plain
 import pytest
 import torch
-from helpers import outcome, second_lesson, some_batch, start
+from helpers import logits_after_each_task, outcome, second_lesson, some_batch, start
 
+import models
 import strategies
-import tagger
 import train
-from batches import Examples
-from beyond import TaskGuesser
-from captioner import Captioner
 from config import DECODERS, configure
-from hardware import Replayed, choose
 from models import word_loss
-from text import SPECIALS
-
-
-def logits_after_each_task(**flags):
-    """[after task i][task j ≤ i]: the teacher-forced validation logits."""
-    model, tasks = start(**flags)
-    found = []
-    for task in tasks:
-        trainer = train.Trainer(model, train.prepare(model, [task]))
-        trainer.epoch(0, Replayed(trainer.step))
-        trainer.publish()
-        found.append([])
-        for head, old in zip(model.heads, tasks, strict=False):
-            member = model.member(head, old.val.features)
-            examples = Examples(old.val.tokens, head.vocabulary, member.features, member.tags, model.hardware)
-            found[-1].append(model.decoder.logits(member.weights, examples.batch(np.arange(len(examples)))))
-    return found
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.captioning.guesser import TaskGuesser
+from ratt_captioning.hardware import Replayed, choose
+from ratt_captioning.text import SPECIALS
+from ratt_captioning.training.advice import warn_if_starved
 
 
 @pytest.mark.parametrize(
@@ -49,7 +32,7 @@ def logits_after_each_task(**flags):
 )
 @pytest.mark.parametrize("decoder", DECODERS)
 def test_old_task_logits_do_not_move_by_a_bit(flags, decoder, machine, monkeypatch):
-    monkeypatch.setattr(tagger, "MOST_EPOCHS", 2)
+    monkeypatch.setattr(models, "TAGGER_EPOCHS", 2)
     first, second, third = logits_after_each_task(decoder=decoder, clip=1, dropout=0.1, **flags | machine)
     assert torch.equal(first[0], second[0]) and torch.equal(first[0], third[0]) and torch.equal(second[1], third[1])
 
@@ -82,7 +65,7 @@ def test_a_task_that_takes_almost_no_new_units_is_warned_of(strategy, first, sec
     model = Captioner(configure(strategy=strategy, embedding=40, hidden=60), choose("cpu"), 3)
     for name, opened in (("old", first), ("new", second)):
         model.add_head(name, SPECIALS, []).own["attention"] = opened - 0.5 - torch.arange(100)
-    model.strategy.end(SimpleNamespace(head=model.heads[1], earlier=model.heads[:1]), model.weights)
+    warn_if_starved(model)
     said = capsys.readouterr().err
     assert warning in said and bool(said) == bool(warning)
 
@@ -92,7 +75,7 @@ def test_a_tables_task_needs_more_new_units(dataset, warned, capsys):
     model = Captioner(configure(dataset=dataset, data="d", embedding=40, hidden=60), choose("cpu"), 3)
     head = model.add_head("only", SPECIALS, [])
     head.own["attention"] = 5.5 - torch.arange(100)
-    model.strategy.end(SimpleNamespace(head=head, earlier=[]), model.weights)
+    warn_if_starved(model)
     assert ("took only 6 new units" in capsys.readouterr().err) == warned
 
 
@@ -178,7 +161,7 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
 @pytest.mark.parametrize("masks", ["soft", "hard"])
 @pytest.mark.parametrize("decoder", ["lstm", "lstm-rt2", "scn-lstm"])
 def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decoder, masks, monkeypatch):
-    monkeypatch.setattr(tagger, "MOST_EPOCHS", 2)
+    monkeypatch.setattr(models, "TAGGER_EPOCHS", 2)
     model, trainer = second_lesson(decoder=decoder, masks=masks, embedding=40, hidden=50, factors=36, lr=1e-3)
     lesson, examples = trainer.lesson, trainer.lesson.sources[0].examples
     for attention in model.strategy.by_kind(lesson.head.own["attention"].data).values():

@@ -1,0 +1,1 @@
+"""All that a run has learned, and captioning with it."""

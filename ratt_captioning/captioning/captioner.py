@@ -1,0 +1,198 @@
+"""All that a run has learned, and captioning with it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from config import DECODERS, Config
+from data import facts_of
+from models import Decoder, Weights, cast, detect_tags
+from ratt_captioning.captioning.guesser import TaskGuesser
+from ratt_captioning.captioning.search import Member, search
+from ratt_captioning.captioning.strategy_memory import refilled, stored
+from ratt_captioning.captioning.usercode import code_checksum
+from ratt_captioning.errors import UserError, nearest
+from ratt_captioning.files import file_checksum
+from ratt_captioning.hardware import Hardware
+from ratt_captioning.methods import ratt_plus, replay  # noqa: F401 (their classes add themselves to STRATEGIES)
+from ratt_captioning.methods.authors import RECIPES
+from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
+from ratt_captioning.storage.layouts import config_from, saved_settings
+from ratt_captioning.text import SPECIALS
+from strategies import STRATEGIES, Head, Strategy
+
+_CAPTIONING_HOOKS = ("personalise", "units", "by_kind")
+
+
+def strategy_class(name: str) -> type[Strategy]:
+    if name not in STRATEGIES:
+        raise UserError(f"--strategy {name}: choose from {', '.join(STRATEGIES)}")
+    return STRATEGIES[name]
+
+
+def _strategy_for(config: Config) -> type[Strategy]:
+    return RECIPES[config.recipe].strategies.get(config.strategy) or strategy_class(config.strategy)
+
+
+def new_decoder(config: Config, feature_width: int) -> Decoder:
+    if config.decoder in NETWORKS:
+        return NetworkDecoder(config, feature_width)
+    if config.decoder not in DECODERS:
+        raise UserError(f"the run's decoder, {config.decoder}, is not ours; use the script that defines it")
+    return RECIPES[config.recipe].make_decoder(config, feature_width)
+
+
+def users_code(config: Config) -> str:
+    """A checksum of the run's strategy and decoder, as far as a user wrote them. An unknown strategy is refused."""
+    if config.decoder in NETWORKS:
+        return code_checksum(_strategy_for(config), NETWORKS[config.decoder])
+    return code_checksum(_strategy_for(config))
+
+
+def captions_like(kind: type[Strategy]) -> str:
+    """The strategy of ours that gives the same captions from the same weights; empty if none does.
+
+    That is an ancestor whose hooks for captioning the class has left as they are.
+    """
+    for name in ("ft", "ratt", "ratt+"):
+        ours = STRATEGIES[name]
+        overridden = [hook for hook in _CAPTIONING_HOOKS if getattr(kind, hook, None) is not getattr(ours, hook, None)]
+        if issubclass(kind, ours) and not overridden:
+            return name
+    return ""
+
+
+class Captioner:
+    """The shared weights, a head per task, the strategy's memory and the task guesser."""
+
+    def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
+        self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
+        self.encoder_checksum = ""  # where it is known
+        self.decoder = new_decoder(config, width)
+        self.strategy = _strategy_for(config)(config, self.decoder, hardware)
+        self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
+        self.weights: Weights = {}
+        self.heads: list[Head] = []
+        self.guesser = TaskGuesser.empty(width, hardware.device)
+
+    def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
+        """Make room in the shared weights for a task's new words and tags."""
+        picks = {}
+        own_names = {}
+        for kind, wanted in (("word", vocabulary), ("tag", tags)):
+            self.names[kind] = list(dict.fromkeys([*self.names[kind], *wanted]))
+            mine = set(wanted)
+            places = [place for place, known in enumerate(self.names[kind]) if known in mine]
+            picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
+            own_names[kind] = [self.names[kind][place] for place in places]
+        fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
+        fresh |= self.decoder.given_weights(self.names["word"], self.names["tag"])
+        fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
+        for key, old in self.weights.items():
+            fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
+        self.weights = fresh
+        own = self.strategy.new_own(self.heads, self.weights, picks)
+        self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, tagger={}, own=own))
+        return self.heads[-1]
+
+    def head(self, name: str) -> Head:
+        for head in self.heads:
+            if head.name == name:
+                return head
+        raise UserError(f"the run has no task {name!r}; the nearest are {nearest(name, [h.name for h in self.heads])}")
+
+    def head_or_latest(self, name: str) -> Head:
+        """A task not yet learned is decoded as if it were the latest."""
+        return next((head for head in self.heads if head.name == name), self.heads[-1])
+
+    @torch.no_grad()
+    def view(self, head: Head) -> Weights:
+        """The weights that caption one task."""
+        weights = self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head)
+        open_units = self.decoder.opened(self.strategy.units(head))
+        return cast(self.decoder.cut(weights, open_units), self.hardware.dtype)
+
+    def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
+        tags = detect_tags(head.tagger, features) if tags is None else tags
+        dtype = self.hardware.dtype
+        return Member(self.decoder, self.view(head), head.centred(features).to(dtype), tags.to(dtype))
+
+    def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
+        return caption_together([self], head.name, features, beam, [tags])
+
+    def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
+        """Each task that is guessed for some images, with their places and the confidence in each."""
+        confidences, guesses = self.guesser.probabilities(features).max(1)
+        for number in guesses.unique().tolist():
+            places = (guesses == number).nonzero()[:, 0]
+            yield self.heads[number], places.tolist(), confidences[places].tolist()
+
+    def check_features(self, run: object, width: int, encoder: str, checksum: str) -> None:
+        """Refuse features of another encoder: by its weights where both are known, and otherwise by its name."""
+        if width != self.width:
+            raise UserError(f"{run} reads features of width {self.width}, and these have {width}")
+        ours = self.encoder_checksum
+        if not ours and not facts_of(self.config.dataset).is_video and Path(self.encoder).is_file():
+            ours = file_checksum(self.encoder)
+        named_alike = not (self.encoder and encoder) or Path(self.encoder).name == Path(encoder).name
+        same = ours == checksum if ours and checksum else named_alike
+        if not same:
+            raise UserError(
+                f"{run} reads features of {self.encoder} as it was then, and {encoder} has other weights; "
+                "give --encoder the ones that it was trained with"
+            )
+
+    def saved(self) -> dict[str, Any]:
+        frozen = self.decoder.given_weights(SPECIALS, [])
+        return {
+            "config": saved_settings(self.config),
+            "width": self.width,
+            "encoder": self.encoder,
+            "encoder_checksum": self.encoder_checksum,
+            "captions_as": captions_like(type(self.strategy)),
+            "names": self.names,
+            "weights": {name: weight for name, weight in self.weights.items() if name not in frozen},
+            "heads": [vars(head) | {"parent": head.parent and head.parent.name} for head in self.heads],
+            "memory": stored(self.strategy.memory),
+            "frozen": self.decoder.frozen_checksum,
+            "guesser": self.guesser.sums,
+        }
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any], hardware: Hardware, config: Config | None = None) -> "Captioner":
+        """Captioning does without the class of a user's strategy, if that captions as one of ours does."""
+        config = config or config_from(saved["config"])
+        if config.strategy not in STRATEGIES:
+            if not saved["captions_as"]:
+                raise UserError(f"the run's strategy, {config.strategy}, is not ours; use the script that defines it")
+            config = replace(config, strategy=saved["captions_as"])
+        model = cls(config, hardware, saved["width"], saved["encoder"])
+        if saved["frozen"] != model.decoder.frozen_checksum:
+            raise UserError(f"the frozen weights of --decoder {config.decoder} are not those that the run learned with")
+        model.encoder_checksum = saved["encoder_checksum"]
+        model.names = saved["names"]
+        frozen = model.decoder.given_weights(model.names["word"], model.names["tag"])
+        model.weights = {name: weight.to(hardware.device) for name, weight in frozen.items()} | saved["weights"]
+        refilled(model.strategy.memory, saved["memory"])
+        for head in saved["heads"]:
+            parent = model.head(head["parent"]) if head["parent"] else None
+            model.heads.append(Head(**head | {"parent": parent}))
+        model.guesser = TaskGuesser(saved["guesser"])
+        return model
+
+
+def caption_together(
+    models: Sequence[Captioner], task: str, features: Tensor, beam: int, tags: Sequence[Tensor | None] = ()
+) -> list[str]:
+    """Caption with a model or an ensemble. `tags` stand in for those that each model would detect."""
+    vocabulary = models[0].head(task).vocabulary
+    if any(model.head(task).vocabulary != vocabulary for model in models):
+        raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
+    members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
+    captions = search(members, models[0].config.max_words, beam)
+    return [models[0].decoder.text([vocabulary[place] for place in caption]) for caption in captions]

@@ -1,0 +1,164 @@
+"""`caption` and `load`: a finished run's captions for new photos."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image as PIL
+from torch import Tensor
+
+from config import tidied
+from data import facts_of
+from models import detect_tags
+from ratt_captioning.captioning.captioner import Captioner, caption_together
+from ratt_captioning.captioning.tags import edit_tags, top_tags
+from ratt_captioning.datasets.tasks import Image, clean
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
+from ratt_captioning.hardware import Hardware, choose
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.vision import features
+from ratt_captioning.vision.encoders import Encoder
+from ratt_captioning.vision.features import make_encoder
+
+_Photo = str | Path | PIL.Image
+
+
+def load_models(run: str | Path, hardware: Hardware) -> list[Captioner]:
+    """A run's model, or an ensemble's members."""
+    folder = RunFolder(run)
+    if not folder.has("checkpoint.pt"):
+        raise UserError(f"{folder.path} has no checkpoint.pt; name first a run folder with a finished task")
+    saved = folder.load("checkpoint.pt", hardware.device)
+    return [Captioner.from_saved(model, hardware) for model in (saved["model"], *saved["others"])]
+
+
+def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str]:
+    files: list[Path] = []
+    for path in map(Path, paths):
+        if not path.is_dir():
+            files.append(path)
+            continue
+        inside = visible_files(path)
+        if others := [file for file in inside if file.suffix.lower() not in suffixes]:
+            say(f"{path}: passing over {len(others)} file(s) of other kinds (the first: {others[0].name})")
+        if len(others) == len(inside):
+            raise UserError(f"{path} holds nothing to caption")
+        files += [file for file in inside if file.suffix.lower() in suffixes]
+    return list(map(str, files))
+
+
+def encoder_of(model: Captioner, name: str) -> Encoder:
+    if not (name or model.encoder):
+        raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
+    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device)  # in the run's precision
+    model.check_features("the run", model.width, encoder.name, encoder.fingerprint)
+    return encoder
+
+
+def encode(
+    model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool
+) -> tuple[list[Image], Tensor]:
+    found = features.extract(encoder, images, skip_missing)
+    model.check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
+    kept = [image for image in images if str(image.id) in found.rows]
+    return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
+
+
+class LoadedRun:
+    """A run's model and encoder, loaded once: what `ratt.load` returns."""
+
+    def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
+        self._models = load_models(run, choose(device, precision))
+        self._encoder = encoder_of(self._models[0], tidied({"encoder": encoder})["encoder"])
+        self.tasks = [head.name for head in self._models[0].heads]
+
+    def caption(
+        self,
+        photos: _Photo | Iterable[_Photo],
+        *,
+        task: str = "auto",
+        beam: int | None = None,
+        only_tags: Sequence[str] = (),
+        replace_tags: Sequence[tuple[str, str]] = (),
+        skip_missing: bool = False,
+    ) -> list[dict[str, Any]]:
+        """For each photo: its file, task and caption, the confidence in a guessed task, and any tags."""
+        first = self._models[0]
+        beam = first.config.beam if beam is None else tidied({"beam": beam})["beam"]
+        heads = first.heads if task == "auto" else [first.head(clean(task))]
+        if (only_tags or replace_tags) and not first.decoder.reads_tags:
+            raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
+        if len(heads) == 1:  # refuse an unknown tag before the photos are read
+            edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
+        if not (read := self._read([photos] if isinstance(photos, _Photo) else list(photos), skip_missing)):
+            return []
+        results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
+        vectors = torch.stack([vector for _, vector in read])
+
+        if len(heads) > 1:
+            routes = list(first.guessed(vectors))
+        else:
+            routes = [(heads[0], list(range(len(read))), [])]
+        for head, places, confidences in routes:
+            own = [model.head(head.name) for model in self._models]
+            detected = [detect_tags(h.tagger, vectors[places]) for h in own]
+            edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
+            captions = caption_together(self._models, head.name, vectors[places], beam, edited)
+            for i, tags in enumerate(top_tags(head, detected[0])):
+                result = results[places[i]]
+                result["task"] = head.name
+                if confidences:
+                    result["confidence"] = round(confidences[i], 3)
+                result["caption"] = captions[i]
+                if head.tagger:
+                    result["tags"] = tags
+        return results
+
+    @torch.no_grad()
+    def _read(self, photos: Sequence[_Photo], skip_missing: bool) -> list[tuple[str | None, Tensor]]:
+        """Each photo's file and feature, in order. Files go through the cache; PIL images cannot."""
+        model = self._models[0]
+        encoder = self._encoder
+        suffixes = VIDEO_SUFFIXES if facts_of(model.config.dataset).is_video else PHOTO_SUFFIXES
+        listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
+        known: dict[str, Tensor] = {}
+        if files := [Image(file, file) for file in listed if isinstance(file, str)]:
+            images, vectors = encode(model, files, encoder, skip_missing)
+            known = {image.path: vector for image, vector in zip(images, vectors, strict=True)}
+        found: list[tuple[str | None, Tensor]] = []
+        for photo in listed:
+            if isinstance(photo, PIL.Image):
+                [vector] = encoder.encode([encoder.read(photo)]).half().to(model.hardware.device)
+                found.append((getattr(photo, "filename", None) or None, vector))
+            elif photo in known:
+                found.append((photo, known[photo]))
+        return found
+
+
+def caption(
+    run: str | Path,
+    photos: Sequence[str | Path],
+    *,
+    task: str = "auto",
+    beam: int | None = None,
+    only_tags: Sequence[str] = (),
+    replace_tags: Sequence[tuple[str, str]] = (),
+    encoder: str = "",
+    skip_missing: bool = False,
+    device: str = "auto",
+    precision: str = "auto",
+) -> list[dict[str, Any]]:
+    return LoadedRun(run, encoder, device, precision).caption(
+        photos, task=task, beam=beam, only_tags=only_tags, replace_tags=replace_tags, skip_missing=skip_missing
+    )
+
+
+def as_lines(result: Mapping[str, Any]) -> str:
+    """A photo's caption, as the command prints it."""
+    confidence = f" {result['confidence']:.0%}" if "confidence" in result else ""
+    lines = [f"{result['file']}  [{result['task']}{confidence}]  {result['caption']}"]
+    if "tags" in result:
+        lines.append("    detected tags: " + ", ".join(f"{tag} ({p:.3f})" for tag, p in result["tags"].items()))
+    return "\n".join(lines)

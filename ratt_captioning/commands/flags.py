@@ -1,0 +1,144 @@
+"""From command-line words to settings: each field of `Config` is a flag."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import Field, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from config import PRESETS, SETTINGS, Config, Values, all_settings, configure, defaults_for
+from ratt_captioning.declaring import flag, shown
+from ratt_captioning.errors import UserError, offered_flags, say
+from ratt_captioning.reports.scores import Run
+from ratt_captioning.settings import going_on, idle_settings
+
+_VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
+
+
+def _destination(name: str) -> str:
+    """Where a parser puts a setting. A user's lies apart, since a command may have a value of the same name."""
+    return name if name in SETTINGS else f"added {name}"
+
+
+def _default_notes() -> dict[str, str]:
+    """For --help: each setting's default for RATT on COCO, with a star where other runs have another."""
+    usual = defaults_for(Config(dataset="coco"))
+    others = [defaults_for(Config(dataset="flickr30k", preset=preset)) for preset in PRESETS]
+    notes = {}
+    for name, spec in all_settings().items():
+        default = usual.get(name, spec.default)
+        if default != "" and default is not False:
+            star = "*" if any(other.get(name, default) != default for other in others) else ""
+            notes[name] = f" [{shown(default)}{star}]"
+    return notes
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str | None, epilog: str = "", usage: str | None = None) -> None:
+        name = f"{Path(sys.argv[0]).name} {command}".strip()
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+    def add_argument(self, *names: str, **how: Any) -> argparse.Action:
+        """Where a user's setting has taken a command's flag, such as --fresh, the command's becomes --ratt-fresh."""
+        taken = self._option_string_actions.get(names[0])
+        if taken and taken.dest.startswith("added "):
+            name = names[0].removeprefix("--")
+            how.setdefault("dest", name.replace("-", "_"))
+            names = (f"--ratt-{name}",)
+        return super().add_argument(*names, **how)
+
+    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parse a command's words, and from then on let messages offer only this command's flags."""
+        offered_flags.set(set(self._option_string_actions))
+        return self.parse_intermixed_args(argv)
+
+    def add_settings(self, only: Collection[str] | None = None) -> "Parser":
+        """A flag per setting, or for `only` some. One that is not given stays absent, for the preset to fill."""
+        if only is not None:
+            for name, spec in all_settings().items():
+                if name in only:
+                    _add_flag(self, name, spec)
+            return self
+        notes = _default_notes()
+        section: argparse._ActionsContainer = self
+        for name, spec in all_settings().items():
+            if spec.metadata["group"]:
+                section = self.add_argument_group(spec.metadata["group"])
+            _add_flag(section if name in SETTINGS else self, name, spec, notes.get(name, ""))
+        return self
+
+
+def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], note: str = "") -> None:
+    kind = type(spec.default)
+    choices = spec.metadata["choices"]
+    how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    if kind is not bool:
+        how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
+    text = (spec.metadata["help"] + note).replace("%", "%%")
+    section.add_argument(flag(name), dest=_destination(name), default=argparse.SUPPRESS, help=text, **how)
+
+
+def given(args: argparse.Namespace) -> Values:
+    """The settings that the command line gave."""
+    values = vars(args)
+    return {name: values[_destination(name)] for name in all_settings() if _destination(name) in values}
+
+
+def parsed(line: str) -> Values:
+    """The settings in a line of flags, such as a grid's --run."""
+    try:
+        words = shlex.split(line)
+    except ValueError as error:
+        raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
+    return given(Parser("", description=None).add_settings().parse_args(words))
+
+
+def make_config(flags: Values) -> Config:
+    """`configure`, which under --from starts from the earlier run's settings."""
+    if not flags.get("from_"):
+        return configure(**flags)
+    earlier = Run(flags["from_"])
+    config = going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
+    if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
+        raise UserError(f"{earlier.folder.path} read features of an unnamed encoder; give --features or --encoder")
+    return config
+
+
+def warn_if_idle(names: Collection[str], configs: Sequence[Config]) -> None:
+    """Name the flags that have no effect on any of the runs."""
+    for name in names:
+        reasons = [idle_settings(config).get(name, "") for config in configs]
+        if all(reasons):
+            say(f"warning: {flag(name)} has no effect with {' or '.join(dict.fromkeys(reasons))}")
+
+
+# Flags of single commands.
+
+
+def add_report_flags(parser: Parser) -> None:
+    parser.add_argument("--against", default="", metavar="LABEL", help="add each method's difference from this one")
+    parser.add_argument("--plain", action="store_true", help="for your own paper: no notes on the published results")
+
+
+def run_and_label(text: str) -> tuple[Path, str]:
+    """Either side may hold an = of its own."""
+    for place, letter in enumerate(text):
+        if letter == "=" and Path(text[:place]).is_dir() and text[:place] and text[place + 1 :].strip():
+            return Path(text[:place]), text[place + 1 :].strip()
+    raise argparse.ArgumentTypeError("write it as RUN=TEXT, where RUN is a run's folder")
+
+
+def tag_pair(text: str) -> tuple[str, str]:
+    old, _, new = (part.strip() for part in text.lower().partition("="))
+    if not old or not new:
+        raise argparse.ArgumentTypeError("write it as OLD=NEW")
+    return old, new
+
+
+REPORTS = ("paper", "scn", "beyond", "scores")

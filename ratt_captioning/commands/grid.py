@@ -1,0 +1,260 @@
+"""Many runs from one command. plan.py says which.
+
+The parent, `run_plan`, checks the machine, starts the workers and writes the report. A worker, `_Grid.train`, takes the
+longest run that no other holds. The parent is a worker too, and with one job it is the only one.
+"""
+
+import threading
+import time
+import traceback
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+import train
+from config import SETTINGS, Config, method_of
+from data import fetch
+from ratt_captioning.captioning.captioner import strategy_class, users_code
+from ratt_captioning.commands import stored_scores
+from ratt_captioning.commands.ensemble import ensemble
+from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
+from ratt_captioning.commands.preflight import load_encoder, preflight
+from ratt_captioning.commands.run import train_run
+from ratt_captioning.commands.submit import submit
+from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
+from ratt_captioning.errors import UserError, explained, say, speaker
+from ratt_captioning.files import digest
+from ratt_captioning.hardware import choose
+from ratt_captioning.reports import report
+from ratt_captioning.reports.groups import method_name
+from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.storage.folder import Held, RunFolder
+from ratt_captioning.training.corpus import Corpus
+
+# A worker.
+
+
+class Estimate:
+    """The time that some runs will take, from the first epoch's pace, which is about fine-tuning's under any method."""
+
+    def __init__(self, configs: Sequence[Config], corpus: Corpus) -> None:
+        sizes = [sum(map(len, task.train.captions)) for task in corpus.tasks]
+        self.work = []  # each run's, in captions
+        for config in configs:
+            captions = sum(size * train.epochs_of(config, place) for place, size in enumerate(sizes))
+            self.work.append(method_of(config.strategy).cost * captions)
+        self.began = time.monotonic()
+        self.done = 0
+
+    def on_epoch(self, captions: int, seconds: float) -> None:
+        self.done += captions
+        if self.done == captions:
+            self.began = time.monotonic() - seconds
+            self.tell()
+
+    def on_run_end(self) -> None:
+        self.work.pop(0)
+
+    def tell(self) -> None:
+        _, workers = worker()
+        work = max(sum(self.work) / workers, *self.work)
+        seconds = work * (time.monotonic() - self.began) / self.done
+        say(f"estimate: about {timedelta(seconds=round(seconds))} for the {len(self.work)} run(s) left")
+
+
+class _Grid:
+    def __init__(self, plan: Plan, root: Path) -> None:
+        self.plan, self.root = plan, root
+        self.folders = folders_of(plan.every_run(), root)
+        self.runs = settled(self.folders)
+        for path, config in self.runs.items():
+            RunFolder(path).check(config, code=users_code(config))
+        self.loaded: Corpus | None = None
+        self.unreadable: dict[str, Exception] = {}  # why some runs' data could not be loaded
+
+    def todo(self) -> dict[Path, Config]:
+        return {path: config for path, config in self.runs.items() if not RunFolder(path).finished}
+
+    def corpus(self, config: Config) -> Corpus:
+        key = Corpus.key_of(config)
+        if error := self.unreadable.get(digest(key)):
+            raise error
+        if not self.loaded or self.loaded.key != key:
+            self.loaded = None  # free it first
+            try:
+                fetch(config)
+                self.loaded = Corpus(config, choose(config.device, config.precision).device)
+            except (UserError, OSError) as error:
+                self.unreadable[digest(key)] = error
+                raise
+        return self.loaded
+
+    def train(self) -> dict[Path, Exception]:
+        """Train all that can be; return what stopped the others."""
+        rank, _ = worker()
+        queue = sorted(self.todo(), key=lambda path: -method_of(self.runs[path].strategy).cost)
+        if rank < len(queue):  # so that no two workers begin on the same run
+            queue.insert(0, queue.pop(rank))
+        stopped = {}
+        for path in queue:
+            if not RunFolder(path).finished and (error := self._train_one(path, estimates=rank == 0)):
+                stopped[path] = error
+        return stopped
+
+    def _train_one(self, path: Path, estimates: bool) -> Exception | None:
+        config = self.runs[path]
+        token = speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
+        try:
+            corpus = self.corpus(config)
+            if estimates:
+                train_run(config, path, corpus, Estimate(list(self.todo().values()), corpus).on_epoch)
+            else:
+                train_run(config, path, corpus)
+        except Exception as error:
+            if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
+                traceback.print_exc()
+                error = UserError(repr(error))
+            say("another worker has it" if isinstance(error, Held) else f"failed: {explained(error)}")
+            return error.with_traceback(None)  # which would hold the run's tensors
+        finally:
+            speaker.reset(token)
+        return None
+
+
+# The parent.
+
+
+@dataclass
+class Options:
+    """How a plan is run and reported."""
+
+    kind: str = "scores"
+    root: Path = Path("runs")
+    jobs: int = 1  # 0 for as many as suit
+    command: Sequence[str] = ()  # the script and arguments that make this call; without them there are no workers
+    fresh: bool = False
+    stored: Path | None = None  # scores to compare with
+    flags: Collection[str] = tuple(SETTINGS)  # the user's, which may explain why a run has no stored score
+    report: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `report.write`
+
+
+def run_plan(plan: Plan, options: Options) -> None:
+    """Train the runs, then the further seeds of each sweep's winner, and report on them."""
+    expected = stored_scores.read_stored(options.stored) if options.stored else None
+    if options.fresh and not is_launched():
+        _set_aside(plan, options.root)
+    grid = _Grid(plan, options.root)
+    rankings = []
+    if plan.sweeps:
+        if grid.todo() and not _train(grid, options):
+            return
+        rankings = [Ranking(sweep, [grid.folders[c] for c in sweep.candidates]) for sweep in plan.sweeps]
+        winners = [config for ranking in rankings for config in repeated(ranking.winner, ranking.sweep.seeds)]
+        grid = _Grid(Plan(plan.configs + winners, plan.ensembles), options.root)
+    if not _train(grid, options):
+        return
+    for ranking in rankings:
+        ranking.tell()
+    _report(grid, options, rankings)
+    if expected is not None:
+        sketches = {path: stored_scores.caption_sketch(grid.corpus(config)) for path, config in grid.runs.items()}
+        stored_scores.compare_with_stored(sketches, expected, options.flags)
+
+
+def _set_aside(plan: Plan, root: Path) -> None:
+    _, workers = worker()
+    if workers > 1:
+        raise UserError("--fresh would set aside what other workers have begun; give it to one process, with --jobs")
+    later_seeds = [seed for sweep in plan.sweeps for c in sweep.candidates for seed in repeated(c, sweep.seeds)]
+    folders = folders_of(plan.every_run() + later_seeds, root)
+    for config in folders:
+        strategy_class(config.strategy)  # refuses a misspelt one while the runs are still in place
+    for config, path in folders.items():
+        RunFolder(path).set_aside(config)
+    for config in plan.ensembles:
+        RunFolder(_ensembles_folder(folders[config])).set_aside(config)
+
+
+def _train(grid: _Grid, options: Options) -> bool:
+    """Whether this process is to go on, with all runs finished. A worker of `launch` never is."""
+    if is_launched():
+        threading.Thread(target=end_with_parent, daemon=True).start()
+        grid.train()
+        return False
+    jobs = _get_ready(grid, options.jobs)
+    if jobs > 1 and options.command:
+        launch(jobs, options.command)
+    elif jobs > 1:
+        say("one run at a time: workers would lack what this script has defined, unless its flags come from the shell")
+    stopped = grid.train()  # after workers, this tries once more what failed among them
+    return _is_complete(stopped, grid.todo(), must_compare=options.stored is not None)
+
+
+def _get_ready(grid: _Grid, jobs: int) -> int:
+    """List the runs, check the machine and the finished runs, and fetch the data. Return the number of workers."""
+    rank, _ = worker()
+    if rank == 0:
+        say("\n".join(listing(list(grid.runs))))
+    todo = grid.todo()
+    if todo:
+        first = next(iter(todo.values()))
+        jobs = jobs or suited_jobs(first)
+        preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
+        try:
+            load_encoder(first, choose(first.device).device)
+            grid.corpus(first)  # downloads and features come first, with all cores
+        except (UserError, OSError):
+            if all(Corpus.key_of(config) == Corpus.key_of(first) for config in todo.values()):
+                raise  # otherwise the runs on other data go on, and this one is named at the end
+    for path, config in grid.runs.items():
+        if path not in todo:
+            train_run(config, path, grid.corpus(config))  # only checks that the data is still the same
+    return min(jobs, len(todo))
+
+
+def _is_complete(stopped: Mapping[Path, Exception], todo: Mapping[Path, Config], must_compare: bool) -> bool:
+    if failed := [f"{path} ({explained(error)})" for path, error in stopped.items() if not isinstance(error, Held)]:
+        raise UserError(f"{len(failed)} run(s) failed, so there is no report: {'; '.join(failed)}")
+    if not todo:
+        return True
+    held = stopped[next(iter(todo))]
+    _, workers = worker()
+    if must_compare and workers == 1:
+        raise UserError(f"nothing was compared with the stored scores, since {len(todo)} run(s) are locked: {held}")
+    say(f"other workers still have {len(todo)} run(s), and the one that ends last writes the report: {held}")
+    return False
+
+
+def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
+    kind = options.kind
+    folders = list(grid.runs)
+    first = grid.runs[folders[0]]
+    code = digest([path.name for path in folders])[:6]
+    out = grid.root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{code}"
+    out.mkdir(parents=True, exist_ok=True)
+    with FileLock(out.with_name(out.name + ".lock")):
+        ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
+        print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
+        on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")
+        if ensembles and on_coco and not (out / "test_server.zip").exists():
+            try:
+                submit(ensembles[-1], out / "test_server.zip", device=first.device)
+            except (UserError, FileNotFoundError) as error:
+                say(f"no zip for the test server ({error}); `ratt.py submit {ensembles[-1]}` makes one later")
+
+
+def _ensembles_folder(first_member: Path) -> Path:
+    return first_member.with_name(f"{first_member.name}-ensemble")
+
+
+def _ensemble(grid: _Grid, first: Config) -> Path:
+    members = [grid.folders[member] for member in repeated(first, ENSEMBLE)]
+    config = grid.runs[members[0]]
+    out = _ensembles_folder(members[0])
+    ensemble(members, out, config, grid.corpus(config))
+    return out

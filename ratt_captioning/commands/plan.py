@@ -1,0 +1,178 @@
+"""Planning a grid: from its flags to its runs and their folders. It trains nothing, and imports no torch."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from config import DECODERS, METHODS, Config, NotInRecipe, Values, tidied
+from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
+from ratt_captioning.commands.sweep import applies, make_sweep, read_range
+from ratt_captioning.declaring import flag
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.reports.ranking import Sweep
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.naming import default_folder, run_name
+
+ENSEMBLE = 5  # members
+
+
+@dataclass
+class Plan:
+    configs: list[Config] = field(default_factory=list)  # every run, once for each of its seeds
+    ensembles: list[Config] = field(default_factory=list)  # the first member of each
+    sweeps: list[Sweep] = field(default_factory=list)  # runs whose settings are still to be chosen
+
+    def every_run(self) -> list[Config]:
+        members = [member for first in self.ensembles for member in repeated(first, ENSEMBLE)]
+        return self.configs + members + [candidate for sweep in self.sweeps for candidate in sweep.candidates]
+
+
+@dataclass
+class _Entry:
+    """One --run, --once or --ensemble."""
+
+    kind: str
+    own: Values  # the flags inside its quotes
+    config: Config
+
+
+def repeated(config: Config, times: int) -> list[Config]:
+    return [replace(config, seed=config.seed + i) for i in range(times)]
+
+
+def grid_parser() -> Parser:
+    about = "Train a list of runs, and report on them. Other flags go to every run; a run's own flags win."
+    parser = Parser("grid", about, usage="%(prog)s --run 'FLAGS' [--run 'FLAGS' ...] [--seeds N] [--jobs N]")
+    parser.add_settings()
+    parser.add_argument("--run", action="append", default=[], metavar="'FLAGS'", help="a run to do once per seed")
+    parser.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="'--FLAG A,B,C'",
+        help="try these values on the runs that read the setting, and keep the best on validation data",
+    )
+    parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds for each --run")
+    parser.add_argument("--only", default="", metavar="A,B", help="strategies or decoders to keep, such as ratt-soft")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time; 0 for as many as suit")
+    parser.add_argument("--kind", choices=REPORTS, default="scores", help="which report to write")
+    parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="holds the runs and reports/")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs, and train none")
+    parser.add_argument("--fresh", action="store_true", help="set the runs' folders aside, and start again")
+    add_report_flags(parser)
+
+    for_targets = partial(parser.add_argument, help=argparse.SUPPRESS)  # only reproduce.sh gives these
+    for_targets("--once", action="append", default=[])  # a run with the first seed only
+    for_targets("--ensemble", action="append", default=[])  # a run to do five times, and then as an ensemble
+    for_targets("--stored", type=Path)  # scores that the runs must come close to
+    for_targets("--needs", default="")  # flags; the grid is left out if others contradict them
+    for_targets("--shared", action="store_true")  # the flags go to several datasets, so one's paths are refused
+    for_targets("--part", action="store_true")  # one of several grids, so it may be left with no run
+    return parser
+
+
+def make_plan(args: argparse.Namespace) -> Plan:
+    """From the parsed flags of the command `grid`."""
+    if not (1 <= args.seeds <= 1000 and 0 <= args.jobs <= 1000 and args.run + args.once + args.ensemble):
+        raise UserError("give at least one --run, 1 to 1000 --seeds, and up to 1000 --jobs")
+    common = given(args)
+    needs = parsed(args.needs)
+    if args.shared and common.keys() & {"data", "features"}:
+        raise UserError("this spans several datasets; give --data and --features to one target at a time")
+    if contradicted := [name for name, value in tidied(needs).items() if tidied(common).get(name, value) != value]:
+        say(f"leaving out {len(args.run)} run(s) that need another {flag(contradicted[0])}")
+        return Plan()
+    entries = _entries(args, needs | common)
+    _warn_of_idle_flags(entries, needs | common)
+    kept = _kept(entries, args.only, may_keep_none=args.part)
+    ranges = [read_range(line) for line in args.sweep]
+    for line, tried in zip(args.sweep, ranges, strict=True):
+        if not args.part and not any(applies(tried, entry.config, entry.own) for entry in kept):
+            raise UserError(
+                f"--sweep {line!r} fits no run: each fixes {flag(tried.setting)} itself or does not read it"
+            )
+    plan = Plan()
+    for entry in kept:
+        seeds = args.seeds if entry.kind == "run" else 1
+        if entry.kind == "ensemble":
+            plan.ensembles.append(entry.config)
+        elif fitting := [tried for tried in ranges if applies(tried, entry.config, entry.own)]:
+            plan.sweeps.append(make_sweep(needs | common | entry.own, fitting, seeds))
+        else:
+            plan.configs += repeated(entry.config, seeds)
+    return plan
+
+
+def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
+    """Runs that the authors' recipe lacks are left out, so that it can be asked of a whole target."""
+    entries = []
+    lacking = []
+    for kind in ("run", "once", "ensemble"):
+        for own in map(parsed, getattr(args, kind)):
+            try:
+                entries.append(_Entry(kind, own, make_config(common | own)))
+            except NotInRecipe as error:
+                lacking.append(error)
+    if not entries and not args.part:
+        raise lacking[0]
+    if lacking:
+        say(f"leaving out {len(lacking)} run(s): {str(lacking[0]).split(';')[0]}")
+    return entries
+
+
+def _warn_of_idle_flags(entries: Sequence[_Entry], common: Values) -> None:
+    if not entries:
+        return
+    for entry in entries:
+        warn_if_idle(entry.own, [entry.config])
+    warn_if_idle(common, [entry.config for entry in entries])
+    for name in common:
+        if all(name in entry.own for entry in entries):
+            say(f"warning: {flag(name)} has no effect, since each run sets its own; --only keeps some of the runs")
+
+
+def _names(config: Config) -> set[str]:
+    """What --only knows a run by."""
+    names = {config.strategy, config.decoder, config.recipe}
+    if config.strategy == "ratt":
+        names.add(f"ratt-{config.masks}")
+    return names
+
+
+def _kept(entries: list[_Entry], only: str, may_keep_none: bool) -> list[_Entry]:
+    wanted = set(only.replace(",", " ").split())
+    known = {name for entry in entries for name in _names(entry.config)}
+    if may_keep_none:  # another grid of the target may have it
+        known |= {*METHODS, *DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
+    if unknown := wanted - known:
+        raise UserError(f"--only {min(unknown)}: choose from {', '.join(sorted(known))}")
+    return [entry for entry in entries if not wanted or wanted & _names(entry.config)]
+
+
+def folders_of(configs: Sequence[Config], root: Path) -> dict[Config, Path]:
+    """A run whose flags give --tokens has the first choice of an earlier version's folder."""
+    by_name: dict[str, Path] = {}
+    for config in sorted(configs, key=lambda config: "tokens" not in config.given_by_flags):
+        by_name.setdefault(run_name(config), default_folder(config, root, taken=by_name.values()))
+    return {config: by_name[run_name(config)] for config in configs}
+
+
+def settled(folders: dict[Config, Path]) -> dict[Path, Config]:
+    """Each folder's settings."""
+    return {path: RunFolder(path).settings_for(config) for config, path in folders.items()}
+
+
+def listing(paths: Sequence[Path]) -> list[str]:
+    """A numbered line for each run."""
+    notes = ["  (finished)" if RunFolder(path).finished else "" for path in paths]
+    return [f"[{number}] {path}{note}" for number, (path, note) in enumerate(zip(paths, notes, strict=True), 1)]
+
+
+def described(plan: Plan, root: Path) -> str:
+    """What --dry-run prints."""
+    lines = listing(list(settled(folders_of(plan.every_run(), root))))
+    if further := sum(sweep.seeds - 1 for sweep in plan.sweeps):
+        lines.append(f"and {further} run(s) for the further seeds of the sweeps' winners")
+    return "\n".join(lines)

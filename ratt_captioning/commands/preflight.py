@@ -1,0 +1,58 @@
+"""The check before a grid, that this machine can do it."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import train
+from config import DECODERS, Config, configure
+from ratt_captioning.captioning.captioner import Captioner, new_decoder
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.hardware import Hardware, Replayed, choose
+from ratt_captioning.training.corpus import Corpus
+from ratt_captioning.vision.features import make_encoder
+
+
+def preflight(configs: Sequence[Config], root: Path, jobs: int) -> None:
+    """Seconds of work that fail wherever hours of it would."""
+    config = configs[0]
+    hardware = choose(config.device, config.precision)
+    say("{device} in {precision}; Python {python}, torch {torch}".format_map(hardware.describe()))
+    _check_disk(configs, root, jobs)
+    direct = _trial_loss(config, hardware, graphs=False)
+    replayed = _trial_loss(config, hardware, graphs=True)
+    if not math.isclose(direct, replayed, rel_tol=0.02):
+        how = "set RATT_NO_GRAPHS=1"
+        raise UserError(f"a few steps give a loss of {replayed:.3f} with CUDA graphs and {direct:.3f} without; {how}")
+
+
+def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
+    weights = new_decoder(configs[0], feature_width=2048).draw(words=10_000, tags=configs[0].tags)
+    # Each run keeps a checkpoint. One in progress also has Adam's state and the best epoch, twice while it writes them.
+    copies = 2 * len(configs) + 10 * jobs
+    needed = copies * sum(w.nbytes for w in weights.values())
+    root.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(root).free
+    if free < needed:
+        raise UserError(
+            f"{root} has {free / 1e9:.1f} GB free, and the runs need {needed / 1e9:.1f}; give another --out"
+        )
+
+
+def load_encoder(config: Config, device: torch.device | None = None) -> None:
+    if not config.features and config.encoder != "boxes":
+        make_encoder(config.encoder, config, device or torch.device("cpu")).load()
+
+
+def _trial_loss(config: Config, hardware: Hardware, graphs: bool) -> float:
+    """After two epochs of RATT on a toy task, with the run's decoder if that is one of ours."""
+    trial = configure(batch=128, decoder=config.decoder if config.decoder in DECODERS else "lstm")
+    corpus = Corpus(trial, hardware.device)
+    model = Captioner(trial, hardware, corpus.width)
+    trainer = train.Trainer(model, train.prepare(model, corpus.tasks[:1]))
+    step = Replayed(trainer.step) if graphs else trainer.step
+    trainer.epoch(0, step)
+    return trainer.epoch(1, step)

@@ -1,0 +1,110 @@
+"""One run, from its settings to its folder: beginning it, going on with it, or adding tasks to another."""
+
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from config import Config
+from ratt_captioning.captioning.captioner import Captioner, users_code
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import digest, write_whole
+from ratt_captioning.hardware import Hardware, choose
+from ratt_captioning.settings import experiment_of
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.layouts import Checkpoint, History, Results, config_from
+from ratt_captioning.storage.naming import default_folder
+from ratt_captioning.storage.older import score_history_again
+from ratt_captioning.training.corpus import Corpus
+from ratt_captioning.training.scorecard import Scorecard
+from train import OnEpoch, learn_tasks
+
+
+def train_run(
+    config: Config,
+    out: str | Path | None = None,
+    corpus: Corpus | None = None,
+    on_epoch: OnEpoch = lambda captions, seconds: None,
+    listener: Callable[[dict[str, Any]], object] | None = None,
+    fresh: bool = False,
+) -> Results:
+    """Train, or go on training, into a run folder; return the content of its results.json.
+
+    After each epoch, `on_epoch` is told its pace and `listener` is given its row of curves.csv.
+    `fresh` first sets aside a run that the folder holds.
+    """
+    folder = RunFolder(out or default_folder(config, Path("runs")))
+    if fresh:
+        users_code(config)  # refuses a misspelt strategy while the run is still in place
+        folder.set_aside(config)
+    config = folder.settings_for(config)
+    code = users_code(config)
+    folder.check(config, code=code)
+    hardware = choose(config.device, config.precision)
+    if corpus is None or corpus.key != Corpus.key_of(config):
+        corpus = Corpus(config, hardware.device)
+
+    identity = corpus.identity()
+    history: History | None = None
+    if config.from_:
+        model, history = go_on_from(config, corpus, hardware)
+        identity["--from run"] = digest(history)
+    else:
+        model = Captioner(config, hardware, corpus.width, corpus.encoder)
+        model.encoder_checksum = corpus.encoder_checksum
+
+    if folder.finished:
+        folder.check(config, identity)
+        if folder.has("checkpoint.pt"):
+            folder.intact("checkpoint.pt")
+        say(f"{folder.path} is finished")
+        return folder.results()
+    with folder.claimed(config, identity, code):
+        if folder.has("checkpoint.pt"):
+            saved: Checkpoint = folder.load("checkpoint.pt", hardware.device)
+            model = Captioner.from_saved(saved["model"], hardware, config)
+            history = saved["record"]
+        elif history:
+            _inherit(history, config, folder)
+        card = Scorecard(folder, corpus, hardware, history)
+        card.listener = listener
+        score_history_again(card.history, folder.test_captions)
+        learn_tasks(model, card, on_epoch)
+    return folder.results()
+
+
+def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Captioner, History]:
+    """The model and record of the run that --from names, checked against the new data."""
+    earlier = RunFolder(config.from_)
+    earlier.results()  # refuses an unfinished run
+    saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
+    if saved["others"]:
+        raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
+    model = Captioner.from_saved(saved["model"], hardware, config)
+    model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
+    learned = [head.name for head in model.heads]
+    new = [task.name for task in corpus.tasks if task.name not in learned]
+    if not new:
+        raise UserError(
+            f"{earlier.path} has learned all of these tasks already, and a task takes no more photos later; "
+            "give the new rows a new task name, or train on the whole table again without --from"
+        )
+    for name, old in product(new, learned):
+        if name.casefold() == old.casefold():
+            say(
+                f"warning: task {name!r} will be learned as a new one beside {old!r}; if they are one, spell them alike"
+            )
+    return model, saved["record"]
+
+
+def _inherit(history: History, config: Config, folder: RunFolder) -> None:
+    """Take over the earlier run's captions, and note what a report must know of that run."""
+    for file in Path(config.from_).glob("captions/*/*.json"):
+        write_whole(folder.path / file.relative_to(config.from_), file.read_bytes())
+    begun = RunFolder(config.from_).read("run.json")
+    earlier = config_from(begun["config"])
+    history["lineage"] = digest(history.get("lineage", ""), experiment_of(earlier), begun["data"].get("features"))
+    for row in history["rows"]:
+        row.setdefault("decoding", [earlier.beam, earlier.max_words])
+    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
+        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")

@@ -1,0 +1,165 @@
+"""The check after a target of reproduce.sh, that its scores are the stored ones."""
+
+import heapq
+import math
+import re
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+from config import INPUTS, Config, Values
+from ratt_captioning.declaring import flag, shown
+from ratt_captioning.errors import UserError
+from ratt_captioning.files import read_json
+from ratt_captioning.reports import ratt_paper
+from ratt_captioning.reports.groups import group_runs
+from ratt_captioning.reports.page import Table
+from ratt_captioning.reports.scores import Run, headline_figures, number
+from ratt_captioning.settings import PLACES, idle_settings, settings_of
+from ratt_captioning.storage.layouts import check_format, check_layout
+from ratt_captioning.training.corpus import Corpus
+
+_SKETCH = 100  # captions that stand for a dataset
+_SKETCH_MATCH = 98  # of those, how many another copy of the data must have; public copies differ in a few captions
+
+
+class StoredRun(TypedDict):
+    label: str
+    settings: Values
+    images: dict[str, list[int]]  # by task: train, val and test
+    captions: NotRequired[list[int]]  # `caption_sketch`
+    figures: dict[str, list[float]]  # the stored value and its tolerance
+
+
+class StoredScores(TypedDict):
+    """inputs/scores.json, which tests/store_scores.py writes."""
+
+    runs: list[StoredRun]
+    held: NotRequired[dict[str, list[str]]]  # the paper's claims that held, by `claims_key`
+
+
+def read_stored(path: Path) -> StoredScores:
+    content = read_json(path)
+    check_format(content, path)
+    check_layout(content, StoredScores, path)
+    for run in content["runs"]:
+        if not run["figures"] or any(len(pair) != 2 for pair in run["figures"].values()):
+            raise UserError(f"{path}: {run['label']} needs figures, each with its tolerance; restore the file")
+    return content
+
+
+def caption_sketch(corpus: Corpus) -> list[int]:
+    """The smallest checksums of an image's id with one of its captions. Case, punctuation and order do not count."""
+    images = [image for task in corpus.tasks for part in (task.train, task.val, task.test) for image in part.images]
+    lines = (str(image.id) + re.sub(r"\W", "", caption.lower()) for image in images for caption in image.captions)
+    return heapq.nsmallest(_SKETCH, {zlib.crc32(line.encode()) for line in lines})
+
+
+def compared_settings(run: Run) -> Values:
+    """A run's settings, but for what the tolerance covers: seed, device, precision and the edition of --tokens."""
+    covered = {"precision", "tokens", *idle_settings(run.config)}
+    settings = {name: value for name, value in run.experiment.items() if name not in covered}
+    if run.config.from_:
+        settings["from_"] = True
+    return settings
+
+
+def image_counts(run: Run) -> dict[str, list[int]]:
+    return {task: list(run.data["tasks"][task]["images"].values()) for task in run.tasks}
+
+
+def claims_key(config: Config) -> str:
+    return f"{config.dataset}, {config.preset}, {config.recipe}"
+
+
+def _other_settings(run: Run, stored: StoredRun) -> list[str]:
+    ours = compared_settings(run)
+    theirs = stored["settings"]
+    return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+
+
+def _distance(run: Run, stored: StoredRun) -> tuple[bool, int]:
+    """A stored run of the same strategy is nearer than any other."""
+    other = _other_settings(run, stored)
+    return "strategy" in other, len(other)
+
+
+def _has_same_data(run: Run, sketch: Sequence[int], stored: StoredRun) -> bool:
+    counts = image_counts(run)
+    if list(counts) != list(stored["images"]):
+        return False
+    pairs = [pair for task in counts for pair in zip(counts[task], stored["images"][task], strict=True)]
+    lacking = set(stored.get("captions", ())) - set(sketch)
+    return all(math.isclose(*pair, rel_tol=0.01) for pair in pairs) and len(lacking) <= _SKETCH - _SKETCH_MATCH
+
+
+def _as_flags(names: Collection[str], values: Mapping[str, Any]) -> str:
+    return " ".join(f"{flag(name)} {shown(values.get(name))}" for name in names)
+
+
+def _flags_in_the_way(run: Run, nearest: StoredRun, flags: Collection[str]) -> str:
+    """The user's flags that keep a run from being compared. If none does, our code or data has changed: an error."""
+    values = settings_of(run.config)
+    if other := _other_settings(run, nearest):
+        blamed = [name for name in other if name in flags]
+        theirs = _as_flags(other, nearest["settings"])
+        cause = f"{_as_flags(other, values)}, where the nearest stored run has {theirs}"
+    else:
+        sources = [name for name in flags if name in PLACES]
+        blamed = [name for name in sources if Path(str(values[name])).parent != INPUTS]
+        cause = "other images or captions than the stored run"
+    if not blamed:
+        raise UserError(
+            f"{run.folder.path} cannot be compared, and no flag explains it: it has {cause}; undo that change"
+        )
+    return _as_flags(blamed, values)
+
+
+def _figure_rows(run: Run, stored: StoredRun) -> list[list[str]]:
+    found = headline_figures(run)
+    rows = []
+    for name, (value, tolerance) in stored["figures"].items():
+        digits = 1 if "%" in name else 3
+        yours = found.get(name, math.nan)
+        verdict = "ok" if abs(yours - value) <= tolerance else "OUTSIDE"
+        rows.append([stored["label"], name, *(number(x, digits) for x in (yours, value, tolerance)), verdict])
+    return rows
+
+
+def _contradicted(runs: Sequence[Run], held: Mapping[str, Sequence[str]]) -> list[str]:
+    """The claims that are stored as held, and that these runs contradict."""
+    found = []
+    for key, claims in held.items():
+        if own := [run for run in runs if claims_key(run.config) == key]:
+            verdicts = ratt_paper.verdicts(ratt_paper.Study(group_runs(own)))
+            found += [f"contradicted: {claim}" for claim in claims if verdicts[claim].verdict == "contradicted"]
+    return found
+
+
+def compare_with_stored(sketches: Mapping[Path, Sequence[int]], stored: StoredScores, flags: Collection[str]) -> None:
+    """`sketches` has each run folder's `caption_sketch`, and `flags` the settings that the command line gave."""
+    if not stored["runs"]:
+        raise UserError("the file of stored scores holds no run, so nothing was compared; restore it")
+    rows = []
+    compared = []
+    obstacles = []
+    for folder, sketch in sketches.items():
+        run = Run(folder)
+        nearest = min(stored["runs"], key=partial(_distance, run))
+        if _other_settings(run, nearest) or not _has_same_data(run, sketch, nearest):
+            obstacles.append(_flags_in_the_way(run, nearest, flags))
+        else:
+            compared.append(run)
+            rows += _figure_rows(run, nearest)
+    if rows:
+        print(Table("", "", ["run", "mean over the tasks", "yours", "stored", "may differ by", ""], rows).text())
+    if obstacles:
+        print(f"Not compared: {len(obstacles)} run(s). No scores are stored for {'; '.join(dict.fromkeys(obstacles))}.")
+    faults = [f"{label}: {name}" for label, name, *_, verdict in rows if verdict != "ok"]
+    faults += _contradicted(compared, stored.get("held", {}))
+    if faults:
+        raise UserError(f"the results are not the stored ones ({'; '.join(faults)})")
+    if rows:
+        print(f"All {len(rows)} figures match the stored ones.", flush=True)

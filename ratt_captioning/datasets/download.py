@@ -1,0 +1,153 @@
+"""Fetches, verifies and unpacks a dataset's files. data.py has their addresses."""
+
+import hashlib
+import os
+import shutil
+import time
+import zipfile
+import zlib
+from collections.abc import Sequence
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from filelock import FileLock
+from tqdm import tqdm
+
+from ratt_captioning.errors import UserError, say
+
+FRUITLESS_TRIES = 4
+TIMEOUT = 60  # seconds
+
+
+class Remote(NamedTuple):
+    address: str
+    md5: str = ""  # where none is published, a zip's own checksums still catch damage
+    unpacks: tuple[str, ...] = ()  # what is taken from the zip; nothing, for a file kept as it is
+
+    @property
+    def name(self) -> str:
+        return self.address.rsplit("/", 1)[1]
+
+    @property
+    def url(self) -> str:
+        mirror = os.environ.get("RATT_MIRROR")
+        return f"{mirror.rstrip('/')}/{self.name}" if mirror else self.address
+
+    def is_in(self, root: Path) -> bool:
+        return all((root / name).exists() for name in self.unpacks or [self.name])
+
+
+def unreachable(remote: Remote, error: object) -> UserError:
+    return UserError(
+        f"cannot fetch {remote.url} ({error}); rerun to go on, set RATT_MIRROR to another server, "
+        "or name a copy of the data with --data"
+    )
+
+
+def _patiently(request: Request) -> Any:
+    """Open an address, waiting for a server that is busy: as long as it asks, or longer each time."""
+    for pause in (5, 15, 45, 120, 300):
+        try:
+            return urlopen(request, timeout=TIMEOUT)
+        except HTTPError as error:
+            if error.code not in (408, 429, 500, 502, 503, 504):
+                raise
+            asked = error.headers.get("Retry-After", "")
+            seconds = min(int(asked), 3600) if asked.isdecimal() else pause
+            say(f"{request.full_url}: {error}; asking again in {seconds} s")
+            time.sleep(seconds)
+    return urlopen(request, timeout=TIMEOUT)
+
+
+def size_of(remote: Remote) -> int:
+    try:
+        with _patiently(Request(remote.url, method="HEAD")) as response:
+            return int(response.headers["Content-Length"] or "no size given")
+    except (OSError, HTTPException, ValueError) as error:
+        raise unreachable(remote, error) from error
+
+
+def fetch(remote: Remote, size: int, path: Path) -> None:
+    """Append to `path` until it is whole, asking again whenever the connection drops."""
+    with (
+        path.open("ab") as file,
+        tqdm(total=size, initial=file.tell(), desc=remote.name, unit="B", unit_scale=True) as bar,
+    ):
+        fruitless = 0
+        furthest = file.tell()
+        while file.tell() < size:
+            cause: object = "the connection closed early"
+            try:
+                with _patiently(Request(remote.url, headers={"Range": f"bytes={file.tell()}-"})) as response:
+                    if response.status != 206:  # this server can only start over
+                        file.seek(file.truncate(0))
+                        bar.reset()
+                    while block := response.read1(1 << 20):
+                        bar.update(file.write(block))
+            except (OSError, HTTPException) as error:
+                if isinstance(error, HTTPError):
+                    raise unreachable(remote, error) from error
+                cause = error
+            fruitless = 0 if file.tell() > furthest else fruitless + 1
+            furthest = max(furthest, file.tell())
+            if fruitless == FRUITLESS_TRIES:
+                raise unreachable(remote, cause)
+            time.sleep(fruitless)
+
+
+def install(remote: Remote, path: Path, root: Path) -> None:
+    """Verify the file, unpack it out of sight, and only then give the pieces their names."""
+    staging = root / ".unpacking"
+    try:
+        if remote.md5:
+            with path.open("rb") as file:
+                if (found := hashlib.file_digest(file, "md5").hexdigest()) != remote.md5:
+                    raise zipfile.BadZipFile(f"its MD5 checksum is {found}, not {remote.md5}")
+        if remote.name.endswith(".zip"):
+            with zipfile.ZipFile(path) as archive:
+                if not remote.unpacks and (damaged := archive.testzip()):
+                    raise zipfile.BadZipFile(f"{damaged} is damaged")
+                shutil.rmtree(staging, ignore_errors=True)
+                archive.extractall(staging, [name for name in archive.namelist() if name.startswith(remote.unpacks)])
+        if not all((staging / name).exists() for name in remote.unpacks):
+            raise zipfile.BadZipFile(f"it lacks some of {', '.join(remote.unpacks)}")
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        path.unlink()
+        raise UserError(
+            f"{remote.url} is not the right file ({error}); it was deleted, so rerun or try another mirror"
+        ) from error
+    for name in remote.unpacks:
+        (root / name).parent.mkdir(exist_ok=True)
+        (staging / name).replace(root / name)
+    shutil.rmtree(staging, ignore_errors=True)
+    if remote.unpacks:
+        path.unlink()
+    else:
+        path.replace(root / remote.name)
+
+
+def download(remotes: Sequence[Remote], root: Path) -> None:
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(root / ".lock"):
+        sizes = {remote: size_of(remote) for remote in remotes if not remote.is_in(root)}
+        if not sizes:
+            return
+        shutil.rmtree(root / ".unpacking", ignore_errors=True)
+        partial = {remote: root / f"{remote.name}.partial" for remote in sizes}
+        have = sum(path.stat().st_size for path in partial.values() if path.exists())
+        # Photos unpack to their zip's size and JSON to a few times it; one zip lies beside them at a time.
+        unpacked = sum(size * (4 if "".join(r.unpacks).endswith(".json") else 1) for r, size in sizes.items())
+        needed = unpacked + max(sizes.values()) - have
+        free = shutil.disk_usage(root).free
+        say(
+            f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; "
+            f"that needs {needed / 1e9:.2f} GB of disk"
+        )
+        if needed > free:
+            raise UserError(f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk")
+        for remote, size in sizes.items():
+            fetch(remote, size, partial[remote])
+            install(remote, partial[remote], root)

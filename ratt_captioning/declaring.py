@@ -1,0 +1,61 @@
+"""How a setting and a method are declared, and how a setting's value is checked."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import Field, field
+from typing import Any, NamedTuple
+
+from ratt_captioning.errors import UserError
+
+
+def setting(
+    default: Any,
+    text: str,
+    *choices: str,
+    least: float = 0,
+    most: float = math.inf,
+    limit: float = math.inf,
+    group: str = "",
+) -> Any:
+    """`limit` bounds a flag alone, so a stored run opens whatever its sizes. `group` starts a section of --help."""
+    about = {"help": text, "choices": choices or None, "range": (least, most), "limit": limit, "group": group}
+    return field(default=default, metadata=about)
+
+
+class Method(NamedTuple):
+    """What flags and reports know of a strategy or a decoder, without importing torch."""
+
+    name: str
+    label: str
+    reads: tuple[str, ...] = ()  # of the settings that only some strategies read; for a decoder, "tags"
+    settings: Mapping[str, Field[Any]] = {}  # further ones, each made by `setting`
+    defaults: Mapping[str, Any] = {}  # which go over the preset
+    ours: bool = False  # in neither paper
+    cost: float = 1  # of a run, against fine-tuning's; a grid starts the longest first
+    exact: bool = False  # whether its hard masks promise that no old logit moves
+
+
+def flag(name: str) -> str:
+    return "--" + name.rstrip("_").replace("_", "-")
+
+
+def settings_read(method: Method) -> set[str]:
+    return {*method.reads, *method.settings}
+
+
+def check_value(name: str, value: Any, spec: Field[Any], is_flag: bool = False) -> None:
+    choices = spec.metadata["choices"]
+    if choices and value not in (*choices, spec.default):
+        raise UserError(f"{flag(name)} {value}: choose from {', '.join(choices)}")
+    if type(spec.default) not in (int, float):
+        return
+    least, most = spec.metadata["range"]
+    if not (least <= value <= most and value != math.inf):
+        span = f"from {least:g} to {most:g}" if most < math.inf else f"of {least:g} or more"
+        raise UserError(f"{flag(name)} {value}: give a number {span}")
+    if is_flag and value > spec.metadata["limit"]:
+        raise UserError(f"{flag(name)} {value}: the limit is {spec.metadata['limit']:,}")
+
+
+def shown(value: object) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,59 @@
+"""What a command says on the terminal: progress, warnings, and errors of one line."""
+
+import io
+import re
+import sys
+from collections.abc import Callable, Container, Iterable
+from contextvars import ContextVar
+from difflib import get_close_matches
+
+speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
+offered_flags: ContextVar[Container[str] | None] = ContextVar("flags", default=None)  # by the command that is running
+
+
+class UserError(Exception):
+    """Something that the user can put right. Commands print it as one line."""
+
+
+def say(message: str) -> None:
+    """Progress and warnings go to standard error, so that standard output holds results only."""
+    print(speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
+
+
+def ways_out(*ways: str) -> str:
+    """Advice for a message, without the ways that need a flag which the running command lacks."""
+    flags = offered_flags.get()
+    usable = [way for way in ways if flags is None or all(name in flags for name in re.findall(r"--[a-z-]+", way))]
+    return ", or ".join(usable)
+
+
+def explained(error: Exception) -> str:
+    """One line on a failure that the user can put right. Any other is a bug, and keeps its traceback."""
+    line = " ".join(str(error).splitlines())
+    if isinstance(error, UserError | OSError):
+        return line
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", line):
+        how = ways_out("free the device", "lower --batch", "lower --beam", "lower --jobs")
+        return f"out of memory ({line[:80]}); {how}"
+    raise error
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is, for terminals that lack a letter
+    token = offered_flags.set(None)  # the command's parser fills it in
+    try:
+        command()
+    except Exception as error:
+        say(f"error: {explained(error)}")
+        return 1
+    except KeyboardInterrupt:
+        say("interrupted: the same command goes on from here")
+        return 130
+    finally:
+        offered_flags.reset(token)
+    return 0
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    return ", ".join(get_close_matches(name, sorted(known), n=3, cutoff=0))

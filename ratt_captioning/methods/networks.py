@@ -1,0 +1,246 @@
+"""A decoder of your own: any causal `torch.nn.Module`, between our word embedding and our classifier.
+
+`Network` is what a user writes, as in examples/transformer.py. `NetworkDecoder` makes it one of our decoders, which
+hold no weights: it calls the module with whichever weights it is handed.
+"""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from config import DECLARED_DECODERS, Config, declare
+from models import Decoder, Role, State, Weights
+from ratt_captioning.declaring import Method
+from ratt_captioning.errors import UserError
+from ratt_captioning.fast.batches import Batch
+from ratt_captioning.files import seed_for
+from ratt_captioning.storage.older import rules_of
+from ratt_captioning.text import SPECIALS, Tokens
+
+_PREFIX = "network."  # of the module's weights, among ours
+_NO_ROLE = Role("fixed", "fixed")  # no unit is of this kind, so all of them count as taken after the first task
+_LARGE = 10**6  # parameters, from which on a module's padding costs a CPU more than further calls do
+_LENGTH_GROUPS = 4
+NETWORKS: dict[str, type["Network"]] = {}
+
+
+class Tags(NamedTuple):
+    """What the task's tagger sees. A module whose `method` reads "tags" is given this as `forward(..., tags=)`."""
+
+    probabilities: Tensor  # (captions, the task's tags)
+    vectors: Tensor  # (the task's tags, width), from `Network.tag_vectors`
+
+
+class Network(nn.Module):
+    """Subclass this and set `method`, and the class is ready for --decoder. It is made as `cls(config, feature_width)`.
+
+    `forward(words, features)` maps (captions, steps, --embedding) word vectors, the start token's first, and
+    (captions, feature_width) features to (captions, steps, --hidden) states. No state may depend on a later word.
+    """
+
+    method: ClassVar[Method]  # its name, label, settings and defaults
+    units: Mapping[str, int] = {}  # what RATT may mask: a name for each kind of unit, and their number
+    roles: Mapping[str, Role] = {}  # by the name of a parameter, the kinds of unit that it joins
+
+    # The rest is for a pretrained model, as in examples/language_model.py.
+    keeps_cache = False  # in decoding, `forward` is then given the newest word alone, and a dict of tensors to update
+    whole_per_task = False  # under ratt+, each task then has a change to every learned weight, in full precision
+
+    def __init_subclass__(cls) -> None:
+        if "method" in vars(cls):
+            declare(cls.method, DECLARED_DECODERS)
+            NETWORKS[cls.method.name] = cls
+
+    def pieces(self, caption: str) -> list[str]:
+        """Override this and `text` to have tokens of your own. Every one that a task's captions hold is kept."""
+        raise NotImplementedError
+
+    def text(self, pieces: Sequence[str]) -> str:
+        return " ".join(pieces)
+
+    def word_weights(self, pieces: Sequence[str]) -> Weights:
+        """Frozen rows of "embed", "classifier" and "classifier_bias" for some tokens, in place of learned ones."""
+        return {}
+
+    def tag_vectors(self, tags: Sequence[str]) -> Tensor:
+        """(tags, width): a frozen vector for each, if `method` reads "tags"."""
+        raise NotImplementedError
+
+
+def _as_matrix(parameter: Tensor) -> Tensor:
+    """All our weights are matrices; a bias is one column."""
+    return parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
+
+
+class NetworkDecoder(Decoder):
+    """Parameters that need no gradient are frozen: they stay in the module, and a run stores only their checksum."""
+
+    graphs = False  # a module may do what a CUDA graph cannot record
+
+    def __init__(self, config: Config, feature_width: int) -> None:
+        super().__init__(config, feature_width)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seed_for(config.seed, "network"))
+            self.network = NETWORKS[config.decoder](config, feature_width)
+            given = self.given_weights(SPECIALS, [])
+            self.given = list(given)
+            for name, kind in (("embed", "x"), ("classifier", "h"), ("tag_vectors", "meaning")):
+                if name in given:
+                    self.widths[kind] = given[name].shape[1]
+            if "tag_vectors" in given:
+                self.roles["tag_vectors"] = Role("tag", "meaning")
+            self._check_behaviour(feature_width)
+        self.has_own_tokens = type(self.network).pieces is not Network.pieces
+        self.parts = dict.fromkeys(self.given, "frozen")
+        self.placed: tuple[torch.device, torch.dtype] | None = None
+        learned = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+        self.frozen_checksum = self._frozen_checksum()
+        self.is_large = sum(parameter.numel() for parameter in self.network.parameters()) > _LARGE
+        self.shapes = {name: parameter.shape for name, parameter in learned.items()}
+        self.first = {_PREFIX + name: _as_matrix(parameter).clone() for name, parameter in learned.items()}
+        self.units = {kind: (count,) for kind, count in self.network.units.items()}
+        del self.roles["recurrent_bias"]
+        self.ours = list(self.roles)
+        for name, parameter in learned.items():
+            role = self.network.roles.get(name, _NO_ROLE)
+            self.roles[_PREFIX + name] = role
+            self.parts[_PREFIX + name] = self._part(parameter, role)
+        self._check_roles()
+
+    def _part(self, parameter: Tensor, role: Role) -> str:
+        """A weight's name in ratt+'s --own."""
+        if parameter.dim() < 2 or self.network.whole_per_task:
+            return "bias"  # which a task changes whole
+        return "image" if role.inputs == "feature" else "recurrent"
+
+    def _refuse(self, cause: str) -> UserError:
+        return UserError(f"--decoder {self.config.decoder}: {cause}")
+
+    @torch.no_grad()
+    def _check_behaviour(self, feature_width: int) -> None:
+        """Try the module on made-up inputs, for the faults that would give wrong results in silence."""
+        words = torch.randn(2, 3, self.widths["x"])
+        features = torch.randn(2, feature_width)
+        tags = {}
+        if self.reads_tags:
+            tags["tags"] = Tags(torch.rand(2, 3), torch.randn(3, self.widths["meaning"]))
+        buffers = {name: buffer.clone() for name, buffer in self.network.named_buffers()}
+        states = self.network.train()(words, features, **tags)
+        if states.shape != (2, 3, self.widths["h"]):
+            raise self._refuse(f"its states are {tuple(states.shape)}; they must be (captions, steps, --hidden)")
+        for name, buffer in self.network.named_buffers():
+            if name not in buffers or not torch.equal(buffer, buffers[name]):
+                raise self._refuse(f"training changes its buffer {name}, which no run stores; use a layer without one")
+        before = self.network.eval()(words, features, **tags)
+        words[0, -1] = torch.randn(self.widths["x"])
+        after = self.network(words, features, **tags)
+        if not torch.allclose(before[0, :-1], after[0, :-1], atol=1e-5) or not torch.allclose(
+            before[1], after[1], atol=1e-5
+        ):
+            raise self._refuse("a state depends on a later word or on another caption; give it a causal mask")
+
+    def _check_roles(self) -> None:
+        if unknown := self.network.roles.keys() - self.shapes.keys():
+            raise self._refuse(f"`roles` names {min(unknown)}, which is not among its learned parameters")
+        for name, role in self.network.roles.items():
+            for kind, size in zip((role.outputs, role.inputs), self.first[_PREFIX + name].shape, strict=True):
+                if kind in ("word", "tag"):
+                    raise self._refuse(f"the role of {name} has the kind {kind!r}, which is ours; choose another name")
+                if size != self.network.units.get(kind, size):
+                    raise self._refuse(f"{name} has {size} units of the kind {kind!r}, and `units` has another number")
+        if unread := self.units.keys() - {role.inputs for role in self.roles.values()}:
+            raise self._refuse(f"no role has the units {min(unread)!r} as its inputs, so nothing would mask them")
+
+    def _frozen_checksum(self) -> str:
+        frozen = [parameter for parameter in self.network.parameters() if not parameter.requires_grad]
+        checksum = hashlib.sha256()
+        for parameter in frozen:
+            checksum.update(parameter.float().contiguous().numpy().data)
+        return checksum.hexdigest() if frozen else ""
+
+    def draw(self, words: int, tags: int) -> Weights:
+        ours = {name: self.drawn(name, words, tags) for name in self.ours}
+        return ours | {name: weight.clone() for name, weight in self.first.items()}
+
+    def given_weights(self, words: Sequence[str], tags: Sequence[str]) -> Weights:
+        given = self.network.word_weights(words)
+        if "tags" in self.network.method.reads:
+            given["tag_vectors"] = self.network.tag_vectors(tags)
+        return given
+
+    def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
+        return Tokens.of(captions, rules_of(self.config), cut=self.network.pieces if self.has_own_tokens else None)
+
+    def text(self, words: Sequence[str]) -> str:
+        return self.network.text(words)
+
+    @staticmethod
+    def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A module keeps its shapes, so closed units stay in."""
+        return {}
+
+    def _place(self, device: torch.device, dtype: torch.dtype) -> None:
+        """The frozen parameters take the precision of the products once, and not at every call."""
+        if self.placed != (device, dtype):
+            self.network.to(device)
+            for parameter in self.network.parameters():
+                if not parameter.requires_grad and parameter.is_floating_point():
+                    parameter.data = parameter.data.to(dtype)
+            self.placed = device, dtype
+
+    def _states(self, w: Weights, x: Tensor, image: State, *cache: State, training: bool = False) -> Tensor:
+        """(captions, steps, hidden). `image` is what `start` returns."""
+        features = image["features"]
+        inputs = (x.to(features.dtype), features, *cache)
+        tags = {"tags": Tags(image["tags"], w["tag_vectors"].detach())} if self.reads_tags else {}
+        parameters: dict[str, Any] = {name: w[_PREFIX + name].view(shape) for name, shape in self.shapes.items()}
+        self._place(features.device, features.dtype)
+        self.network.train(training)
+        with torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16):
+            states = torch.func.functional_call(self.network, parameters, inputs, tags)
+        return states.to(features.dtype)
+
+    def outputs(self, w: Weights, batch: Batch, training: bool = False) -> Tensor:
+        dropout = self.config.dropout if training else 0.0
+        words = batch.inputs.new_zeros(batch.sizes[0], len(batch.sizes))  # (captions, steps), padded at the end
+        words[batch.rows, batch.times] = batch.inputs
+        embed = w["embed"].detach() if "embed" in self.given else w["embed"]
+        x = F.dropout(F.embedding(words, embed), dropout)
+        groups = []
+        for rows, steps in self._length_groups(batch):
+            image = self.start(w, batch.features[rows], batch.tags[rows])
+            group = self._states(w, x[rows, :steps], image, training=training)
+            groups.append(F.pad(group, (0, 0, 0, len(batch.sizes) - steps)))
+        states = torch.cat(groups)[batch.rows, batch.times]
+        # Strategies count on a gradient for every weight. This gives one of 0 to those that are frozen or never read.
+        nothing = sum(0 * weight[:1, :1].sum() for weight in w.values())
+        return F.dropout(states + nothing, dropout).to(states.dtype)
+
+    def _length_groups(self, batch: Batch) -> list[tuple[slice, int]]:
+        """Captions of like length, and the steps of their longest. A third of a whole batch would be padding."""
+        count = batch.sizes[0]
+        size = math.ceil(count / _LENGTH_GROUPS) if self.is_large and not batch.inputs.is_cuda else count
+        return [(slice(first, first + size), sum(n > first for n in batch.sizes)) for first in range(0, count, size)]
+
+    def classify(self, w: Weights, h: Tensor) -> Tensor:
+        return super().classify(w | {name: w[name].detach() for name in self.given}, h)
+
+    def start(self, w: Weights, features: Tensor, tags: Tensor) -> State:
+        return {"features": features, "tags": tags}
+
+    def step(self, w: Weights, state: State, words: Tensor) -> tuple[Tensor, State]:
+        """A module that keeps no cache reads the whole caption so far again."""
+        image = self.start(w, state["features"], state["tags"])
+        x = F.embedding(words, w["embed"])[:, None]
+        kept = {name: rows for name, rows in state.items() if name not in image}
+        if self.network.keeps_cache:
+            states = self._states(w, x, image, kept)
+        else:
+            kept["read"] = torch.cat([kept["read"], x], 1) if kept else x
+            states = self._states(w, kept["read"], image)
+        return self.classify(w, states[:, -1]), image | kept

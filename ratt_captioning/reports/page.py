@@ -1,0 +1,237 @@
+"""Tables and figures to files (Markdown, CSV, LaTeX; PNG, PDF) and to one self-contained page.
+
+Every cell and title is plain text until it gets here, and is escaped here for each format.
+"""
+
+import base64
+import io
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from itertools import chain, repeat
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ratt_captioning.errors import UserError
+from ratt_captioning.files import csv_text, write_whole
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+NUMBER = re.compile(r"-?[\d.,]+%?( ± [\d.]+| \[.*\]| \([\d.]+%\))?|–|")
+LATEX = str.maketrans(
+    {character: "\\" + character for character in "&%$#_{}"}
+    | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would be read as its options
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "λ": r"$\lambda$", "±": r"$\pm$", "–": "--", "×": r"$\times$"}
+)
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
+h2 { font-size: 1.1rem; margin: 2.2rem 0 .3rem } p { margin: .3rem 0 .6rem }
+section { break-inside: avoid; overflow-x: auto } img { max-width: 100% }
+table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
+th { border-bottom: 1px solid } th, td { padding: .2rem .7rem; text-align: left; vertical-align: top }
+tr:nth-child(even) { background: #f5f5f5 } .number { text-align: right; white-space: nowrap }
+.note { color: #555; font-size: .88rem }
+.warning { background: #fff4d6; border-left: 4px solid #d99a00; padding: .6rem .9rem }
+"""
+
+
+def _as_latex(text: str) -> str:
+    """Two hyphens, as in a flag, must not join into a dash."""
+    return "-{}-".join(part.translate(LATEX) for part in text.split("--"))
+
+
+def _with_breaks(text: str) -> str:
+    """A long list of settings, a folder's name or a path may then wrap in its column."""
+    return re.sub(r"\S{21,}", lambda word: re.sub(r"[,/-](?=\w)", r"\g<0>\\allowbreak{}", word[0]), text)
+
+
+def _stacked(lines: Sequence[str], aligned: str) -> str:
+    """`aligned` is "t" or "b": whether its top or its bottom line is level with the row."""
+    if len(lines) < 2:
+        return "".join(lines)
+    return rf"\begin{{tabular}}[{aligned}]{{@{{}}r@{{}}}}" + r"\\".join(lines) + r"\end{tabular}"
+
+
+def _latex_number(cell: str, bold: bool) -> str:
+    """A value with its spread in smaller type: a deviation beside it, an interval below it."""
+    value, _, spread = cell.partition(" ")
+    value, spread = (re.sub(r"-(?=\d)", "$-$", _as_latex(part)) for part in (value, spread))
+    if bold:
+        value = rf"\textbf{{{value}}}"
+    if not spread:
+        return value
+    if "[" in spread:
+        return _stacked([value, rf"{{\scriptsize {spread}}}"], aligned="t")
+    return value + r"\,{\scriptsize " + spread.replace(" ", "") + "}"
+
+
+@dataclass
+class Table:
+    name: str  # of its files
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+    best: Mapping[str, str] = field(default_factory=dict)  # by column, "highest" or "lowest": LaTeX sets it in bold
+
+    def __post_init__(self) -> None:
+        self.header, *self.rows = ([" ".join(cell.split()) for cell in row] for row in [self.header, *self.rows])
+        self.numeric = [all(NUMBER.fullmatch(row[i]) for row in self.rows) for i in range(len(self.header))]
+
+    def text(self) -> str:
+        rows = [self.header, *self.rows]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join(
+            "  ".join(
+                c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, self.numeric, strict=True)
+            ).rstrip()
+            for row in rows
+        )
+
+    def markdown(self, label: str) -> str:
+        def plain(text: str) -> str:
+            return re.sub(r"[\\`*_\[\]<>|$&~#]", r"\\\g<0>", " ".join(text.split()))
+
+        header, *rows = (list(map(plain, row)) for row in [self.header, *self.rows])
+        rule = ["---:" if right else "---" for right in self.numeric]
+        grid = "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+        return "\n\n".join(filter(None, [f"**{plain(self.title)}**", grid, plain(self.note), plain(label)])) + "\n"
+
+    def csv(self, label: str) -> str:
+        rows = [self.header, *self.rows]
+        if label:  # once, in the first row
+            notes = chain(["note", label], repeat(""))
+            rows = [[*row, note] for row, note in zip(rows, notes, strict=False)]
+        return csv_text(rows)
+
+    def _winners(self, column: int) -> list[int]:
+        """The rows that hold a column's best value. Published figures take no part."""
+        direction = self.best.get(self.header[column])
+        ours = {i: row[column] for i, row in enumerate(self.rows) if ", published" not in row[0]}
+        values = {i: float(found[0]) for i, cell in ours.items() if (found := re.match(r"-?\d+(\.\d+)?", cell))}
+        if not direction or not self.numeric[column] or len(set(values.values())) < 2:
+            return []
+        best = max(values.values()) if direction == "highest" else min(values.values())
+        return [i for i, value in values.items() if value == best]
+
+    def latex(self, label: str) -> str:
+        """It needs the packages booktabs and graphicx, and is never wider than the text."""
+        cells = [[_with_breaks(_as_latex(cell)) for cell in row] for row in self.rows]
+        header = [_as_latex(cell) for cell in self.header]
+        for column in (column for column, is_numeric in enumerate(self.numeric) if is_numeric):
+            words = textwrap.wrap(self.header[column], width=12)
+            header[column] = _stacked(list(map(_as_latex, words)), aligned="b")
+            winners = self._winners(column)
+            for i, row in enumerate(self.rows):
+                cells[i][column] = _latex_number(row[column], bold=i in winners)
+        caption = _as_latex(" ".join(f"{self.title}. {self.note} {label}".split()))
+        lines = [
+            r"% Needs \usepackage{booktabs,graphicx}",
+            r"\begin{table}",
+            r"\centering\small\setlength{\tabcolsep}{4pt}\setlength{\belowcaptionskip}{4pt}",
+            rf"\caption{{{caption}}}",
+            rf"\label{{tab:{self.name.removeprefix('table_')}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{@{{}}{self._latex_columns()}@{{}}}}",
+            r"\toprule",
+            " & ".join(header) + r" \\",
+            r"\midrule",
+            *(" & ".join(row) + r" \\" for row in cells),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+        return "\n".join(lines) + "\n"
+
+    def _latex_columns(self) -> str:
+        """Columns of long text wrap, and share most of the line between them."""
+        longest = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
+        wraps = [length > 36 and not is_numeric for length, is_numeric in zip(longest, self.numeric, strict=True)]
+        room = 0.3 if any(self.numeric) else 0.75
+        columns = ""
+        for is_numeric, is_long in zip(self.numeric, wraps, strict=True):
+            if is_long:
+                columns += rf"p{{{room / sum(wraps):.2f}\linewidth}}"
+            else:
+                columns += "r" if is_numeric else "l"
+        return columns
+
+    def save(self, out: Path, label: str) -> str:
+        """Write the files; return the table as HTML."""
+        write_whole(out / f"{self.name}.md", self.markdown(label).encode())
+        write_whole(out / f"{self.name}.csv", self.csv(label).encode("utf-8-sig"))
+        write_whole(out / f"{self.name}.tex", self.latex(label).encode())
+        classes = [' class="number"' if right else "" for right in self.numeric]
+        lines = [
+            "<tr>"
+            + "".join(f"<{tag}{c}>{escape(cell)}</{tag}>" for cell, c in zip(row, classes, strict=True))
+            + "</tr>"
+            for tag, row in [("th", self.header), *(("td", row) for row in self.rows)]
+        ]
+        return "<table>\n" + "\n".join(lines) + "\n</table>"
+
+
+@dataclass
+class Picture:
+    name: str
+    title: str
+    figure: "Figure"
+    note: str = ""
+
+    def save(self, out: Path, label: str) -> str:
+        """The files carry the label, since they can travel alone. The page has it once already."""
+        bare = self._rendered("png")
+        if label:
+            self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
+        write_whole(out / f"{self.name}.png", self._rendered("png") if label else bare)
+        write_whole(out / f"{self.name}.pdf", self._rendered("pdf"))
+        source = "data:image/png;base64," + base64.b64encode(bare).decode()
+        return f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
+
+    def _rendered(self, kind: str) -> bytes:
+        buffer = io.BytesIO()
+        self.figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight", pad_inches=0.2)
+        return buffer.getvalue()
+
+
+Item = Table | Picture
+
+
+_HEAD = (
+    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+)
+
+
+def own_files(out: Path) -> set[Path]:
+    """Those of an earlier report in `out`, which its page lists. Another program's page is refused."""
+    page = (out / "index.html").read_text("utf-8", "replace") if (out / "index.html").exists() else None
+    if page is not None and not (page.startswith(_HEAD) and "tr:nth-child(even)" in page):
+        raise UserError(f"{out / 'index.html'} was not written by this command; give another --out")
+    return {path for name in re.findall(r'<section id="(\w+)"', page or "") for path in _files_of(out, name)}
+
+
+def _files_of(out: Path, name: str) -> list[Path]:
+    return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
+
+
+def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path:
+    """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file."""
+    earlier = own_files(out)
+    if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
+        raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
+    for path in earlier:
+        path.unlink(missing_ok=True)
+    top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"
+    if label:
+        top += f'<p class="warning">{escape(label)}</p>\n'
+    for whole in (False, True):  # the headings first, so that an interrupted report's files are listed too
+        parts = []
+        for item in items:
+            body = f'{item.save(out, label)}\n<p class="note">{escape(item.note)}</p>' if whole else "unfinished"
+            parts.append(f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{body}</section>\n')
+        write_whole(out / "index.html", (top + "".join(parts) + "</body></html>\n").encode())
+    return out / "index.html"

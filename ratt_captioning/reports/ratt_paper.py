@@ -1,0 +1,398 @@
+"""The RATT paper's claims, tables and figures, numbered as in its supplement."""
+
+import random
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from config import MASK_LAYERS, METHODS, PAPER_METHODS, Config, defaults_for
+from data import facts_of
+from ratt_captioning.reports import figures
+from ratt_captioning.reports.groups import SPREAD, Group, recipe_note
+from ratt_captioning.reports.overview import overview
+from ratt_captioning.reports.page import Item, Picture, Table
+from ratt_captioning.reports.scores import Run, mean, number, with_mean
+from ratt_captioning.scoring.meteor import meteor_obstacle
+from ratt_captioning.settings import varied_settings
+
+NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
+# Test scores after the last task, a row per task: FT, EWC, LwF, RATT.
+PUBLISHED = {
+    "coco": {
+        "Bleu_4_paper": [[.0928, .1559, .1277, .2126], [.0816, .1545, .1050, .2468], [.0980, .2182, .1491, .3161],
+                         [.1510, .1416, .1623, .2169], [.2712, .2107, .2537, .2727]],
+        "METEOR": [[.1472, .1919, .1708, .2169], [.1396, .1779, .1577, .2349], [.1639, .2209, .1918, .2707],
+                   [.1768, .1597, .1962, .2110], [.2351, .1967, .2286, .2257]],
+        "CIDEr": [[.2067, .4273, .3187, .6349], [.1480, .4043, .2158, .7249], [.1680, .5146, .3277, .8085],
+                  [.2668, .2523, .3816, .5195], [.6979, .4878, .6554, .6536]],
+        "forgetting": [[59.1, 31.2, 43.7, 0], [67.5, 33.8, 45.0, 0], [68.9, 23.6, 45.0, 0], [32.8, 14.6, 16.5, 0],
+                       [np.nan] * 4],
+    },
+    "flickr30k": {
+        "Bleu_4_paper": [[.1074, .1370, .1504, .1548], [.1255, .1381, .1384, .1921], [.1083, .1332, .1450, .1724],
+                         [.1909, .2313, .1862, .2386]],
+        "METEOR": [[.1570, .1722, .1851, .1710], [.2046, .1833, .1954, .2107], [.1625, .1770, .1847, .1750],
+                   [.1933, .1714, .1876, .1782]],
+        "CIDEr": [[.1222, .1688, .2402, .2766], [.2460, .2755, .2756, .4708], [.1586, .1315, .1748, .2988],
+                  [.2525, .2611, .2822, .2329]],
+        "forgetting": [[31.1, 11.3, 2.7, -2.5], [38.7, 19.2, -15.1, 0], [35.6, 4.9, -1.5, 0], [np.nan] * 4],
+    },
+}  # fmt: skip
+
+
+def _published_ratt(groups: Sequence[Group]) -> Group | None:
+    """Of the groups with soft masks, the nearest to the paper's settings."""
+
+    def closeness(group: Group) -> tuple[bool, int, bool]:
+        usual = defaults_for(group.config).get("s_max", Config.s_max)
+        return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
+
+    soft = [group for group in groups if (group.config.strategy, group.config.masks) == ("ratt", "soft")]
+    return max(soft, key=closeness, default=None)
+
+
+def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict[Any, Group]:
+    """The groups that differ from `ratt` in one setting at most, by its value."""
+    alike = [
+        g for g in groups if ratt and set(varied_settings([g.first.experiment, ratt.first.experiment])) <= {setting}
+    ]
+    return {getattr(g.config, setting): g for g in alike}
+
+
+def _papers_methods(groups: Sequence[Group]) -> dict[str, Group]:
+    """A group for each of the paper's methods that is there. A baseline takes its best settings on validation data."""
+    ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final("Bleu_4", "val")))))
+    methods = {g.config.strategy: g for g in ranked if g.config.strategy in ("ft", "ewc", "lwf")}
+    if ratt := _published_ratt(groups):
+        methods["ratt"] = ratt
+    return methods
+
+
+def _short(group: Group) -> str:
+    """The label, without the recipe and what only tells RATT from its ablations."""
+    if group.named:
+        return group.label
+    details = [text for name, text in group.details.items() if name not in ("mask_layers", "s_max")]
+    return ", ".join([METHODS[group.config.strategy].label, *details])
+
+
+class Study:
+    """Sorts groups of runs into the paper's comparisons.
+
+    by_recipe             recipe -> strategy -> the group that stands for that method of the paper
+    methods               those of our recipe or, if it has none, of the authors'
+    by_layers, by_s_max   RATT's two ablations, by the value of their setting
+    main                  all groups but the ablations, by label
+    sequential            those of them that learned task after task
+    """
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self.run = groups[0].first
+        self.tasks = self.run.tasks
+        dataset = self.run.config.dataset
+        split = self.run.config.split
+        self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
+        self.published = PUBLISHED.get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
+        self.top = max(float(np.nanmax(group.average(validation))) for group in groups)  # of the heatmaps' scale
+
+        stepwise = [group for group in groups if len(group.first.results["after"]) == len(self.tasks)]
+        self.by_recipe = {}
+        for recipe in ("ours", "authors"):
+            if methods := _papers_methods([group for group in stepwise if group.config.recipe == recipe]):
+                self.by_recipe[recipe] = methods
+        self.methods = next(iter(self.by_recipe.values()), {})
+
+        ratt = self.methods.get("ratt")
+        self.by_layers = _ablation(groups, ratt, "mask_layers")
+        self.by_s_max = _ablation(groups, ratt, "s_max")
+        ablated = [*self.by_layers.values(), *self.by_s_max.values()]
+        self.main = {}
+        for group in groups:
+            if group is ratt:
+                note = "" if group.named else recipe_note(group.config.recipe)
+                self.main[_short(group) + note] = group
+            elif group not in ablated:
+                self.main[group.label] = group
+        self.sequential = {label: group for label, group in self.main.items() if group in stepwise}
+
+    def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
+        """An ablation's groups after FT, each cut to the one seed that all of them have."""
+        baseline = {"FT": self.methods["ft"]} if "ft" in self.methods else {}
+        return {label: Group([group.first]) for label, group in (baseline | groups).items()}
+
+
+def validation(run: Run) -> np.ndarray:
+    return run.matrix("Bleu_4", "val")
+
+
+class Finding(NamedTuple):
+    verdict: str
+    evidence: str
+
+
+def _judged(what: str, draws: np.ndarray, *, digits: int, above: float = -np.inf, below: float = np.inf) -> Finding:
+    """Whether a figure lies above or below a bound. `draws` is its value, then its values under the bootstrap."""
+    if not np.isfinite(draws[0]) or np.isnan(draws).mean() > 0.025:
+        return Finding("cannot tell", f"{what}: undefined, as a score is 0 or missing")
+    low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+    evidence = f"{what} {number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
+    if above < low and high < below:
+        return Finding("held", evidence)
+    if high < above or below < low:
+        return Finding("contradicted", evidence)
+    return Finding("cannot tell", evidence)
+
+
+def _betters(groups: Mapping[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[Finding]:
+    """Whether the first of each pair has the higher BLEU-4, or the lower forgetting. Empty if a group is lacking."""
+    names = {name for pair in pairs for name in pair}
+    if not names <= groups.keys():
+        return []
+    draws = {name: mean(groups[name].draws(measure)) for name in names}
+    gaps = {f"{measure}, {one} - {other}": draws[one] - draws[other] for one, other in pairs}
+    if measure == "forgetting":
+        return [_judged(what, gap, digits=1, below=0) for what, gap in gaps.items()]
+    return [_judged(what, gap, digits=3, above=0) for what, gap in gaps.items()]
+
+
+def _together(findings: Sequence[Finding]) -> Finding:
+    """A claim is as weak as the weakest of its comparisons."""
+    if not findings:
+        return Finding("not tested", "the runs for it are not here")
+    weakest = min((finding.verdict for finding in findings), key=["contradicted", "cannot tell", "held"].index)
+    return Finding(weakest, "; ".join(finding.evidence for finding in findings))
+
+
+def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
+    """On each of the paper's claims; by default for `study.methods`."""
+    methods = study.by_recipe.get(recipe, study.methods)
+    groups = {_short(group): group for group in methods.values()}
+    ft, ewc, lwf, ratt = (_short(methods[name]) if name in methods else "" for name in PAPER_METHODS)
+    keeps = []
+    if ratt:
+        worst_task = np.fmax.reduce(groups[ratt].draws("forgetting"), axis=-1)
+        keeps.append(_judged("forgetting, worst task", worst_task, digits=1, below=NO_FORGETTING))
+    findings = {
+        "RATT does not forget": keeps,
+        "RATT has the best mean final score": _betters(groups, "BLEU-4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
+        "EWC forgets less than FT": _betters(groups, "forgetting", [(ewc, ft)]),
+        "LwF forgets less than FT": _betters(groups, "forgetting", [(lwf, ft)]),
+    }
+    if methods is study.methods:
+        chains = [("all", middle, "lstm", "FT") for middle in ("lstm+classifier", "lstm+embedding")]
+        steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
+        findings["Each added mask helps"] = _betters(study.first_seeds(study.by_layers), "BLEU-4", steps)
+    return {claim: _together(own) for claim, own in findings.items()}
+
+
+def claims(study: Study) -> Table:
+    rows = [
+        [claim + recipe_note(recipe), *finding]
+        for recipe in study.by_recipe or ["ours"]
+        for claim, finding in verdicts(study, recipe).items()
+    ]
+    note = (
+        "RATT is the published method, --masks soft. Figures are means over the tasks' test data. The 95% intervals "
+        "are from a paired bootstrap over test images and seeds; with one seed, they lack the spread over seeds. "
+        f"A claim holds if all its intervals lie on its side. Forgetting is in %, and up to {NO_FORGETTING:g} is none."
+    )
+    title = "The paper's claims, computed from these runs"
+    return Table("table_claims", title, ["claim", "verdict", "evidence"], rows, note)
+
+
+def task_tables(run: Run) -> list[Item]:
+    about = run.data["tasks"]
+    known = {task: set(about[task]["vocabulary"]) for task in run.tasks}
+    counts = [[task, *(f"{n:,}" for n in (*about[task]["images"].values(), len(known[task])))] for task in run.tasks]
+    overlaps = [
+        [a, *(f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})" for b in known)]
+        for a in known
+    ]
+    header = ["task", "train", "val", "test", "words"]
+    notes = "Words include the four special tokens."
+    items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
+    notes = "Percentages are of the row's task."
+    items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *known], overlaps, notes))
+    if together := run.data["together"]:
+        items.append(
+            Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(together))
+        )
+    return items
+
+
+def main_tables(study: Study) -> list[Item]:
+    titles = {
+        "Bleu_4": "BLEU-4",
+        "Bleu_4_paper": "BLEU-4 as the authors computed it",
+        "METEOR": "METEOR",
+        "CIDEr": "CIDEr",
+        "forgetting": "Forgetting in %",
+    }
+    notes = {
+        "Bleu_4": "Against the raw references. The paper's BLEU-4 is another quantity: see the next table.",
+        "Bleu_4_paper": "The references keep their punctuation, and their rare words become the unknown token.",
+        "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task). "
+        "The authors' recipe takes their BLEU-4 for it.",
+    }
+    tables: list[Item] = []
+    for key, title in titles.items():
+        if key == "METEOR" and study.run.config.dataset == "toy":
+            continue
+        if key == "METEOR" and meteor_obstacle():
+            notes["CIDEr"] = "METEOR is left out: it needs Java and pycocoevalcap."
+            continue
+        header = ["method", *study.tasks, "mean"]
+        best = dict.fromkeys(header[1:], "lowest" if key == "forgetting" else "highest")
+        title += ", on test data after the last task"
+        note = f"{notes.get(key, '')} {SPREAD}".strip()
+        tables.append(Table(f"table_main_{key.lower()}", title, header, _main_rows(study, key), note, best))
+    return tables
+
+
+def _main_rows(study: Study, key: str) -> list[list[str]]:
+    """Each method's rows together: under our recipe, under the authors', and as published."""
+    digits = 1 if key == "forgetting" else 3
+    by_method: dict[str, list[list[str]]] = {}
+    for label, group in study.main.items():
+        strategy = group.config.strategy
+        stands_for_it = study.by_recipe.get(group.config.recipe, {}).get(strategy) is group
+        if key == "forgetting":
+            cells = group.cells(lambda run: with_mean(run.forgetting(), mean), digits)
+        else:
+            cells = group.score_cells(key)
+        by_method.setdefault(strategy if stands_for_it else f"other {label}", []).append([label, *cells])
+    for column, strategy in enumerate(PAPER_METHODS):
+        if strategy in by_method and key in study.published:
+            theirs = with_mean(np.array(study.published[key])[:, column], mean)
+            by_method[strategy].append(
+                [f"{METHODS[strategy].label}, published", *(number(value, digits) for value in theirs)]
+            )
+    return [row for rows in by_method.values() for row in rows]
+
+
+def stages(group: Group) -> list[np.ndarray]:
+    """Per task trained on: validation BLEU-4 as [epoch, task scored], averaged over the epochs that all seeds ran."""
+    found = []
+    for trained in group.first.tasks:
+        each = [
+            [[p["Bleu_4"].get(t, np.nan) for t in run.tasks] for p in run.results["curves"] if p["task"] == trained]
+            for run in group.runs
+        ]
+        found.append(np.mean([points[: min(map(len, each))] for points in each], 0))
+    return found
+
+
+def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, heatmaps: int, name: str) -> list[Item]:
+    """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves one out."""
+    seeds = sorted({len(group.runs) for group in groups.values()})
+    note = "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
+    maps = figures.heatmaps(
+        {label: group.average(validation) for label, group in groups.items()}, study.tasks, study.top
+    )
+    pictures = {
+        heatmaps: Picture(
+            f"fig{heatmaps}_{name}_heatmaps",
+            f"Figure {heatmaps}. {what}, after each task",
+            maps,
+            f"{note} Above the diagonal are tasks not yet learned. All heatmaps share one scale.",
+        )
+    }
+    if curves:
+        lines = figures.curves({label: stages(group) for label, group in groups.items()}, study.tasks)
+        pictures[curves] = Picture(
+            f"fig{curves}_{name}_curves",
+            f"Figure {curves}. {what}, epoch by epoch",
+            lines,
+            f"{note} Shaded: the panel's task is being learned. The next starts from its best epoch.",
+        )
+    return [pictures[place] for place in sorted(pictures)]
+
+
+def ablations(study: Study) -> list[Item]:
+    items = []
+    if len(study.by_layers) > 1:
+        groups = {f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers}
+        items += comparison(
+            study, study.first_seeds(groups), "Which layers are masked", curves=0, heatmaps=2, name="masks"
+        )
+    if len(study.by_s_max) > 1:
+        groups = {f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)}
+        curves = 5 if study.like_flickr else 4
+        items += comparison(study, study.first_seeds(groups), "The masks' steepness", curves, heatmaps=3, name="s_max")
+    return items
+
+
+def caption_examples(study: Study) -> list[Item]:
+    shown = {label: group.first for label, group in study.sequential.items()}
+    last = study.tasks[-1]
+
+    def example(task: str, place: int, afters: Sequence[str]) -> figures.Example:
+        image = study.run.test_images(task)[place]
+        columns = [[("References", ""), *(("", caption) for caption in image["captions"][:5])]]
+        for after in afters:
+            written = {label: run.captions(task, after) for label, run in shown.items()}
+            lines = [(label, (c[place] or "(empty)") if c else "(not at hand)") for label, c in written.items()]
+            columns.append([(f"After {after}", ""), *lines])
+        return figures.Example(image["id"], image["photo"], columns)
+
+    items: list[Item] = []
+    rows = []
+    for task in study.tasks[:-1]:
+        images = study.run.test_images(task)
+        with_photo = [place for place, image in enumerate(images) if image["photo"]]
+        rows.append(example(task, random.Random(task).choice(with_photo or range(len(images))), [task, last]))
+    if rows:
+        figure = 11 if study.like_flickr else 10
+        note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
+        if left_out := [label for label in study.main if label not in shown]:
+            note += f" Left out, as they did not learn task after task: {'; '.join(left_out)}."
+        title = f"Figure {figure}. Captions right after each task, and at the end"
+        items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
+    if "ft" in study.methods and "ratt" in study.methods:
+        ft, ratt = (study.methods[name].first.per_image[-1] for name in ("ft", "ratt"))
+        if ft and ratt:
+            gap = ft[1] - ratt[1]  # in each image's CIDEr
+            widest = np.argsort(-gap, kind="stable")[:3]
+            drawn = figures.examples([example(last, int(place), [last]) for place in widest])
+            note = (
+                f"The last task's test images with the largest gap in CIDEr. FT wins on {sum(gap > 0)} of {len(gap)}."
+            )
+            items.append(Picture("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT most", drawn, note))
+    return items
+
+
+def units_taken(groups: dict[str, Group]) -> list[Item]:
+    masked = {label: group.first for label, group in groups.items() if group.first.results["units"]}
+    if not masked:
+        return []
+    rows = []
+    for label, run in masked.items():
+        for kind, masks in run.results["units"].items():
+            used = np.array(masks)
+            total = np.maximum.accumulate(used).sum(1)
+            taken = np.diff(total, prepend=0)
+            cells = [f"{new} + {own - new}" for new, own in zip(taken, used.sum(1), strict=True)]
+            rows.append([label, kind, *cells, f"{used.shape[1] - total[-1]} of {used.shape[1]}"])
+    label, run = next(iter(masked.items()))
+    panels = {f"{label}, {kind}": np.array(masks) for kind, masks in run.results["units"].items()}
+    note = "First seed. x is the LSTM's input and h its output; a unit counts as used where its mask is above a half."
+    title = "Units that each task took + shares with earlier ones (ours)"
+    return [
+        Table("table_units", title, ["method", "units", *run.tasks, "left free"], rows, note),
+        Picture("fig_units", "The units of each task (ours)", figures.unit_use(panels, run.tasks), note),
+    ]
+
+
+def items(groups: Sequence[Group]) -> list[Item]:
+    study = Study(groups)
+    judged = claims(study)
+    found: list[Item] = [judged] if any(verdict != "not tested" for _, verdict, _ in judged.rows) else []
+    found += [overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
+    found += task_tables(study.run) + ablations(study)
+    if study.sequential:
+        curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them
+        found += comparison(study, study.sequential, "All methods", curves, heatmaps, name="methods")
+        found += caption_examples(study)
+    return found + units_taken(study.main)

@@ -1,0 +1,235 @@
+"""Run folders to a report: a page, and each table and figure as files."""
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib
+
+from config import DECODERS, PAPER_ENCODER, PAPER_METHODS, PATHS, Config, defaults_for, unread_settings
+from data import FACTS, facts_of
+from ratt_captioning.declaring import flag, shown
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import write_whole
+from ratt_captioning.reports import additions, comparisons, figures, ratt_paper, scn_poster
+from ratt_captioning.reports.groups import SPREAD, Group, check_comparable, group_runs
+from ratt_captioning.reports.overview import older_scores_note, overview, task_by_task
+from ratt_captioning.reports.page import Item, Table, own_files, write_page
+from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.reports.scores import Run
+from ratt_captioning.settings import settings_of
+
+TITLES = {
+    "paper": "RATT",
+    "scn": "Semantic Compositional Networks",
+    "beyond": "Beyond the RATT paper",
+    "scores": "Captioning",
+}
+NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
+_HEADLINES = ("table_claims", "table_overview", "table_poster")
+_OURS_MARK = " (ours)"
+_OURS = {"ratt+", "replay"}
+# These say which experiment a run is, and not how it departs from the published one.
+_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "columns", "encoding"}
+
+
+def suited_kind(runs: Sequence[Run]) -> str:
+    strategies = {run.config.strategy for run in runs}
+    has_users_code = strategies - {*PAPER_METHODS, "joint", *_OURS} or any(
+        r.config.decoder not in DECODERS for r in runs
+    )
+    if has_users_code or runs[0].config.dataset not in FACTS.keys() - {"table"}:
+        return "scores"
+    if len(runs[0].tasks) == 1:
+        return "scn"
+    return "beyond" if strategies & _OURS else "paper"
+
+
+def departures(run: Run, kind: str) -> list[str]:
+    """How a run differs from the published experiment."""
+    config = run.config
+    facts = facts_of(config.dataset)
+    preset = "scn" if kind == "scn" else "paper"
+    images = sum(task["images"]["train"] for task in run.data["tasks"].values())
+    found = [note.rstrip(".") for note in run.data["notes"]]
+    if config.tasks or config.split not in facts.published_size:
+        found.append("toy data" if config.dataset == "toy" else "other data or tasks than the published ones")
+    elif images < facts.published_size[config.split]:
+        found.append(f"only {images:,} training images")
+    if run.data["encoder"] != PAPER_ENCODER:
+        found.append(f"features from {Path(run.data['encoder']).name or 'a file'}, not known to be ResNet-152's")
+    elif facts.is_video:
+        found.append(f"{Path(config.video_encoder).name} stands in for C3D")
+    if config.preset != preset:
+        found.append(f"--preset {config.preset}")
+    values = settings_of(config)
+    usual = [settings_of(Config()) | defaults_for(replace(config, preset=name)) for name in (config.preset, preset)]
+    changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
+    changed -= NOT_A_DEPARTURE | _EXPERIMENT | run.unread
+    if config.s_max in facts.s_max_ablation:  # the paper's ablation
+        changed.discard("s_max")
+    if "epochs" in changed:
+        changed.discard("first_epochs")
+    return found + [f"{flag(name)} {shown(values[name])}" for name in sorted(changed)]
+
+
+def scores(groups: Sequence[Group]) -> list[Item]:
+    """For experiments that are neither paper's."""
+    study = ratt_paper.Study(groups)
+    items: list[Item] = [overview(groups)]
+    for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr")):
+        header = ["method", *study.tasks, "mean"]
+        rows = [[group.label, *group.score_cells(key)] for group in groups]
+        title = f"{name}, on test data after the last task"
+        items.append(Table(f"table_main_{key.lower()}", title, header, rows, SPREAD, dict.fromkeys(header, "highest")))
+    items += [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
+    for item in [*ratt_paper.task_tables(study.run), *ratt_paper.caption_examples(study)]:
+        items.append(replace(item, title=re.sub(r"^(Table|Figure) \d+\. ", "", item.title)))  # the RATT paper's numbers
+    return items
+
+
+def validation_table(groups: Sequence[Group]) -> Table:
+    rows = [
+        [g.label, *g.cells(lambda run: [run.final(key, "val").mean() for key in ("Bleu_4", "CIDEr")])] for g in groups
+    ]
+    note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
+    note += older_scores_note(groups)
+    best = {"BLEU-4": "highest", "CIDEr": "highest"}
+    return Table("table_validation", "Validation scores", ["method", "BLEU-4", "CIDEr"], rows, note, best)
+
+
+def provenance(groups: Sequence[Group]) -> list[Item]:
+    runs = [run for group in groups for run in group.runs]
+    special = unread_settings("ft")
+    special |= {name for run in runs for name, _ in run.config.added}
+    facts = [
+        run.results["environment"] | {"encoder": run.data["encoder"], "feature width": run.data["width"]}
+        for run in runs
+    ]
+    settings = [
+        {flag(name): value for name, value in settings_of(run.config).items() if name not in special} for run in runs
+    ]
+    rows = [
+        [name, ", ".join(dict.fromkeys(shown(one[name]) for one in table))]
+        for table in (facts, settings)
+        for name in table[0]
+        if any(one[name] != "" for one in table)
+    ]
+    listed = []
+    for group in groups:
+        own = [name for name in settings_of(group.config) if name in special - group.first.unread]
+        flags = " ".join(f"{flag(name)} {shown(settings_of(group.config).get(name))}" for name in own)
+        listed += [[group.label, flags, run.folder.path.name] for run in group.runs]
+    return [
+        Table("table_runs", "The runs", ["method", "its settings", "folder"], listed),
+        Table("table_settings", "Hardware, versions, data and settings", ["what", "value"], rows),
+    ]
+
+
+def _of_kind(kind: str, runs: Sequence[Run], groups: Sequence[Group]) -> list[Item]:
+    """With several task orders: the summary over them, then each order's own tables and figures."""
+    make = {"paper": ratt_paper.items, "scn": scn_poster.items, "beyond": additions.items}.get(kind, scores)
+    orders = list(dict.fromkeys(tuple(run.tasks) for run in runs))
+    if len(orders) == 1:
+        return make(groups)
+    summary = overview(groups)
+    seen = [sorted({orders.index(tuple(run.tasks)) + 1 for run in group.runs}) for group in groups]
+    rows = [[row[0], " ".join(map(str, own)), *row[1:]] for row, own in zip(summary.rows, seen, strict=True)]
+    note = "Test scores. ± is the standard deviation over a method's runs: its orders and seeds."
+    items: list[Item] = [
+        Table(summary.name, "Over the task orders", ["method", "orders", *summary.header[1:]], rows, note, summary.best)
+    ]
+    for number, order in enumerate(orders, 1):
+        some = [replace(group, runs=[run for run in group.runs if tuple(run.tasks) == order]) for group in groups]
+        for item in make([group for group in some if group.runs]):
+            title = f"Order {number} ({', '.join(order)}). {item.title}"
+            items.append(replace(item, name=f"{item.name}_order{number}", title=title))
+    return items
+
+
+def _named_groups(runs: Sequence[Run], labels: Mapping[Path, str], plain: bool) -> list[Group]:
+    groups = group_runs(runs)
+    if plain:
+        for group in groups:
+            group.label = group.label.replace(_OURS_MARK, "")
+    holders = {run.folder.path: group for group in groups for run in group.runs}
+    for path, label in labels.items():
+        if path.resolve() not in holders:
+            raise UserError(f"--label {path}: that is not one of the report's runs")
+        holders[path.resolve()].label = label
+        holders[path.resolve()].named = True
+    if len({group.label for group in groups}) < len(groups):
+        raise UserError("--label gives two different methods one name; give each its own")
+    return groups
+
+
+def _disclaimer(runs: Sequence[Run], kind: str) -> str:
+    if (kind, runs[0].config.dataset) == ("scores", "table"):  # nobody would take it for a reproduction
+        return ""
+    reasons = dict.fromkeys(reason for run in runs for reason in departures(run, kind))
+    return f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
+
+
+def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[Ranking]) -> list[Item]:
+    """A kind's own items, with those that every report has: the comparisons after the headline, the rest at the end."""
+    runs = [run for group in groups for run in group.runs]
+    compared: list[Item] = [comparisons.against(groups, against)] if against else []
+    if len(runs[0].tasks) > 1:
+        compared.append(comparisons.seen_so_far(groups))
+    if rankings:
+        compared += comparisons.tuning(rankings, groups)
+    compared.append(validation_table(groups))
+    own = _of_kind(kind, runs, groups)
+    headlines = [item for item in own if item.name in _HEADLINES]
+    others = [item for item in own if item.name not in _HEADLINES]
+    measures = [additions.transfer(groups), additions.costs(groups), additions.variety(groups)]
+    return [*headlines, *compared, *others, *measures, *provenance(groups)]
+
+
+def write(
+    folders: Sequence[Path],
+    out: Path,
+    kind: str | None = None,
+    *,
+    against: str = "",
+    labels: Mapping[Path, str] = {},
+    plain: bool = False,
+    rankings: Sequence[Ranking] = (),
+) -> str:
+    """Write the report into `out`; return its headline tables as text."""
+    runs = [Run(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    check_comparable(runs)
+    groups = _named_groups(runs, labels, plain)
+    kind = kind or suited_kind(runs)
+    first = runs[0].config
+    if kind == "scn" and len(runs[0].tasks) > 1:
+        raise UserError("the poster's tables need runs on one task; use --split karpathy, or another --kind")
+    if first.data and out.resolve().is_relative_to(first.data):
+        raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
+    _check_out(out)
+    disclaimer = "" if plain else _disclaimer(runs, kind)
+    say(f"writing the report to {out}")
+    with matplotlib.rc_context(figures.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
+        items = _items(kind, groups, against, rankings)
+        if plain:
+            items = [replace(item, title=item.title.replace(_OURS_MARK, "")) for item in items]
+        page = write_page(out, f"{TITLES[kind]} on {facts_of(first.dataset).label}", disclaimer, items)
+    write_whole(out / "scores.csv", comparisons.scores_csv(groups).encode())
+
+    printed = {*_HEADLINES, "table_against", "table_sweep"}
+    if first.dataset == "toy":  # toy shapes say nothing about the claims
+        printed.remove("table_claims")
+    tables = [item.text() for item in items if isinstance(item, Table) and item.name in printed]
+    return "\n\n".join(filter(None, [*tables, disclaimer, f"report: {page}"])) + "\n"
+
+
+def _check_out(out: Path) -> None:
+    """A report replaces an earlier report's files, and no others."""
+    has_report = bool(own_files(out))
+    scores = out / "scores.csv"
+    header = ",".join(comparisons.SCORES_HEADER).encode()
+    if scores.exists() and not (has_report and scores.read_bytes().startswith(header)):
+        raise UserError(f"{scores} was not written by this command; give another --out")

@@ -1,0 +1,134 @@
+"""The SCN poster's tables and example panels."""
+
+from collections.abc import Sequence
+
+from config import DECODERS
+from data import facts_of
+from ratt_captioning.reports import figures
+from ratt_captioning.reports.groups import SPREAD, Group, method_name
+from ratt_captioning.reports.page import Item, Picture, Table
+from ratt_captioning.reports.scores import Run
+from ratt_captioning.scoring.meteor import meteor_obstacle
+
+COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
+# In the order of COLUMNS. None: not on the poster, or not legible in our copy of it.
+PUBLISHED: dict[str, dict[str, tuple[float | None, ...]]] = {
+    "coco": {
+        "best of CVPR 2016": (0.74, 0.56, 0.42, 0.31, 0.26, 0.94),
+        "lstm": (0.698, 0.525, 0.390, 0.292, 0.238, 0.889),
+        "lstm-t": (None, None, None, None, 0.250, None),
+        "lstm-rt": (0.724, 0.555, 0.419, 0.316, 0.252, 0.970),
+        "lstm-rt2": (0.730, 0.568, 0.430, 0.322, 0.249, 0.977),
+        "scn-lstm": (0.728, 0.566, 0.433, 0.330, 0.257, 1.012),
+        "scn-lstm, ensemble of 5": (0.741, 0.578, 0.444, 0.341, 0.261, 1.041),
+    },
+    "msvd": {
+        "best of CVPR 2016": (None, None, None, 0.499, 0.326, 0.658),
+        "lstm": (None, None, None, 0.469, 0.317, 0.688),
+        "lstm-t": (None, None, None, 0.473, 0.324, 0.699),
+        "lstm-rt": (None, None, None, 0.475, 0.316, 0.647),
+        "lstm-rt2": (None, None, None, 0.469, 0.326, 0.706),
+        "scn-lstm": (None, None, None, 0.502, 0.334, 0.770),
+        "scn-lstm, ensemble of 5": (None, None, None, 0.511, 0.335, 0.777),
+    },
+}
+
+
+def _label(decoder: str) -> str:
+    return DECODERS[decoder].label if decoder in DECODERS else decoder
+
+
+def row_key(group: Group) -> str:
+    members = group.first.results["members"]
+    return f"{group.config.decoder}, ensemble of {members}" if members > 1 else group.config.decoder
+
+
+def row_label(group: Group, groups: Sequence[Group]) -> str:
+    if group.named:
+        return group.label
+    name = _label(group.config.decoder)
+    if facts_of(group.config.dataset).is_video:  # the clip feature is joined to the frames'
+        name = name.replace("LSTM-R", "LSTM-CR")
+    name += row_key(group).removeprefix(group.config.decoder)
+    one_method = len({method_name(other.config) for other in groups}) == 1
+    only_decoders_differ = all(other.details.keys() <= {"decoder", "members"} for other in groups)
+    mixed_ensemble = any(other.first.results["differing"] for other in groups)
+    is_unique = [row_key(other) for other in groups].count(row_key(group)) == 1
+    if one_method and only_decoders_differ and is_unique and not mixed_ensemble:
+        return name
+    return f"{name} ({group.label})"
+
+
+def poster_table(groups: Sequence[Group]) -> Table:
+    dataset = groups[0].config.dataset
+    published = PUBLISHED.get(dataset, PUBLISHED["coco"])
+    source = "published" if dataset in PUBLISHED else "published on COCO"
+    keys = [key for key in COLUMNS if not facts_of(dataset).is_video or key not in ("Bleu_1", "Bleu_2", "Bleu_3")]
+
+    def published_row(name: str, key: str) -> list[str]:
+        values = dict(zip(COLUMNS, published[key], strict=True))
+        return [f"{name}, {source}", "", *("–" if values[k] is None else f"{values[k]:.3f}" for k in keys)]
+
+    rows = [published_row("Best of CVPR 2016", "best of CVPR 2016")]
+    for group in groups:
+        cells = ["–" if key == "METEOR" and meteor_obstacle() else group.score_cells(key)[0] for key in keys]
+        rows.append([row_label(group, groups), str(len(group.runs)), *cells])
+        if row_key(group) in published:
+            rows.append(published_row(rows[-1][0], row_key(group)))
+    note = f"Test scores. {SPREAD}"
+    if meteor_obstacle():
+        note += " Our METEOR is left out: it needs Java and pycocoevalcap."
+    scores = [COLUMNS[key] for key in keys]
+    best = dict.fromkeys(scores, "highest")
+    return Table("table_poster", "The poster's table", ["model", "seeds", *scores], rows, note, best)
+
+
+def tagger_table(group: Group) -> Table:
+    task = group.first.tasks[0]
+
+    def row(part: str) -> list[str]:
+        return [part, *group.cells(lambda run: list(run.results["tagger"][task][part].values()))]
+
+    note = "Precision and recall are at probability 0.5, over all pairs of image and tag."
+    return Table(
+        "table_tagger", "The tagger", ["images", "precision", "recall", "mean AP"], [row("train"), row("val")], note
+    )
+
+
+def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
+    task = tagged.tasks[0]
+    images = {image["id"]: (place, image) for place, image in enumerate(tagged.test_images(task))}
+    captions = {decoder: run.captions(task) for decoder, run in runs.items()}
+    edited = []
+    compared = []
+    for example in tagged.results["tag_examples"][task]:
+        place, image = images[example["image_id"]]
+        tags = [("Detected tags", ""), ("", ", ".join(f"{tag} ({p:.3f})" for tag, p in example["tags"].items()))]
+        tags += [("A reference", ""), ("", image["captions"][0])]
+        edits = {"as detected": tagged.captions(task)[place]} | example["edits"]
+        edited.append(
+            figures.Example(image["id"], image["photo"], [tags, [(k, v or "(empty)") for k, v in edits.items()]])
+        )
+        written = [(_label(decoder), own[place] or "(empty)") for decoder, own in captions.items()]
+        compared.append(figures.Example(image["id"], image["photo"], [tags, written]))
+    note = "A seeded draw of test images."
+    how = f"{note} {_label(tagged.config.decoder)} with only some tags, or with one replaced (old=new)."
+    return [
+        Picture("fig_tag_editing", "Composing and editing tags", figures.examples(edited), how),
+        Picture(
+            "fig_tags_and_features",
+            "What the tags add, and what the visual feature adds",
+            figures.examples(compared),
+            note,
+        ),
+    ]
+
+
+def items(groups: Sequence[Group]) -> list[Item]:
+    found: list[Item] = [poster_table(groups)]
+    single = {group.config.decoder: group for group in groups if group.first.results["members"] == 1}
+    if tagged := [
+        single[decoder] for decoder in DECODERS if decoder in single and single[decoder].first.results["tagger"]
+    ]:
+        found += [tagger_table(tagged[-1]), *panels(tagged[-1].first, {d: g.first for d, g in single.items()})]
+    return found

@@ -1,0 +1,26 @@
+"""The rules by which captions and photos are read. A stored run may lack some: `storage.older.EDITIONS` says which."""
+
+from typing import NamedTuple
+
+
+class Rules(NamedTuple):
+    splits_inner_stops: bool = True  # and other scripts' punctuation, which NLTK leaves on their words
+    keeps_placeholders: bool = True  # <person>, @name and #topic are one word, as for the scorer
+    tags_with_marks: bool = True  # a tag may hold the marks that scripts such as Devanagari write inside a word
+    drops_markers: bool = True  # such as <start> and <end>
+    invisible_is_blank: bool = True  # a caption of invisible characters alone is left out
+
+    several_caption_columns: bool = True
+    split_of_any_name: bool = True  # a column of train, val and test is the split
+    lists_in_cells: bool = True
+    records_in_cells: bool = True
+    folder_column: bool = True  # Karpathy's `filepath` is the folder of `filename`
+    other_spellings: bool = True  # a photo is found without its suffix, or with an accent encoded the other way
+    copies_together: bool = True  # byte-equal photos are drawn into one part
+
+    follows_checkpoint: bool = True  # a ResNet takes the colours' mean and deviation from its config.json
+    mean_token: bool = True  # a model with no class token gives its mean token, and must give one steady vector
+    resnet_in_bf16: bool = True
+
+
+TODAY = Rules()

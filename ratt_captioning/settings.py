@@ -1,0 +1,127 @@
+"""Questions about the settings of runs: which have an effect, where they differ, and what --from takes over."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from config import (
+    DECLARED_DECODERS,
+    LOW_RANK_SETTINGS,
+    PATHS,
+    SETTINGS,
+    Config,
+    Values,
+    completed,
+    decoder_of,
+    defaults_for,
+    tidied,
+    unread_settings,
+)
+from ratt_captioning.declaring import flag, settings_read
+from ratt_captioning.errors import UserError
+
+PLACES = (*PATHS, "columns", "encoding")  # where the data lies; what it holds is compared by checksums
+DATA_SETTINGS = (
+    "dataset",
+    "data",
+    "photos",
+    "columns",
+    "encoding",
+    "features",
+    "tasks",
+    "images",
+    "split",
+    "order",
+    "skip_missing",
+)
+# A run that goes on from another cannot change what the stored weights mean.
+FIXED_BY_WEIGHTS = (
+    *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_form", "own_scale"),
+    *("decoder", "centre", "embedding", "hidden", "factors", "tokens"),
+)
+
+
+def settings_of(config: Config) -> Values:
+    """Every setting by name, with those that a user's method declares."""
+    return {name: getattr(config, name) for name in SETTINGS} | dict(config.added)
+
+
+def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = settings_of(one), settings_of(other)
+    return {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)}
+
+
+def experiment_of(config: Config) -> Values:
+    """The settings that all seeds of one experiment share, wherever they ran and their files lie."""
+    left_out = {*PLACES, "seed", "device", *unread_settings(config.strategy)}
+    return {name: value for name, value in settings_of(config).items() if name not in left_out}
+
+
+def varied_settings(experiments: Sequence[Values]) -> list[str]:
+    """The settings to which some experiments give different values."""
+    names = {
+        name for one in experiments for other in experiments for name in one if other.get(name, one[name]) != one[name]
+    }
+    return sorted(names - {"first_epochs"} if "epochs" in names else names)
+
+
+def idle_settings(config: Config) -> dict[str, str]:
+    """Each setting that has no effect on a run, and the flag that makes it so."""
+    idle = dict.fromkeys(unread_settings(config.strategy), f"--strategy {config.strategy}")
+    for decoder in DECLARED_DECODERS.values():
+        lacked = {*decoder.reads, *decoder.settings} - settings_read(decoder_of(config.decoder))
+        idle |= dict.fromkeys(lacked, f"--decoder {config.decoder}")
+    if "tags" in idle:
+        idle["tag_folds"] = idle["tags"]
+    if config.recipe == "authors":
+        idle["fisher_captions"] = "--recipe authors"
+    if config.strategy == "joint":
+        idle["first_epochs"] = "--strategy joint"
+    if config.from_:
+        idle["first_epochs"] = "--from"
+    if config.own_form == "rounded":
+        idle = dict.fromkeys(LOW_RANK_SETTINGS, "--own-form rounded") | idle
+    if config.first_share == 1:
+        idle.setdefault("later_share", "--first-share 1")
+    if config.features:
+        idle["video_encoder"] = "--features"
+    if config.dataset != "msvd":
+        idle["video_encoder"] = f"--dataset {config.dataset}"
+    if config.dataset != "table":
+        idle["photos"] = idle["columns"] = idle["encoding"] = f"--dataset {config.dataset}"
+    return idle
+
+
+def going_on(earlier: Config, flags: Values) -> Config:
+    """The settings under --from: flags over those of the earlier run."""
+    if earlier.strategy == "joint":
+        raise UserError("a joint run learns all its tasks at once, so --from cannot add one to it")
+    flags = tidied(flags)
+    values = _inherited(earlier, flags)
+    if flags.get("preset", earlier.preset) != earlier.preset:
+        values |= _departures(values | flags)
+    config = completed(values | flags, given=flags)
+    for name, (was, now) in differences(earlier, config).items():
+        if name in (*FIXED_BY_WEIGHTS, *decoder_of(config.decoder).settings) and name not in idle_settings(config):
+            raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
+    return config
+
+
+def _inherited(earlier: Config, flags: Values) -> Values:
+    """The earlier run's settings, but for those that belong to data which the flags replace."""
+    dropped = ["tasks", "order", "device"]
+    if flags.get("dataset", earlier.dataset) != earlier.dataset:
+        dropped += set(DATA_SETTINGS) - {"dataset"}
+    if "data" in flags:
+        dropped += ["features", "photos", "columns", "encoding", "images"]
+    if flags.get("features"):
+        dropped.append("encoder")
+    if "encoder" in flags:
+        dropped.append("features")
+    return {name: value for name, value in settings_of(earlier).items() if name not in dropped}
+
+
+def _departures(values: Values) -> Values:
+    """What another --preset changes under --from: where it departs from the paper's values, and weights allow it."""
+    asked = Config(**{name: value for name, value in values.items() if name in SETTINGS})
+    changeable = {name: value for name, value in defaults_for(asked).items() if name not in FIXED_BY_WEIGHTS}
+    return {name: value for name, value in changeable.items() if value != getattr(Config, name, None)}

@@ -1,0 +1,1 @@
+"""What a run stores: its folder, that folder's name, and the forms that earlier versions wrote."""

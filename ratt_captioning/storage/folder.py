@@ -1,0 +1,208 @@
+"""The run folder: reading and writing its files, its lock, and the refusal to mix two runs in it."""
+
+import io
+import itertools
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from filelock import FileLock, Timeout
+
+from config import VERSION, Config, unread_settings
+from ratt_captioning.declaring import flag
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import file_name, read_json, write_json, write_whole
+from ratt_captioning.settings import PLACES, differences, idle_settings
+from ratt_captioning.storage import older
+from ratt_captioning.storage.layouts import (
+    FORMAT,
+    SCORE_KEYS,
+    Checkpoint,
+    DataFile,
+    EpochState,
+    Results,
+    RunFile,
+    check_format,
+    check_layout,
+    config_from,
+    saved_settings,
+)
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Held(UserError):
+    """Another process has the run's lock."""
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+
+    @property
+    def finished(self) -> bool:
+        return self.has("results.json")
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def read(self, name: str) -> dict[str, Any]:
+        content = read_json(self.path / name)
+        check_format(content, self.path / name)
+        content = older.upgraded(name, content)
+        layouts = {"run.json": RunFile, "data.json": DataFile, "results.json": Results}
+        check_layout(content, layouts[name], self.path / name)
+        return content
+
+    def write(self, name: str, content: Mapping[str, Any]) -> None:
+        write_json(self.path / name, {"format": FORMAT, **content})
+
+    def results(self) -> Results:
+        if not self.finished:
+            cause = "is unfinished; rerun the command that began it" if self.has("run.json") else "is not a run folder"
+            raise UserError(f"{self.path} {cause}")
+        results = cast(Results, self.read("results.json"))
+        parts = results["val"], results["test"], results["test_auto"]
+        matrices = [results["guessed_right"], *(part.get(key, []) for part in parts for key in SCORE_KEYS)]
+        widths = [len(results["tasks"]) for _ in results["after"]]
+        if any(not rows or list(map(len, rows)) != widths for rows in matrices):
+            raise UserError(f"{self.path / 'results.json'} is damaged: it lacks some scores; restore it")
+        return results
+
+    def intact(self, name: str) -> io.BytesIO:
+        """torch's files are zips, but torch does not look at their checksums."""
+        content = io.BytesIO((self.path / name).read_bytes())
+        try:
+            with zipfile.ZipFile(content) as archive:
+                if member := archive.testzip():
+                    raise zipfile.BadZipFile(member)
+        except Exception as error:  # a damaged header raises whatever its decoder does
+            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
+        content.seek(0)
+        return content
+
+    def load(self, name: str, device: "torch.device") -> Any:
+        """A `Checkpoint` or an `EpochState`."""
+        import torch  # counting images and reading results do without it
+
+        try:
+            with torch.serialization.safe_globals(older.NUMPY_TYPES):
+                content = torch.load(self.intact(name), device, weights_only=True)
+        except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
+            if "memory" in str(error):
+                raise
+            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
+        check_format(content, self.path / name)
+        return older.upgraded(name, content)
+
+    def save(self, name: str, content: Checkpoint | EpochState) -> None:
+        import torch
+
+        buffer = io.BytesIO()
+        torch.save({"format": FORMAT, **content}, buffer)
+        write_whole(self.path / name, buffer.getbuffer())
+
+    def captions_file(self, after: str, task: str) -> Path:
+        return self.path / "captions" / file_name(after) / f"{file_name(task)}.json"
+
+    def test_captions(self, after: str, task: str, count: int) -> list[str]:
+        """A task's `count` captions, in the order of its test images. Empty if the task was not at hand."""
+        path = self.captions_file(after, task)
+        if not path.exists():
+            return []
+        entries = read_json(path)
+        check_layout(entries, list[dict[str, Any]], path)
+        captions = [entry["caption"] for entry in entries if isinstance(entry.get("caption"), str)]
+        if len(captions) != count:
+            raise UserError(f"{path} is damaged: it lacks some captions; restore it")
+        return captions
+
+    def stored_config(self) -> Config:
+        return config_from(self.read("run.json")["config"])
+
+    def other_settings(self, config: Config) -> dict[str, tuple[Any, Any]]:
+        """Where the stored settings differ from `config`. Paths and the device may change between attempts."""
+        free = {*PLACES, "device", *unread_settings(config.strategy)}
+        return {name: pair for name, pair in differences(self.stored_config(), config).items() if name not in free}
+
+    @property
+    def is_of_earlier_version(self) -> bool:
+        return self.has("run.json") and older.is_earlier(self.read("run.json")["version"])
+
+    def settings_for(self, asked: Config) -> Config:
+        """The settings with which a command goes on in this folder."""
+        if not self.is_of_earlier_version:
+            return asked
+        config = older.kept_settings(self.stored_config(), asked)
+        idle = idle_settings(config)
+        kept = {name: value for name, (value, _) in differences(config, asked).items() if name not in idle}
+        if listed := [f"{flag(name)} {value}" for name, value in kept.items() if value not in ("", None)]:
+            say(f"{self.path} keeps the settings that an earlier version began it with: {', '.join(listed)}")
+        return config
+
+    def check(self, config: Config, data: dict[str, Any] | None = None, code: str | None = None) -> None:
+        """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
+        self._check_place(config)
+        names = {file.name for file in self.path.glob("*")}
+        if "run.json" not in names:
+            if names - {"lock", "run.json.partial"}:
+                raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
+            return
+        changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
+        if data is not None:
+            changed += [f"other {name}" for name in older.other_data(self.read("run.json")["data"], data)]
+        if changed:
+            raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
+        if code is not None and self.read("run.json")["code"] not in (None, code):
+            raise UserError(
+                f"{self.path} was made with other code for its strategy or decoder; "
+                "give --fresh to set it aside and start again"
+            )
+
+    @contextmanager
+    def claimed(self, config: Config, data: dict[str, Any], code: str | None = None) -> Iterator[None]:
+        """Hold the folder for this run."""
+        self.check(config, data, code)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            self.check(config, data, code)
+            if not self.has("run.json"):
+                self.write(
+                    "run.json", {"config": saved_settings(config), "data": data, "version": VERSION, "code": code or ""}
+                )
+            yield
+
+    def set_aside(self, config: Config) -> None:
+        """For --fresh: rename the folder, if it holds a run, so that `config` can start again in its place."""
+        self._check_place(config)
+        if not self.has("run.json"):
+            return
+        names = (self.path.resolve().with_name(f"{self.path.resolve().name}.old{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with self._locked():  # refuses a run in progress
+            pass
+        self.path.resolve().rename(aside)
+        say(f"set {self.path} aside, as {aside}")
+
+    def _check_place(self, config: Config) -> None:
+        for name in ("data", "from_"):
+            if getattr(config, name) and self.path.resolve().is_relative_to(getattr(config, name)):
+                raise UserError(
+                    f"{self.path} is, or lies inside, {flag(name)}, which is never written to; give another --out"
+                )
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system drops the lock when the process dies."""
+        try:
+            with FileLock(self.path / "lock", timeout=0):
+                yield
+        except Timeout as error:
+            raise Held(
+                f"another process is writing {self.path}; if none is, this file system kept a killed job's lock: "
+                f"delete {self.path / 'lock'}"
+            ) from error

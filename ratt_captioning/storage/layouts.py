@@ -1,0 +1,184 @@
+"""What each file of a run folder holds, as types, and the check of a file against its type."""
+
+from pathlib import Path
+from types import UnionType
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+
+from config import SETTINGS, Config, Values
+from evaluate import METRICS
+from ratt_captioning.declaring import flag
+from ratt_captioning.errors import UserError
+
+if TYPE_CHECKING:
+    import torch
+
+FORMAT = 1  # of every file that we write
+SCORE_KEYS = (*METRICS, "Bleu_4_paper")
+_Scores = dict[str, float]  # by metric
+_Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
+
+
+class Point(TypedDict):
+    """One epoch of the curves."""
+
+    task: str
+    epoch: int
+    phase: NotRequired[int]  # of a strategy that has several, after the first
+    loss: float
+    Bleu_4: dict[str, float]  # greedy, on each task's validation images
+    parts: NotRequired[dict[str, float]]  # of the loss, by name
+    Bleu_4_paper: NotRequired[float]  # of the task in training, where that picks the epoch
+    val_loss: NotRequired[float]
+    seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
+
+
+class Pooled(TypedDict):
+    test: _Scores
+    test_auto: _Scores
+    guessed_right: float
+
+
+class Row(TypedDict):
+    """Every task's scores, after one has been learned."""
+
+    after: str
+    best_epoch: int | None
+    val: dict[str, _Scores]
+    test: dict[str, _Scores]
+    test_auto: dict[str, _Scores]
+    guessed_right: dict[str, float]
+    pooled: NotRequired[Pooled]  # the last row only
+    decoding: NotRequired[list[int]]  # --beam and --max-words, in a row that an earlier run scored
+
+
+class TestImage(TypedDict):
+    id: int | str
+    photo: str | None
+    captions: list[str]
+
+
+class TaskSummary(TypedDict):
+    fingerprint: str
+    images: dict[str, int]
+    vocabulary: list[str]
+    test: list[TestImage]
+
+
+class History(TypedDict):
+    """The record so far. It holds only numbers and text, and travels in the checkpoint."""
+
+    data: dict[str, TaskSummary]
+    rows: list[Row]
+    curves: list[Point]
+    scorer: NotRequired[int]  # the `treebank.SCORER` that made the rows
+    lineage: NotRequired[str]  # equal for runs whose earlier runs, under --from, differ in their seeds alone
+    differing: NotRequired[dict[str, list[str]]]  # the settings that an ensemble's members do not share
+
+
+class Checkpoint(TypedDict):
+    model: dict[str, Any]  # `Captioner.saved`
+    others: list[dict[str, Any]]
+    record: History
+
+
+class EpochState(TypedDict, total=False):
+    """epoch.pt: all that an interrupted task goes on from."""
+
+    position: int
+    phase: int
+    curve: list[Point]
+    taggers: list[dict[str, "torch.Tensor"]]
+    parameters: list["torch.Tensor"]
+    adam: tuple[list[list["torch.Tensor"]], list["torch.Tensor"]]  # moments and steps
+    memory: dict[str, Any] | None  # the strategy's, where it was saved
+    best: list["torch.Tensor"]
+    best_memory: dict[str, Any] | None
+    best_captions: dict[str, list[str]]
+    best_merit: float
+    best_epoch: int
+
+
+class RunFile(TypedDict):
+    config: dict[str, Any]
+    data: dict[str, Any]  # `Corpus.identity`
+    version: str  # of the program that began it
+    code: str | None  # a checksum of a user's strategy and decoder, where it is known
+
+
+class DataFile(TypedDict):
+    tasks: dict[str, TaskSummary]
+    encoder: str
+    width: int
+    together: dict[str, dict[str, int]]
+    notes: list[str]
+    drawn: dict[str, str]
+
+
+class Results(TypedDict):
+    config: dict[str, Any]
+    tasks: list[str]
+    after: list[str]
+    val: dict[str, _Matrix]
+    test: dict[str, _Matrix]
+    test_auto: dict[str, _Matrix]
+    guessed_right: _Matrix
+    pooled: Pooled
+    best_epochs: list[int | None]
+    curves: list[Point]
+    units: dict[str, list[list[int]]]
+    parameters: dict[str, Any]
+    tagger: dict[str, dict[str, _Scores]]
+    tag_examples: dict[str, list[dict[str, Any]]]
+    members: int
+    environment: dict[str, str]
+    method: dict[str, Any]  # the strategy's label, whether it is ours, and the settings that it ignores
+    decoded_alike: list[bool]  # whether each row was decoded as the last was
+    scorer: int
+    lineage: str
+    differing: dict[str, list[str]]
+
+
+def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
+    """Refuse JSON that does not fit one of the types above."""
+    outer = get_origin(kind) or (dict if is_typeddict(kind) else kind)
+    allowed = get_args(kind) if outer is UnionType else (outer,)
+    if float in allowed:
+        allowed += (int,)
+    if kind is not Any and not isinstance(value, allowed):
+        raise UserError(f"{source} is damaged: {place or 'its content'} is missing or of another kind; restore it")
+    if is_typeddict(kind):
+        for key, inner in get_type_hints(kind).items():
+            if key in value or key in kind.__required_keys__:
+                check_layout(value.get(key, ...), inner, source, f"{place}/{key}")
+    elif outer in (dict, list):
+        for name, item in value.items() if outer is dict else enumerate(value):
+            check_layout(item, get_args(kind)[-1], source, f"{place}/{name}")
+
+
+def check_format(content: Any, source: Path) -> None:
+    found = content.get("format") if isinstance(content, dict) else None
+    if found != FORMAT:
+        raise UserError(
+            f"{source} has format {found} and this version reads format {FORMAT}; "
+            "it comes from a newer version or from another program"
+        )
+
+
+def saved_settings(config: Config) -> Values:
+    saved = {name.rstrip("_"): getattr(config, name) for name in SETTINGS}
+    if config.added:
+        saved["added"] = dict(config.added)
+    return saved
+
+
+def config_from(saved: Values) -> Config:
+    """The inverse of `saved_settings`."""
+    names = {name.rstrip("_"): name for name in SETTINGS}
+    if unknown := saved.keys() - {*names, "added"}:
+        raise UserError(f"the run has the setting {flag(min(unknown))}; upgrade to open it")
+    values = {name: saved.get(key) for key, name in names.items()}
+    for name, value in values.items():
+        is_text = SETTINGS[name].type is str
+        if value is None or isinstance(value, str) != is_text:
+            raise UserError(f"the run's stored {flag(name)} is damaged; restore the file")
+    return Config(**values, added=tuple(saved.get("added", {}).items()))  # type: ignore[arg-type]

@@ -1,0 +1,183 @@
+"""All that runs of earlier versions need. What they stored is brought to today's form as it is read."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from config import INPUTS, SETTINGS, VERSION, Config, Values, download_folder
+from evaluate import VISIBLE, References
+from ratt_captioning.rules import TODAY, Rules
+from ratt_captioning.scoring.treebank import SCORER, words
+from ratt_captioning.settings import settings_of
+from ratt_captioning.storage.layouts import History, Results, TaskSummary
+
+_EDITION_3 = TODAY
+_EDITION_2 = _EDITION_3._replace(
+    keeps_placeholders=False,
+    invisible_is_blank=False,
+    records_in_cells=False,
+    folder_column=False,
+    other_spellings=False,
+    copies_together=False,
+    follows_checkpoint=False,
+    mean_token=False,
+    resnet_in_bf16=False,
+)
+_EDITION_1 = _EDITION_2._replace(
+    splits_inner_stops=False,
+    tags_with_marks=False,
+    drops_markers=False,
+    several_caption_columns=False,
+    split_of_any_name=False,
+    lists_in_cells=False,
+)
+EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3}  # by --tokens
+
+# The settings that a run may lack, with the values that it ran under.
+_LACKED_SETTINGS: Values = dict(
+    recipe="ours", own_form="low-rank", photos="", columns="", encoding="", images="", order="", tokens=1,
+    centre="none", schedule="constant",
+)  # fmt: skip
+# A run that does not list the settings which its strategy ignores has left each of those at this value.
+_UNREAD_VALUES = dict(
+    lambda_=0.0, masks="hard", s_max=400.0, mask_layers="all", temperature=1.0, fisher_captions=2000, memory=200,
+    rehearsals=1, own_form="low-rank", budget=0.05, own="image,embed,input,recurrent,classifier,bias",
+    first_share=0.9, later_share=0.25, own_scale=2.0,
+)  # fmt: skip
+# The modules of the named tuples that a strategy's memory may hold.
+_MOVED = {"batches": "fast.batches", "networks": "methods.networks", "hardware": "hardware"}
+# What pickle calls to rebuild numpy's numbers and arrays, which earlier releases stored in a strategy's memory.
+NUMPY_TYPES: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray, np.dtype]
+NUMPY_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
+
+
+def rules_of(config: Config) -> Rules:
+    return EDITIONS[config.tokens]
+
+
+def module_now(module: str) -> str:
+    stem = module.removeprefix("ratt_captioning.")
+    return f"ratt_captioning.{_MOVED[stem]}" if stem in _MOVED else module
+
+
+# Missing keys.
+
+
+def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
+    """A run's file with every key that today's has. A damaged one is left for `check_layout` to name."""
+    upgrades = {"run.json": _run, "results.json": _results, "checkpoint.pt": _checkpoint, "epoch.pt": _epoch}
+    with suppress(KeyError, TypeError, AttributeError):
+        return upgrades[name](content)
+    return content
+
+
+def whole_settings(saved: Values) -> Values:
+    saved = _LACKED_SETTINGS | saved
+    for name in ("images", "tasks"):  # the files in inputs/ were in docs/
+        path = Path(saved.get(name, ""))
+        if path.parent.name == "docs" and (INPUTS / path.name).exists() and not path.exists():
+            saved[name] = str(path.parent.with_name("inputs") / path.name)
+    return saved
+
+
+def _run(content: dict[str, Any]) -> dict[str, Any]:
+    return {"version": "0.1.0", "code": None} | content | {"config": whole_settings(content["config"])}
+
+
+def _results(content: dict[str, Any]) -> dict[str, Any]:
+    saved = whole_settings(content["config"])
+    unread = [name for name, value in _UNREAD_VALUES.items() if saved[name.rstrip("_")] == value]
+    method = {"label": saved["strategy"], "ours": False, "unread": unread} | content.get("method", {})
+    lacked = {"decoded_alike": [True for _ in content["after"]], "scorer": 1, "lineage": "", "differing": {}}
+    return lacked | content | {"config": saved, "method": method}
+
+
+def _checkpoint(content: dict[str, Any]) -> dict[str, Any]:
+    """Its `record` stays as it is, since a run that goes on from it has stored a checksum of that."""
+    return content | {"model": _model(content["model"]), "others": list(map(_model, content["others"]))}
+
+
+def _model(saved: dict[str, Any]) -> dict[str, Any]:
+    lacked = {"encoder_checksum": "", "captions_as": "", "frozen": ""}
+    heads = [{"mean": None, "parent": None} | head for head in saved["heads"]]
+    return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads}
+
+
+def _epoch(content: dict[str, Any]) -> dict[str, Any]:
+    return {"phase": 0, "memory": None, "best_memory": None, "best_captions": {}} | content
+
+
+def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Where two `Corpus.identity` differ. A folder that has no checksum of its photos is taken at its word."""
+    return [key for key in {**now, **stored} if stored.get(key) != now.get(key) and (key != "photos" or key in stored)]
+
+
+# Other defaults.
+
+
+def is_earlier(version: str) -> bool:
+    then, now = ([int(number) for number in re.findall(r"\d+", text)] for text in (version, VERSION))
+    return then < now
+
+
+def kept_settings(stored: Config, asked: Config) -> Config:
+    """A folder that an earlier version began keeps its value of each setting that no flag gives.
+
+    The device is chosen anew, and so are the places that follow from the cache's or from that of --data.
+    """
+    anew = {*asked.given_by_flags, "device"}
+    if Path(stored.data).parts[-2:] == Path(asked.data).parts[-2:] == download_folder(stored.dataset).parts[-2:]:
+        anew.add("data")
+    if asked.features:
+        anew.add("features")
+    values = settings_of(asked)
+    ours = {name: values[name] for name in anew & SETTINGS.keys()}
+    added = dict(stored.added) | {name: value for name, value in asked.added if name in anew}
+    return replace(stored, **ours, added=tuple(added.items()), given_by_flags=asked.given_by_flags)
+
+
+# Another scorer. Only a run's test captions are stored, so only they can be scored again.
+
+_Captions = Callable[[str, str, int], list[str]]  # `RunFolder.test_captions`
+
+
+def _scored_again(
+    tasks: Mapping[str, TaskSummary], afters: Sequence[str], captions: _Captions
+) -> Iterator[tuple[int, str, dict[str, float]]]:
+    """For each row and each task that it has captions of, their scores by today's rules."""
+    for task, summary in tasks.items():
+        references = References.of([image["captions"] for image in summary["test"]])
+        for row, after in enumerate(afters):
+            if written := captions(after, task, len(summary["test"])):
+                yield row, task, references.scores(list(map(words, written)))
+
+
+def score_results_again(results: Results, tasks: Callable[[], Mapping[str, TaskSummary]], captions: _Captions) -> bool:
+    """Return whether that changed a score visibly. The validation scores are then no longer comparable."""
+    if results["scorer"] == SCORER:
+        return False
+    before = np.array(results["test"]["CIDEr"], float)
+    for row, task, scores in _scored_again(tasks(), results["after"], captions):
+        for key, value in scores.items():
+            results["test"][key][row][results["tasks"].index(task)] = value
+    return bool((abs(np.array(results["test"]["CIDEr"], float) - before) > VISIBLE).any())
+
+
+def score_history_again(history: History, captions: _Captions) -> None:
+    """For a run that goes on. Where a test score changes visibly, the task's other scores in that row are left out."""
+    if history.get("scorer") == SCORER:
+        return
+    rows = history["rows"]
+    for row, task, scores in _scored_again(history["data"], [row["after"] for row in rows], captions):
+        stored = rows[row]["test"].get(task, {})
+        if stored and any(abs(value - stored[key]) > VISIBLE for key, value in scores.items()):
+            rows[row]["val"].pop(task, None)
+            rows[row]["test_auto"].pop(task, None)
+        if stored:
+            rows[row]["test"][task] = stored | scores
+    history["scorer"] = SCORER

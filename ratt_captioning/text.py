@@ -1,0 +1,132 @@
+"""Captions to tokens, vocabularies and tags."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.rules import TODAY, Rules
+
+SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
+PAD, START, END, UNKNOWN = range(4)
+MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
+_MAX_CHARACTERS = 10_000
+
+# Nearly every caption is plain words, commas and a final stop. NLTK's two dozen rules then come down
+# to a split at spaces, which is many times faster.
+PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
+SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
+_MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
+                     r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+_WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
+# Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer: more letters in a row than a word has.
+_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]{7}|[\u0e00-\u109f\u1780-\u17ff]{20}")
+
+STOP_WORDS = frozenset(
+    """a about above across after against all along also am among an and another any are around as at
+    be been before behind being below beneath beside between both but by can could did do does down
+    during each for from had has have he her here hers him his how i if in inside into is it its just
+    me my near no not of off on one onto or other our out outside over own she so some such than that
+    the their them then there these they this those through to too toward towards under underneath up
+    upon us very was we were what when where which while who whose will with within without would you
+    your s t""".split()  # noqa: SIM905
+)
+
+
+def tokenize(caption: str, rules: Rules = TODAY) -> list[str]:
+    """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed.
+
+    Inner full stops and other scripts' punctuation are split off too. <unk>, <person>, @name and #topic stay whole.
+    """
+    line = caption.lower().strip()
+    if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
+        return line.replace(",", " , ").replace(".", " .").split()
+    from nltk import word_tokenize  # half a second to import
+
+    line = " ".join(unicodedata.normalize("NFC", line).translate(TYPESET).split())
+    if not rules.splits_inner_stops:
+        return word_tokenize(line, preserve_line=True)
+    line = "".join(f" {c} " if not c.isascii() and unicodedata.category(c)[0] == "P" else c for c in line)
+    line = re.sub(r"(?<![\w.])((?:[^\s.]|\.(?=\d))+)\.(?=[\s\"')\]]|$)", r"\1 .", line)  # but not u.s. or ...
+    spaced = " ".join(word_tokenize(line, preserve_line=True)).replace("< unk >", SPECIALS[UNKNOWN])
+    for whole in _WHOLE.findall(line) if rules.keeps_placeholders else ():
+        apart = " ".join(word_tokenize(whole, preserve_line=True))
+        spaced = re.sub(rf"(?<!\S){re.escape(apart)}(?!\S)", whole, spaced)
+    return spaced.split()
+
+
+def without_markers(caption: str) -> str:
+    """Drop <start>, <end> and their kin, which other programs put around a caption."""
+    return " ".join(_MARKER.sub(" ", caption).split()) if _MARKER.search(caption) else caption
+
+
+def warn_if_unspaced(captions: Iterable[str], source: object) -> None:
+    if found := next((caption for caption in captions if not caption.isascii() and _UNSPACED.search(caption)), None):
+        say(f"warning: {source}: {found[:30]!r} has no spaces, so it counts as one word; cut the text into words first")
+
+
+def _is_word(token: str) -> bool:
+    """Letters, with the marks and joiners that scripts such as Devanagari write inside a word."""
+    return token[0].isalpha() and all(unicodedata.category(c) in ("Mn", "Mc", "Cf") or c.isalpha() for c in token)
+
+
+def is_blank(caption: str, rules: Rules = TODAY) -> bool:
+    return not (caption.translate(TYPESET) if rules.invisible_is_blank else caption).strip()
+
+
+def check_length(caption: str, where: str) -> None:
+    if len(caption) > _MAX_CHARACTERS:
+        raise UserError(f"{where}: a caption has {len(caption):,} characters; the limit is {_MAX_CHARACTERS:,}")
+    if len(caption) > MAX_TOKENS and (length := len(tokenize(caption))) > MAX_TOKENS:
+        raise UserError(f"{where}: a caption has {length} words; the limit is {MAX_TOKENS}")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """All captions of some images, tokenised once."""
+
+    words: list[str]  # the distinct words
+    ids: np.ndarray  # (tokens,) places in `words`, caption after caption
+    lengths: np.ndarray  # (captions,)
+    images: np.ndarray  # (captions,) the image that each describes
+    rules: Rules = TODAY
+
+    @classmethod
+    def of(
+        cls, captions: Sequence[Sequence[str]], rules: Rules = TODAY, cut: Callable[[str], list[str]] | None = None
+    ) -> "Tokens":
+        """From each image's captions. `cut` stands in for `tokenize`."""
+        cut = cut or partial(tokenize, rules=rules)
+        index: dict[str, int] = defaultdict(count().__next__)
+        ids: list[int] = []
+        lengths = []
+        for group in captions:
+            for tokens in map(cut, group):
+                ids += map(index.__getitem__, tokens)
+                lengths.append(len(tokens))
+        images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])
+        return cls(list(index), np.array(ids, np.int32), np.array(lengths), images, rules)
+
+    def frequent(self, min_count: int = 1) -> list[str]:
+        """The words seen at least `min_count` times, the most frequent first."""
+        ranked = sorted(zip((-np.bincount(self.ids)).tolist(), self.words, strict=True))
+        return [word for minus_count, word in ranked if -minus_count >= min_count and word not in SPECIALS]
+
+    def vocabulary(self, min_count: int) -> list[str]:
+        return [*SPECIALS, *self.frequent(min_count)]
+
+    def tags(self, most: int) -> list[str]:
+        is_word = _is_word if self.rules.tags_with_marks else str.isalpha
+        return [word for word in self.frequent() if is_word(word) and word not in STOP_WORDS][:most]
+
+    def encoded(self, vocabulary: Sequence[str], unknown: int = UNKNOWN) -> np.ndarray:
+        """(tokens,) places in `vocabulary`."""
+        index = {word: place for place, word in enumerate(vocabulary)}
+        return np.array([index.get(word, unknown) for word in self.words], np.int32)[self.ids]

@@ -1,0 +1,155 @@
+"""A dataset made ready for training: features on the device, references counted once."""
+
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import Config
+from data import read_dataset
+from evaluate import References, bleu
+from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
+from ratt_captioning.errors import say
+from ratt_captioning.files import cache_folder, cached, digest, file_checksum, read_json, stamp, write_json
+from ratt_captioning.methods.authors import RECIPES
+from ratt_captioning.rules import TODAY, Rules
+from ratt_captioning.scoring.treebank import words
+from ratt_captioning.settings import DATA_SETTINGS
+from ratt_captioning.storage.layouts import TaskSummary, TestImage
+from ratt_captioning.text import UNKNOWN, Tokens
+from ratt_captioning.vision import features
+from ratt_captioning.vision.feature_files import Features
+
+
+@dataclass
+class Part:
+    """The training, validation or test images of one task."""
+
+    images: list[Image]
+    features: Tensor
+    rules: Rules = TODAY
+    rewritten: dict[int | None, References] = field(default_factory=dict)  # for `Bleu_4_paper`, by how many are kept
+
+    @property
+    def captions(self) -> list[Sequence[str]]:
+        return [image.captions for image in self.images]
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens.of(self.captions, self.rules)
+
+    @cached_property
+    def references(self) -> References:
+        return References.of(self.captions)
+
+    def bleu_4(self, captions: Sequence[str]) -> float:
+        return float(bleu(self.references.bleu_counts([words(caption) for caption in captions]))[3])
+
+
+def _content(paths: Sequence[str]) -> str:
+    """A checksum of some files. They are read again only when one of them has changed."""
+    path = cache_folder() / "checksums" / f"{digest(list(map(stamp, paths)))}.json"
+    return cached(path, lambda: write_json(path, digest(list(map(file_checksum, paths)))), read_json)
+
+
+class TaskData:
+    def __init__(self, task: Task, found: Features, min_count: int, device: torch.device) -> None:
+        self.name = task.name
+        self.fingerprint = task.fingerprint
+        matrices = [found.of(task.parts[part]) for part in PARTS]
+        self.feature_checksum: object
+        self.photo_checksum = ""
+        if found.weights:  # encoded again on another device, the same photos would differ in their last bits
+            paths = [image.path for part in PARTS for image in task.parts[part]]
+            self.feature_checksum = digest(found.weights, list(map(os.path.getsize, paths)))
+            self.photo_checksum = _content(paths)
+        else:
+            self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
+        self.train, self.val, self.test = (
+            Part(task.parts[part], torch.from_numpy(matrix).to(device), rules=task.rules)
+            for part, matrix in zip(PARTS, matrices, strict=True)
+        )
+        self.train.tokens = task.tokens  # the annotation cache has them ready
+        self.min_count = min_count
+
+    @cached_property
+    def vocabulary(self) -> list[str]:
+        vocabulary = self.train.tokens.vocabulary(self.min_count)
+        unknown = float(np.mean(self.train.tokens.encoded(vocabulary) == UNKNOWN))
+        if unknown > 0.1:
+            say(
+                f"warning: {unknown:.0%} of the tokens of task {self.name!r} are unknown, being seen under "
+                f"{self.min_count} times; lower --min-count to keep them"
+            )
+        return vocabulary
+
+    def paper_bleu_4(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> float:
+        """BLEU-4 as the RATT authors computed it."""
+        count = RECIPES[recipe].references
+        if count not in part.rewritten:
+            kept = [group[:count] for group in part.captions]
+            part.rewritten[count] = References.as_authors(kept, self.vocabulary, part.rules)
+        return float(bleu(part.rewritten[count].bleu_counts([caption.split() for caption in captions]))[3])
+
+    def scores(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> dict[str, float]:
+        usual = part.references.scores([words(caption) for caption in captions])
+        return usual | {"Bleu_4_paper": self.paper_bleu_4(part, captions, recipe)}
+
+    def summary(self) -> TaskSummary:
+        """What a report needs, so that it can be made from the run folder alone."""
+        test = [
+            TestImage(id=i.id, photo=i.path if os.path.exists(i.path) else None, captions=list(i.captions))
+            for i in self.test.images
+        ]
+        counts = {part: len(getattr(self, part).images) for part in PARTS}
+        return {"fingerprint": self.fingerprint, "images": counts, "vocabulary": self.vocabulary, "test": test}
+
+
+def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, Features]:
+    """Images without a feature must leave before the cap; otherwise only those within it need one."""
+    loaded: list[Features] = []
+
+    def usable(images: list[Image]) -> set[str]:
+        loaded.append(features.load(config, images, device))
+        return set(loaded[0].rows)
+
+    dataset = read_dataset(config, usable if config.skip_missing else None)
+    found = loaded[0] if loaded else features.load(config, dataset.images(), device)
+    dataset.tasks = [task.only(found.rows) for task in dataset.tasks]  # a photo that is known to be corrupt
+    return dataset, found
+
+
+class Corpus:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.key = self.key_of(config)
+        dataset, found = read_with_features(config, device)
+        self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
+        self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
+        self.width = found.matrix.shape[1]
+        self.encoder = found.encoder
+        self.encoder_checksum = found.checksum
+        for task in self.tasks:
+            if min(len(task.val.images), len(task.test.images)) == 1:
+                say(f"warning: task {task.name!r} has a single val or test image, whose CIDEr is always 0")
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "tasks": [task.name for task in self.tasks],
+            "captions": [task.fingerprint for task in self.tasks],
+            "features": [task.feature_checksum for task in self.tasks],
+            "photos": [task.photo_checksum for task in self.tasks],
+        }
+
+    @staticmethod
+    def key_of(config: Config) -> list[Any]:
+        """Runs that agree in this can share one corpus."""
+        names = [*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device", "precision"]
+        if config.dataset == "table":
+            names.append("from_")  # its photos keep the earlier run's parts
+        return [getattr(config, name) for name in names]

@@ -1,0 +1,195 @@
+"""The features of a dataset's images: from the cache, from an encoder, from a file, or from COCO's boxes."""
+
+import hashlib
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from PIL import Image as PIL
+from tqdm import tqdm
+
+from config import Config
+from data import COCO, facts_of
+from ratt_captioning import hardware
+from ratt_captioning.datasets.tasks import Image
+from ratt_captioning.errors import UserError, say, ways_out
+from ratt_captioning.files import Spellings, cache_folder, digest, stamp
+from ratt_captioning.quotas import usable_cores
+from ratt_captioning.storage.layouts import FORMAT
+from ratt_captioning.storage.older import rules_of
+from ratt_captioning.vision.boxes import box_features
+from ratt_captioning.vision.encoders import Encoder, ResNet, weight_files
+from ratt_captioning.vision.feature_files import NOT_NPZ, RECIPE, Features, checked, read_npy_folder, read_npz, save_npz
+from ratt_captioning.vision.photos import UNREADABLE
+from ratt_captioning.vision.transformers_encoder import TransformersEncoder
+from ratt_captioning.vision.video import Video
+
+SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
+
+
+def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
+    if name == "boxes":
+        raise UserError("box features come from COCO's annotations, so a run on them cannot read photos")
+    rules = rules_of(config)
+    encoder: Encoder
+    if facts_of(config.dataset).is_video:
+        encoder = Video(name, config.video_encoder, device)
+    elif name == "pixels":
+        encoder = Encoder(name, device)
+        encoder.shows_progress = config.dataset != "toy"  # checks read the toy data unasked
+    elif _is_resnet(name):
+        encoder = ResNet(name, device)
+        if rules.resnet_in_bf16 and config.precision != "fp32" and hardware.has_bf16(device):
+            encoder.dtype = torch.bfloat16
+    else:
+        encoder = TransformersEncoder(name, device)
+    encoder.rules = rules
+    return encoder
+
+
+def _is_resnet(name: str) -> bool:
+    if name.startswith("timm/") or name.endswith(".safetensors"):
+        return True
+    with weight_files(name)[0].open("rb") as file:
+        header = file.read(1 << 20)  # it names the weights
+    return b'"layer1.0.conv1.weight"' in header
+
+
+def _is_known_corrupt(problem: str) -> bool:
+    return any(name in problem for name in COCO.corrupt_photos)
+
+
+def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
+    if known := list(filter(_is_known_corrupt, problems)):
+        say(f"note: COCO's own copy of a photo is known to be corrupt ({known[0]}); going on without it")
+    if problems := [problem for problem in problems if problem not in known]:
+        summary = f"{len(problems)} of {total} images are missing or unreadable (the first: {problems[0]})"
+        if not skip:
+            raise UserError(f"{summary}; {ways_out('mend that', 'leave them out with --skip-missing')}")
+        say(f"{summary}; going on without them")
+
+
+def reason(path: str, error: Exception) -> str:
+    if isinstance(error, PIL.UnidentifiedImageError):
+        return f"{path}: {'not a picture that Pillow reads' if os.path.getsize(path) else 'empty file'}"
+    if isinstance(error, MemoryError) or "out of memory" in str(error):  # no fault of the file's
+        raise error
+    return f"{path}: {getattr(error, 'strerror', None) or str(error) or type(error).__name__}"
+
+
+def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.ndarray]]:
+    """Decode in threads, up to a shard ahead of the network."""
+    pool = ThreadPoolExecutor(1 if isinstance(encoder, Video) else usable_cores())
+    try:
+        waiting: deque[Future[np.ndarray]] = deque()
+        for path in paths:
+            waiting.append(pool.submit(encoder.read, path))
+            if len(waiting) > SHARD:
+                yield waiting.popleft()
+        yield from waiting
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@torch.no_grad()
+def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str]) -> Iterator[dict[str, np.ndarray]]:
+    """Path -> feature, a shard at a time. Files that cannot be read go into `problems`."""
+    batch = 64 if encoder.device.type == "cuda" else 8
+    shard = SHARD
+    if isinstance(encoder, Video):  # a clip is slow, so its cache is written more often
+        shard = batch = 8
+    futures = read_ahead(encoder, paths)
+    with tqdm(
+        total=len(paths), desc="features", unit=" files", disable=len(paths) < 50 or not encoder.shows_progress
+    ) as bar:
+        for first in range(0, len(paths), shard):
+            some = paths[first : first + shard]
+            done: dict[str, np.ndarray] = {}
+            for start in range(0, len(some), batch):
+                inputs = {}
+                for path in some[start : start + batch]:
+                    try:
+                        inputs[path] = next(futures).result()
+                    except UNREADABLE as error:
+                        problems[path] = reason(path, error)
+                    bar.update()
+                if inputs:
+                    done |= dict(zip(inputs, encoder.encode(list(inputs.values())).half().cpu().numpy(), strict=True))
+            if done:
+                yield done
+
+
+def _cached(folder: Path, path_of: dict[str, str]) -> dict[str, np.ndarray]:
+    """Path -> feature, for the keys that the cache has. What a damaged shard held is simply made again."""
+    vectors: dict[str, np.ndarray] = {}
+    for shard in sorted(folder.glob("*.npz")):
+        with suppress(*NOT_NPZ), np.load(shard) as stored:
+            if wanted := {path_of[k]: i for i, k in enumerate(stored["ids"].tolist()) if k in path_of}:
+                vectors |= zip(wanted, stored["features"][list(wanted.values())], strict=True)
+    return vectors
+
+
+def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Features:
+    """Features from the cache where it has them, and from the encoder otherwise."""
+    paths = list(dict.fromkeys(image.path for image in images))
+    problems: dict[str, str] = {}
+    spellings = Spellings()
+
+    def passing(step: Callable[[str], Any], some: Sequence[str]) -> dict[str, Any]:
+        """Path -> the result of a quick step. A file that fails it stops all work, unless it may be skipped."""
+        results = {}
+        for path in some:
+            try:
+                results[path] = step(path)
+            except UNREADABLE as error:
+                problems[path] = reason(path, error)
+                if isinstance(error, FileNotFoundError) and (meant := spellings.of(path)):
+                    problems[path] += f", but there is {meant[0]}, which has a suffix or encodes an accent another way"
+        if len(problems) == len(paths):
+            how = ways_out("mend that", "give ready features with --features")
+            raise UserError(f"none of the {len(paths)} images can be read (the first: {problems[paths[0]]}); {how}")
+        if not skip_missing:
+            report_problems([p for p in problems.values() if not _is_known_corrupt(p)], len(paths), skip=False)
+        return results
+
+    keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
+    folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):  # of many workers, one extracts and the rest find it done
+        vectors = _cached(folder, {key: path for path, key in keys.items()})
+        if todo := [path for path in keys if path not in vectors]:
+            encoder.load()
+        for done in encode_all(encoder, list(passing(encoder.check, todo)), problems):
+            ids = [keys[path] for path in done]
+            save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
+            vectors |= done
+    report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(vectors))
+    row = {path: number for number, path in enumerate(vectors)}
+    rows = {str(image.id): row[image.path] for image in images if image.path in row}
+    matrix = checked(np.stack(list(vectors.values())), list(vectors), Path(encoder.name))
+    return Features(rows, matrix, encoder.name, encoder.fingerprint, encoder.fingerprint)
+
+
+def load(config: Config, images: Sequence[Image], device: torch.device) -> Features:
+    """The images' features, from wherever the settings say."""
+    if not config.features and config.encoder != "boxes":
+        return extract(make_encoder(config.encoder, config, device), images, config.skip_missing)
+    if config.features:
+        path = Path(config.features)
+        found = read_npy_folder(path, images) if path.is_dir() else read_npz(path)
+    else:
+        path = Path(config.data, "annotations")
+        found = box_features(config)
+    ids = {str(image.id): os.path.basename(image.path) for image in images}
+    lacking = [f"id {name}: no feature in {path} for {file}" for name, file in ids.items() if name not in found.rows]
+    report_problems(lacking, len(ids), config.skip_missing)
+    if config.images:
+        found.rows = {name: row for name, row in found.rows.items() if name in ids}
+    return found

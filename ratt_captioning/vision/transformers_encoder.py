@@ -1,0 +1,121 @@
+"""A vision model of `transformers` as the encoder."""
+
+import re
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image as PIL
+from torch import Tensor
+
+from ratt_captioning.errors import UserError
+from ratt_captioning.files import digest, file_checksum
+from ratt_captioning.vision.encoders import Encoder, model_files, weight_files
+from ratt_captioning.vision.photos import read_photo
+
+
+class _Vision(NamedTuple):
+    processor: Any
+    network: Any
+    pools: bool  # whether the checkpoint has its pooling layer; one that it lacks would be random
+    has_class_token: bool
+
+
+class TransformersEncoder(Encoder):
+    """A vision model of `transformers`, with its own preprocessing: its pooled output, class token or mean token."""
+
+    @cached_property
+    def files(self) -> list[Path]:
+        preprocessing = model_files(self.name, "preprocessor_config.json", "processor_config.json")
+        return [*weight_files(self.name), *model_files(self.name, "config.json"), *preprocessing]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        checksum = digest(*map(file_checksum, self.files))
+        if not self.rules.mean_token:
+            return checksum
+        return digest(checksum, "mean") if self.takes_mean else checksum
+
+    @cached_property
+    def loaded(self) -> _Vision:
+        transformers = _import_transformers(self.name)
+        folder = self.files[0].parent
+        safely: dict[str, Any] = dict(trust_remote_code=False, local_files_only=True)
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
+            model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **safely)
+        except Exception as error:
+            raise UserError(f"transformers cannot load {self.name} as a vision model ({error})") from error
+        network = getattr(model, "vision_model", model)  # CLIP and its kin have a text model too
+        missing = [key for key in loading["missing_keys"] if network is model or key.startswith("vision_model.")]
+        if lacking := [key for key in missing if "pooler" not in key]:
+            raise UserError(f"{self.name} lacks the weight {min(lacking)} of a {type(network).__name__}; take another")
+        has_class_token = any(re.search("cls_token|class_embedding", name) for name, _ in network.named_parameters())
+        return _Vision(processor, network.float().eval().to(self.device), not missing, has_class_token)
+
+    @cached_property
+    @torch.no_grad()
+    def takes_mean(self) -> bool:
+        """Whether it has neither a pooled output nor a class token. Finding that out is the model's trial."""
+        vision = self.loaded
+        noise = np.random.default_rng(0).integers(256, size=(240, 320, 3), dtype=np.uint8)
+        try:
+            pixels = [self.read(PIL.fromarray(noise))]
+            output = self._output(pixels)
+            takes_mean = self.rules.mean_token and self._pooled(output) is None and not vision.has_class_token
+            once, again = (self._feature(one, takes_mean) for one in (output, self._output(pixels)))
+        except Exception as error:
+            raise UserError(
+                f"{self.name} gives no feature from a photo's pixels alone ({error}); take another"
+            ) from error
+        if self.rules.mean_token and (once.dim() != 2 or len(once) != 1):
+            raise UserError(
+                f"{self.name} gives a photo numbers of the shape {tuple(once.shape)}, no vector; take another"
+            )
+        if self.rules.mean_token and not torch.allclose(once, again, rtol=1e-3, atol=1e-5):
+            raise UserError(f"{self.name} gives one photo other features each time, as masked models do; take another")
+        return takes_mean
+
+    def load(self) -> None:
+        _ = self.takes_mean
+
+    def read(self, path: Any) -> np.ndarray:
+        return self.loaded.processor(read_photo(path), return_tensors="pt")["pixel_values"][0].numpy()
+
+    def _output(self, inputs: list[np.ndarray]) -> Any:
+        return self.loaded.network(pixel_values=torch.from_numpy(np.stack(inputs)).to(self.device))
+
+    def _pooled(self, output: Any) -> Tensor | None:
+        return output.get("pooler_output") if self.loaded.pools else None
+
+    def _feature(self, output: Any, takes_mean: bool) -> Tensor:
+        if (pooled := self._pooled(output)) is not None:
+            return pooled.flatten(1)
+        states = output.last_hidden_state  # (photos, tokens, width), or a map: (photos, width, height, breadth)
+        if not takes_mean:
+            return states[:, 0]
+        return states.mean((2, 3)) if states.dim() == 4 else states.mean(1)
+
+    def encode(self, inputs: list[np.ndarray]) -> Tensor:
+        if len({pixels.shape for pixels in inputs}) > 1:
+            return torch.cat([self.encode([pixels]) for pixels in inputs])
+        return self._feature(self._output(inputs), self.takes_mean)
+
+
+def _import_transformers(encoder: str) -> Any:
+    try:
+        installed = version("transformers")
+    except PackageNotFoundError:
+        raise UserError(f"the encoder {encoder} needs transformers: pip install transformers") from None
+    if int(installed.split(".")[0]) < 5:
+        raise UserError(
+            f"the encoder {encoder} needs transformers 5, and this is {installed}: pip install -U transformers"
+        )
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers

@@ -1,0 +1,43 @@
+"""Captions to tokens."""
+
+import random
+
+from nltk import word_tokenize
+
+from ratt_captioning.storage.older import EDITIONS
+from ratt_captioning.text import SPECIALS, Tokens, tokenize
+
+
+def test_tokens_equal_nltks_on_random_text():
+    rng = random.Random(0)
+    pieces = ["A", "dog", "cannot", "wanna", "t-shirt", "3", "it's", ", ", *'    ,.-"(\n']
+    for _ in range(4000):
+        text = "".join(rng.choices(pieces, k=rng.randint(0, 7)))
+        assert tokenize(text, EDITIONS[1]) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
+        if "." not in text:
+            assert tokenize(text) == tokenize(text, EDITIONS[1]), text
+
+
+def test_a_text_of_several_sentences_has_the_tokens_that_nltk_gives_each():
+    rng = random.Random(0)
+    words = ["A", "dog", "cannot", "t-shirt", "3", "2.5", "it's", "red,", "(big)", "u.s. flag"]
+    for _ in range(1000):
+        sentences = [" ".join(rng.choices(words, k=rng.randint(1, 4))) + "." for _ in range(rng.randint(1, 3))]
+        expected = [word for one in sentences for word in word_tokenize(one.lower(), preserve_line=True)]
+        assert tokenize(" ".join(sentences)) == expected, sentences
+
+
+def test_inner_full_stops_and_other_scripts_marks_are_split_off_under_the_new_rules_only():
+    text = "A bus. A u.s. flag of 2.5 m."
+    assert " ".join(tokenize(text)) == "a bus . a u.s. flag of 2.5 m ."
+    assert " ".join(tokenize(text, EDITIONS[1])) == "a bus. a u.s. flag of 2.5 m ."
+    assert tokenize("बिल्ली सोती है।") == ["बिल्ली", "सोती", "है", "।"]
+    assert set(Tokens.of([["बिल्ली सोती।"]]).tags(9)) == {"बिल्ली", "सोती"}
+
+
+def test_typeset_and_decomposed_text_gives_the_same_tokens():
+    assert tokenize("The cafe\u0301\u2019s\u00a0sign\u200b\0") == ["the", "caf\u00e9", "'s", "sign"]
+
+
+def test_vocabulary_has_the_words_seen_often_enough():
+    assert Tokens.of([["b a", "b c."], ["B a"]]).vocabulary(2) == [*SPECIALS, "b", "a"]

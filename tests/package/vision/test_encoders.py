@@ -1,0 +1,194 @@
+"""Encoders as they come from the hub or a folder: each gives its right features, or is refused in one true line."""
+
+import json
+import subprocess
+import sys
+
+import huggingface_hub
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, noise, seeded_weights
+from PIL import Image as PIL
+
+from config import configure
+from ratt_captioning import hardware
+from ratt_captioning.datasets.tasks import Image
+from ratt_captioning.errors import UserError
+from ratt_captioning.vision import encoders, features, photos, transformers_encoder
+from ratt_captioning.vision.features import make_encoder
+
+CPU = torch.device("cpu")
+SMALL = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+VISION, TEXT = SMALL | dict(image_size=32, patch_size=8), SMALL | dict(vocab_size=50)
+
+
+@pytest.fixture
+def encode(tmp_path):
+    noise(0, (300, 260)).save(tmp_path / "x.png")
+
+    def feature(folder=tmp_path / "model", **flags):
+        encoder = make_encoder(str(folder), configure(**{"precision": "fp32"} | flags), CPU)
+        return features.extract(encoder, [Image(0, str(tmp_path / "x.png"))], False).matrix[0].astype(float)
+
+    return feature
+
+
+@pytest.fixture
+def resnet(tmp_path):
+    """A folder with a seeded ResNet-18 whose batch normalisations do something."""
+    from torchvision import models
+
+    def make():
+        network = models.resnet18()
+        network(torch.randn(4, 3, 64, 64))  # in training mode, so that the statistics move
+        return network
+
+    (tmp_path / "model").mkdir()
+    return seeded_weights(tmp_path / "model/model.safetensors", make)
+
+
+def test_a_timm_checkpoints_own_mean_is_followed_and_a_stored_run_keeps_imagenets(resnet, encode, tmp_path):
+    pixels = photos.centre(PIL.open(tmp_path / "x.png"), 256, 224)[None].copy()
+    expected = {
+        name: resnet(encoders.normalised(pixels, statistics, CPU))[0].detach().numpy()
+        for name, statistics in dict(imagenet=encoders.IMAGENET, half=([0.5] * 3, [0.5] * 3)).items()
+    }
+    np.testing.assert_allclose(encode(), expected["imagenet"], rtol=2e-3, atol=1e-3)
+    described = {"architecture": "resnet18", "pretrained_cfg": {"mean": [0.5] * 3, "std": [0.5] * 3}}
+    (tmp_path / "model/config.json").write_text(json.dumps(described))
+    np.testing.assert_allclose(encode(), expected["half"], rtol=2e-3, atol=1e-3)
+    np.testing.assert_allclose(encode(tokens=2), expected["imagenet"], rtol=2e-3, atol=1e-3)
+    (tmp_path / "model/config.json").write_text(json.dumps(described | {"architecture": "resnetblur18"}))
+    with pytest.raises(UserError, match="resnetblur18 in a form that torchvision does not compute"):
+        encode()
+
+
+def test_bf16_features_are_close_and_never_mix_with_fp32_ones_in_the_cache(resnet, encode, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    fast, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=2)
+    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, fast)
+    assert fast @ exact / np.linalg.norm(fast) / np.linalg.norm(exact) > 0.999
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def saved(transformers, model, folder, processor=None, **options):
+    """Returns the pixels that the model's own processor makes of the photo."""
+    processor = processor or transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    model.eval().save_pretrained(folder / "model", **options)
+    processor.save_pretrained(folder / "model")
+    pictures = getattr(processor, "image_processor", processor)
+    return pictures(PIL.open(folder / "x.png"), return_tensors="pt")["pixel_values"]
+
+
+@pytest.mark.parametrize("kind", ["clip", "blip", "siglip", "sharded"])
+def test_whole_and_sharded_checkpoints_give_their_vision_models_features(kind, transformers, encode, tmp_path):
+    T, both, processor, options = transformers, dict(vision_config=VISION, text_config=TEXT), None, {}
+    model = {
+        "clip": lambda: T.CLIPModel(T.CLIPConfig(**both)),
+        "blip": lambda: T.BlipForConditionalGeneration(T.BlipConfig(**both)),
+        "siglip": lambda: T.SiglipModel(T.SiglipConfig(**both)),
+        "sharded": lambda: T.ViTModel(T.ViTConfig(**VISION)),
+    }[kind]()
+    if kind == "clip":  # transformers 5 saves this as processor_config.json
+        pictures = T.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size={"height": 32, "width": 32})
+        words = T.CLIPTokenizer(vocab={"<|startoftext|>": 0, "<|endoftext|>": 1}, merges=[])
+        processor = T.CLIPProcessor(image_processor=pictures, tokenizer=words)
+    if kind == "sharded":
+        options["max_shard_size"] = "5KB"
+    pixels = saved(T, model, tmp_path, processor, **options)
+    assert (tmp_path / "model/model.safetensors").exists() == (kind != "sharded")
+    expected = getattr(model, "vision_model", model)(pixel_values=pixels).pooler_output[0]
+    np.testing.assert_allclose(encode(), expected.detach(), rtol=2e-3, atol=1e-4)
+
+
+def test_a_model_with_no_class_token_gives_its_mean_and_a_stored_run_its_first_patch(transformers, encode, tmp_path):
+    model = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION, vision_use_head=False))
+    tokens = model(pixel_values=saved(transformers, model, tmp_path)).last_hidden_state[0].detach()
+    np.testing.assert_allclose(encode(tokens=2), tokens[0], rtol=2e-3, atol=1e-4)
+    np.testing.assert_allclose(encode(), tokens.mean(0), rtol=2e-3, atol=1e-4)
+
+
+def test_a_model_that_masks_at_random_or_needs_more_than_pixels_is_refused(transformers, encode, tmp_path):
+    T = transformers
+    saved(T, T.ViTMAEModel(T.ViTMAEConfig(**VISION)), tmp_path)
+    with pytest.raises(UserError, match="other features each time"):
+        encode()
+    config = T.Siglip2Config(vision_config=SMALL | dict(patch_size=8, num_patches=16), text_config=TEXT)
+    saved(T, T.Siglip2Model(config), tmp_path, T.Siglip2ImageProcessor(patch_size=8, max_num_patches=16))
+    with pytest.raises(UserError, match="no feature from a photo's pixels alone"):
+        encode()
+
+
+def test_a_missing_file_and_transformers_4_are_named(transformers, encode, tmp_path, monkeypatch):
+    saved(transformers, transformers.ViTModel(transformers.ViTConfig(**VISION)), tmp_path)
+    monkeypatch.setattr(transformers_encoder, "version", lambda name: "4.57.1")
+    with pytest.raises(UserError, match="needs transformers 5, and this is 4.57.1"):
+        encode()
+    (tmp_path / "model/preprocessor_config.json").unlink()
+    with pytest.raises(UserError, match="has no preprocessor_config.json"):
+        encode()
+
+
+@pytest.mark.parametrize(
+    "error, offline, cause",
+    [
+        ("GatedRepoError", False, "it is gated"),
+        ("RepositoryNotFoundError", False, "no such public model"),
+        ("LocalEntryNotFoundError", True, "HF_HUB_OFFLINE is set"),
+        ("LocalEntryNotFoundError", False, "check the network"),
+    ],
+)
+def test_each_refusal_of_the_hub_has_its_own_cause(error, offline, cause, encode, monkeypatch):
+    def refuse(*_, **__):
+        kind = getattr(huggingface_hub.errors, error)
+        raise kind.__new__(kind)  # without the HTTP response that its constructor wants
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", offline)
+    with pytest.raises(UserError, match=cause):
+        encode("nobody/nothing")
+
+
+def test_a_photo_with_a_tag_of_the_wrong_type_is_still_turned_upright(tmp_path):
+    def entry(tag, kind, count, value):
+        return tag.to_bytes(2) + kind.to_bytes(2) + count.to_bytes(4) + value
+
+    turned, text_for_a_number = entry(0x0112, 3, 1, b"\0\6\0\0"), entry(0x011A, 2, 4, b"abc\0")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\2" + turned + text_for_a_number + bytes(4)
+    noise(0).transpose(PIL.Transpose.ROTATE_90).save(tmp_path / "x.png", exif=exif)
+    assert photos.read_photo(str(tmp_path / "x.png")).tobytes() == noise(0).tobytes()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("kind", ["png", "tiff"])
+def test_each_orientation_is_turned_as_pillow_turns_it(orientation, kind, tmp_path):
+    from PIL import ImageOps
+
+    exif = PIL.Exif()
+    exif[0x0112] = orientation
+    noise(0).save(path := str(tmp_path / f"x.{kind}"), exif=exif)
+    assert photos.read_photo(path).tobytes() == ImageOps.exif_transpose(PIL.open(path)).tobytes()
+
+
+def test_heic_is_read_with_pillow_heif_and_that_is_named_without_it(tmp_path, monkeypatch):
+    (tmp_path / "named.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
+    with monkeypatch.context() as patch, pytest.raises(ValueError, match="pip install pillow-heif"):
+        patch.setattr(photos, "_reads_heic", lambda: False)
+        photos.read_photo(str(tmp_path / "named.jpg"))
+    pytest.importorskip("pillow_heif").from_pillow(PIL.new("RGB", (64, 64), "red")).save(tmp_path / "x.HEIC")
+    assert photos.read_photo(str(tmp_path / "x.HEIC")).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4)
+
+
+def test_pillows_pixel_limit_is_the_callers_again_after_a_photo_is_read(tmp_path):
+    noise(0).save(tmp_path / "x.png")
+    code = f"""from PIL import Image
+Image.MAX_IMAGE_PIXELS = 9
+from ratt_captioning.vision import photos
+photos.read_photo({str(tmp_path / "x.png")!r})
+assert Image.MAX_IMAGE_PIXELS == 9"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
