@@ -17,6 +17,7 @@ from ratt_captioning.files import cache_folder
 VERSION = "0.3.0"
 INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
+TABLE_ENCODER = "google/siglip-base-patch16-224"
 PAPER_METHODS = ("ft", "ewc", "lwf", "ratt")
 MASK_LAYERS = ("lstm", "lstm+classifier", "lstm+embedding", "all")
 OWN_PARTS = ("image", "embed", "input", "recurrent", "classifier", "bias")
@@ -82,7 +83,7 @@ class Config:
     later_share: float = setting(0.25, "ratt+: share of the free units for each later task", most=1)
     own_scale: float = setting(20.0, "ratt+: factor on the low-rank changes, which sets how fast they learn")
 
-    dataset: str = setting("toy", "toy, coco, flickr30k, msvd or table", group="data")
+    dataset: str = setting("toy", "toy, coco, flickr30k, msvd or table; a file as --data is a table", group="data")
     data: str = setting("", "the dataset's folder; for a table, a CSV or JSON file, or photos with .txt files")
     photos: str = setting("", "table: the folder of its photos, if that is not the table's own")
     columns: str = setting("", "table: its columns, as in image=file,caption=title, if their names are unknown")
@@ -96,10 +97,13 @@ class Config:
     split: str = setting("", "how images go to tasks; karpathy makes one task", *SPLITS["coco"])
     order: str = setting("", "all the tasks' names, with commas, in the order to learn them")
     min_count: int = setting(5, "times a word must occur to be in a task's vocabulary", least=1)
-    tokens: int = setting(3, "the edition of the rules that read captions and photos", least=1, most=3)
+    tokens: int = setting(4, "the edition of our rules, such as those that read captions", least=1, most=4)
+    photo_rules: int = setting(4, "the edition for the encoder, which --from keeps", least=1, most=4)
     from_: str = setting("", "a finished run to go on from, with new tasks")
 
-    preset: str = setting("paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "toy", group="model")
+    preset: str = setting(
+        "paper", "sizes and schedule", "paper", "scn", "lite", "small", "few", "own", "toy", group="model"
+    )
     decoder: str = setting("lstm", f"the network: {', '.join(DECODERS)}")
     centre: str = setting("none", "subtract each task's mean feature, or the first task's", "none", "task", "first")
     embedding: int = setting(256, "width of a word's embedding", least=1, limit=8192)
@@ -119,7 +123,10 @@ class Config:
     select: str = setting("bleu", "the validation measure that picks the epoch", "bleu", "loss")
     patience: int = setting(0, "end a task after this many epochs with no gain; 0 for never")
     beam: int = setting(1, "beam width of the reported captions; 1 is greedy", least=1, limit=1000)
-    max_words: int = setting(26, "longest caption decoded", least=1, limit=1000)
+    max_words: int = setting(26, "longest caption decoded; 0 for each task's longest in training", limit=1000)
+    neighbours: int = setting(0, "choose among sampled captions by those of this many training photos", limit=1000)
+    unk: bool = setting(True, "scored captions may hold <unk>, as the papers' do; `caption` never writes it")
+    curves: str = setting("all", "own: an epoch scores its own task alone, and no task is scored early", "all", "own")
 
     seed: int = setting(0, "of the weights and the batches; the data's split never changes", group="machine")
     device: str = setting("auto", "where to compute", "auto", "cpu", "cuda")
@@ -153,15 +160,20 @@ PRESETS: dict[str, Values] = {  # where each departs from `Config`
     "lite": dict(batch=29),
     "small": dict(
         embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, batch=128, epochs=5, first_epochs=5,
-        centre="task", rehearsals=2,
+        centre="task", rehearsals=2, unk=False,
     ),
     "few": dict(
         embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, batch=32, epochs=15, first_epochs=15,
-        centre="task", decoder="lstm-rt2", min_count=1, select="loss",
+        centre="task", decoder="lstm-rt2", min_count=1, select="loss", unk=False,
+    ),
+    "own": dict(
+        embedding=128, hidden=256, factors=256, tags=300, lr=3e-3, batch=64, epochs=40, first_epochs=40,
+        centre="task", decoder="lstm-rt2", min_count=1, select="loss", unk=False,
+        dropout=0.5, patience=2, beam=10, neighbours=12, curves="own",
     ),
     "toy": dict(
         embedding=48, hidden=96, factors=32, tags=24, lr=1e-2, batch=48, epochs=6, first_epochs=6,
-        max_words=14, fisher_captions=200, memory=20,
+        max_words=14, fisher_captions=200, memory=20, unk=False,
         own_form="low-rank", own=",".join(OWN_PARTS), first_share=0.9, own_scale=2.0,
     ),
 }  # fmt: skip
@@ -209,10 +221,13 @@ def defaults_for(config: Config) -> Values:
             values |= FLICKR30K_SCHEDULE
     if config.dataset == "msvd":
         values |= VIDEO
+    if config.dataset == "table":
+        values["max_words"] = 0
     if config.encoder in ("boxes", "pixels") or (config.dataset == "toy" and not config.encoder):
         values |= WITHOUT_PHOTOS
     if config.recipe == "authors":  # their decoding cuts the first and the last word
-        values |= dict(masks="soft", centre="none", max_words=values.get("max_words", Config.max_words) - 2)
+        max_words = max(0, values.get("max_words", Config.max_words) - 2)
+        values |= dict(masks="soft", centre="none", max_words=max_words, unk=True)
     return values | dict(decoder_of(config.decoder).defaults) | dict(method_of(config.strategy).defaults)
 
 
@@ -229,11 +244,24 @@ def configure(**flags: Any) -> Config:
         flags.setdefault("first_share", 0.9)
     if flags.keys() & set(LOW_RANK_SETTINGS):  # only that form reads them
         flags.setdefault("own_form", "low-rank")
-    if (flags.get("data") or flags.get("features")) and "dataset" not in flags:
-        raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")
-    asked: Values = {"preset": "toy" if flags.get("dataset", "toy") == "toy" else "paper"}
-    asked |= {name: value for name, value in flags.items() if name in SETTINGS}
+    asked: Values = {name: value for name, value in flags.items() if name in SETTINGS}
+    asked = _experiment_for(flags) | asked
     return completed(defaults_for(Config(**asked)) | asked | flags, given=flags)
+
+
+def _experiment_for(flags: Values) -> Values:
+    """The dataset, preset and strategy where no flag names them."""
+    dataset = flags.get("dataset", "table" if Path(flags.get("data", "")).is_file() else "toy")
+    if dataset == "toy" and "dataset" not in flags and (path := flags.get("data") or flags.get("features")):
+        if not Path(path).exists():
+            raise UserError(f"{path} does not exist")
+        raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")
+    if dataset != "table":
+        return dict(dataset=dataset, preset="toy" if dataset == "toy" else "paper")
+    if flags.get("recipe") == "authors":
+        return dict(dataset=dataset, preset="paper")
+    means_ratt = not flags.keys().isdisjoint(METHODS["ratt"].reads)
+    return dict(dataset=dataset, preset="own", strategy="ratt" if means_ratt else "ratt+")
 
 
 def tidied(flags: Values) -> Values:
@@ -249,6 +277,8 @@ def tidied(flags: Values) -> Values:
         tidy[name] = str(Path(value).expanduser().resolve()) if value and _is_path(name, value) else value
     if "epochs" in tidy:
         tidy.setdefault("first_epochs", tidy["epochs"])
+    if "tokens" in tidy:
+        tidy.setdefault("photo_rules", tidy["tokens"])
     return tidy
 
 
@@ -290,7 +320,7 @@ def _data_defaults(values: Values) -> Values:
         if dataset == "msvd" and Path(values["data"], "features").is_dir():
             found["features"] = str(Path(values["data"], "features"))
         else:
-            found["encoder"] = "pixels" if dataset == "toy" else PAPER_ENCODER
+            found["encoder"] = {"toy": "pixels", "table": TABLE_ENCODER}.get(dataset, PAPER_ENCODER)
     return found
 
 

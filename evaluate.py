@@ -106,14 +106,18 @@ class References:
         # The peer measures a sentence in bigrams, which matters only when it is empty.
         length = np.array([max(len(sentence), 1) for sentence in results])
         gap = length[self.image] - np.maximum(self.lengths, 1)
-        length_penalty = np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
         mean_over_n = similarity / len(self.grams)
-        return _CIDER_SCALE * np.bincount(self.image, mean_over_n * length_penalty) / self.counts
+        return _CIDER_SCALE * np.bincount(self.image, mean_over_n * length_penalty(gap)) / self.counts
 
     def scores(self, results: Sequence[Sentence]) -> dict[str, float]:
         rouge = [rouge_l(*pair) for pair in zip(results, self.references, strict=True)]
         values = [*bleu(self.bleu_counts(results)), np.mean(rouge), self.cider(results).mean()]
         return dict(zip(METRICS, map(float, values), strict=True))
+
+
+def length_penalty(gap: np.ndarray) -> np.ndarray:
+    """CIDEr-D's factor for a difference in length."""
+    return np.exp(-(gap**2) / (2 * _CIDER_SIGMA**2))
 
 
 def rouge_l(result: Sentence, references: Sequence[Sentence], beta: float = 1.2) -> float:

@@ -25,7 +25,7 @@ from config import Config
 from ratt_captioning.fast.batches import Batch, Examples
 from ratt_captioning.fast.recurrence import Factored, Plain, Recurrence, cell, padded, per_gate
 from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import Tokens
+from ratt_captioning.text import Tokens, joined
 
 Weights = dict[str, Tensor]
 State = dict[str, Tensor]  # what decoding carries along, one row per caption
@@ -103,7 +103,7 @@ class Decoder:
         return Tokens.of(captions, rules_of(self.config))
 
     def text(self, words: Sequence[str]) -> str:
-        return " ".join(words)
+        return joined(words, rules_of(self.config))
 
     def drawn(self, name: str, words: int, tags: int) -> Tensor:
         widths = self.widths | {"word": words, "tag": tags}

@@ -44,7 +44,7 @@ __version__ = VERSION
 _EXAMPLES = """
   %(prog)s --strategy lwf --lambda 1                  one run on the toy data
   %(prog)s --strategy ratt --dataset coco --data DIR  one run on COCO
-  %(prog)s caption RUN photo.jpg                      caption a photo with a run"""
+  %(prog)s --data captions.csv                        one run on your own photos"""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -159,6 +159,7 @@ def caption_command(argv: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("files", nargs="+", metavar="PHOTO")
     parser.add_argument("--task", default="auto", metavar="NAME", help="by default auto: guessed for each photo")
+    parser.add_argument("--show-tags", action="store_true", help="print the tags that were detected")
     parser.add_argument("--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0")
     parser.add_argument(
         "--replace-tag",
@@ -176,7 +177,7 @@ def caption_command(argv: Sequence[str]) -> None:
     results = caption(
         args.run, args.files, task=args.task, only_tags=only, replace_tags=args.replace_tag, **given(args)
     )
-    print(json.dumps(results) if args.json else "\n".join(map(as_lines, results)))
+    print(json.dumps(results) if args.json else "\n".join(as_lines(result, args.show_tags) for result in results))
 
 
 def split_command(argv: Sequence[str]) -> None:

@@ -19,9 +19,11 @@ from ratt_captioning.declaring import Method
 from ratt_captioning.errors import UserError
 from ratt_captioning.fast.batches import Batch, Examples, Shape
 from ratt_captioning.hardware import Hardware, Replayed
+from ratt_captioning.storage.older import rules_of
 from ratt_captioning.text import PAD
 
 _FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
+_CLOSED = 0.01  # a hard mask below this is exactly 0
 _COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
 
 
@@ -37,6 +39,7 @@ class Head:
     own: Weights  # the strategy's parameters for this task alone
     mean: Tensor | None = None  # (feature width,) under --centre, what is taken off a feature before the decoder
     parent: "Head | None" = None  # under ratt+, the earlier task whose changes this one builds on
+    max_words: int = 0  # of a caption, unless --max-words gives another
 
     def centred(self, features: Tensor) -> Tensor:
         return features if self.mean is None else features - self.mean
@@ -391,16 +394,19 @@ class RATT(Strategy):
         return {"attention": attention.to(self.hardware.device).requires_grad_()}
 
     def units(self, head: Head) -> dict[str, Tensor]:
+        """a = σ(s_max A). Hard masks close the smallest. To round the others would change what the task has learned."""
         attention = head.own["attention"].detach()
-        hard = self.config.masks == "hard"
-        return self.by_kind((attention > 0).float() if hard else (self.config.s_max * attention).sigmoid())
+        masks = (self.config.s_max * attention).sigmoid()
+        if self.config.masks == "hard":
+            masks = masks * (masks >= _CLOSED) if rules_of(self.config).masks_keep_values else (attention > 0).float()
+        return self.by_kind(masks)
 
     def used(self, earlier: list[Head]) -> dict[str, Tensor]:
-        """a^{<t}: the element-wise maximum of the earlier tasks' masks."""
+        """a^{<t}: the element-wise maximum of the earlier tasks' masks. Under hard masks, an open unit is 1."""
         used = {kind: torch.zeros(shape, device=self.hardware.device) for kind, shape in self.shapes.items()}
         for masks in map(self.units, earlier):
             used = {kind: torch.maximum(used[kind], masks[kind]) for kind in used}
-        return used
+        return {kind: units.ceil() for kind, units in used.items()} if self.config.masks == "hard" else used
 
     def prices(self, used: dict[str, Tensor]) -> Tensor:
         """Eq. 5: each kind of unit has its own fraction. (units,)"""

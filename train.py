@@ -305,7 +305,7 @@ def _train_and_validate(
     trained = time.perf_counter()
     name = "all" if model.strategy.all_at_once else tasks[0].name
     point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4={}, seconds={})
-    card.validate_into(point, model, tasks[0])
+    card.validate_into(point, model, tasks)
     if progress.phase:
         point["phase"] = progress.phase
     if config.select == "loss":
@@ -356,10 +356,10 @@ def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData]
     before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
     _call_end(trainer)
     unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
+    is_greedy = model.config.beam == 1 and not model.config.neighbours
     # The best epoch's validation captions need no second decoding, unless something can have changed them.
-    reusable = unchanged and model.config.beam == 1 and captions_like(type(strategy))
+    reusable = unchanged and is_greedy and captions_like(type(strategy))
     card.decoded = progress.best_captions if reusable else {}
 
     for head, task in zip(model.heads[progress.position :], tasks, strict=True):
-        head.own = {key: value.detach() for key, value in head.own.items()}
-        model.guesser.add(task.train.features)
+        model.close_task(head, task.train.features, task.train.captions, task.val.features)

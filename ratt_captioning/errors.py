@@ -3,11 +3,13 @@
 import io
 import re
 import sys
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
 
 speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
+_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
 offered_flags: ContextVar[Container[str] | None] = ContextVar("flags", default=None)  # by the command that is running
 
 
@@ -15,8 +17,21 @@ class UserError(Exception):
     """Something that the user can put right. Commands print it as one line."""
 
 
-def say(message: str) -> None:
+@contextmanager
+def noting() -> Iterator[list[str]]:
+    """Gives a list that gains all that is said meanwhile, but for progress."""
+    messages: list[str] = []
+    token = _noted.set(messages)
+    try:
+        yield messages
+    finally:
+        _noted.reset(token)
+
+
+def say(message: str, is_progress: bool = False) -> None:
     """Progress and warnings go to standard error, so that standard output holds results only."""
+    if (noted := _noted.get()) is not None and not is_progress:
+        noted.append(message)
     print(speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
 
 

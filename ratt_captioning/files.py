@@ -40,10 +40,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RATT_CACHE") or user_cache / "ratt").expanduser()
 
 
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path):
+        yield
+
+
 def cached(path: Path, build: Callable[[], object], read: Callable[[Path], _Content]) -> _Content:
     """Read a file of the cache. If it is lacking or damaged, one process builds it while the others wait."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
+    with locked(path.with_suffix(".lock")):
         if path.exists():
             with suppress(UserError, EOFError, pickle.UnpicklingError):
                 return read(path)

@@ -1,4 +1,4 @@
-"""The rules by which captions and photos are read. A stored run may lack some: `storage.older.EDITIONS` says which."""
+"""The rules that have changed between versions. A stored run may lack some: `storage.older.EDITIONS` says which."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ class Rules(NamedTuple):
     splits_inner_stops: bool = True  # and other scripts' punctuation, which NLTK leaves on their words
     keeps_placeholders: bool = True  # <person>, @name and #topic are one word, as for the scorer
     tags_with_marks: bool = True  # a tag may hold the marks that scripts such as Devanagari write inside a word
+    cuts_unspaced: bool = True  # a script without spaces is cut into characters
     drops_markers: bool = True  # such as <start> and <end>
     invisible_is_blank: bool = True  # a caption of invisible characters alone is left out
 
@@ -21,6 +22,9 @@ class Rules(NamedTuple):
     follows_checkpoint: bool = True  # a ResNet takes the colours' mean and deviation from its config.json
     mean_token: bool = True  # a model with no class token gives its mean token, and must give one steady vector
     resnet_in_bf16: bool = True
+    transformers_in_bf16: bool = True
+
+    masks_keep_values: bool = True  # hard masks close the smallest, and do not round the others
 
 
 TODAY = Rules()

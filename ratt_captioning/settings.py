@@ -1,6 +1,7 @@
 """Questions about the settings of runs: which have an effect, where they differ, and what --from takes over."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from config import (
@@ -36,7 +37,7 @@ DATA_SETTINGS = (
 # A run that goes on from another cannot change what the stored weights mean.
 FIXED_BY_WEIGHTS = (
     *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_form", "own_scale"),
-    *("decoder", "centre", "embedding", "hidden", "factors", "tokens"),
+    *("decoder", "centre", "embedding", "hidden", "factors", "photo_rules", "neighbours"),
 )
 
 
@@ -61,7 +62,8 @@ def varied_settings(experiments: Sequence[Values]) -> list[str]:
     names = {
         name for one in experiments for other in experiments for name in one if other.get(name, one[name]) != one[name]
     }
-    return sorted(names - {"first_epochs"} if "epochs" in names else names)
+    following = {"epochs": "first_epochs", "tokens": "photo_rules"}  # a flag for one sets the other too
+    return sorted(names - {following.get(name) for name in names})
 
 
 def idle_settings(config: Config) -> dict[str, str]:
@@ -95,10 +97,14 @@ def going_on(earlier: Config, flags: Values) -> Config:
     """The settings under --from: flags over those of the earlier run."""
     if earlier.strategy == "joint":
         raise UserError("a joint run learns all its tasks at once, so --from cannot add one to it")
-    flags = tidied(flags)
+    flags = tidied({"photo_rules": earlier.photo_rules} | flags)
+    if Path(flags.get("data", "")).is_file() and earlier.dataset in ("toy", "coco", "flickr30k", "msvd"):
+        flags.setdefault("dataset", "table")
     values = _inherited(earlier, flags)
     if flags.get("preset", earlier.preset) != earlier.preset:
         values |= _departures(values | flags)
+    if flags.get("dataset", earlier.dataset) == "table":
+        values["max_words"] = 0  # each old task keeps its own limit
     config = completed(values | flags, given=flags)
     for name, (was, now) in differences(earlier, config).items():
         if name in (*FIXED_BY_WEIGHTS, *decoder_of(config.decoder).settings) and name not in idle_settings(config):
@@ -108,7 +114,7 @@ def going_on(earlier: Config, flags: Values) -> Config:
 
 def _inherited(earlier: Config, flags: Values) -> Values:
     """The earlier run's settings, but for those that belong to data which the flags replace."""
-    dropped = ["tasks", "order", "device"]
+    dropped = ["tasks", "order", "device", "tokens"]
     if flags.get("dataset", earlier.dataset) != earlier.dataset:
         dropped += set(DATA_SETTINGS) - {"dataset"}
     if "data" in flags:

@@ -3,14 +3,14 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
 import numpy as np
 
-from ratt_captioning.errors import UserError, say
+from ratt_captioning.errors import UserError
 from ratt_captioning.rules import TODAY, Rules
 
 SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
@@ -26,8 +26,12 @@ TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00a
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
 _WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
-# Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer: more letters in a row than a word has.
-_UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]{7}|[\u0e00-\u109f\u1780-\u17ff]{20}")
+# Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer, with the punctuation of the first two.
+_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
+_MARKS = "".join(c for c in map(chr, range(0xE00, 0x1800)) if unicodedata.category(c) in ("Mn", "Mc"))
+_CHARACTER = re.compile(f"{_UNSPACED}[{_MARKS}]*")  # with the marks that are written on it
+_BEFORE_CLOSING = re.compile(r" (?=(?:[.,;:!?%)\]}]+|''?|'(?:s|m|d|re|ve|ll)|n't)(?!\S)|[”’»…।؟،])")
+_AFTER_OPENING = re.compile(r"(?:(?<=[(\[{$«¿¡])|(?<=``)) ")
 
 STOP_WORDS = frozenset(
     """a about above across after against all along also am among an and another any are around as at
@@ -50,7 +54,8 @@ def tokenize(caption: str, rules: Rules = TODAY) -> list[str]:
         return line.replace(",", " , ").replace(".", " .").split()
     from nltk import word_tokenize  # half a second to import
 
-    line = " ".join(unicodedata.normalize("NFC", line).translate(TYPESET).split())
+    line = unicodedata.normalize("NFC", line).translate(TYPESET)
+    line = " ".join((in_characters(line) if rules.cuts_unspaced else line).split())
     if not rules.splits_inner_stops:
         return word_tokenize(line, preserve_line=True)
     line = "".join(f" {c} " if not c.isascii() and unicodedata.category(c)[0] == "P" else c for c in line)
@@ -67,9 +72,25 @@ def without_markers(caption: str) -> str:
     return " ".join(_MARKER.sub(" ", caption).split()) if _MARKER.search(caption) else caption
 
 
-def warn_if_unspaced(captions: Iterable[str], source: object) -> None:
-    if found := next((caption for caption in captions if not caption.isascii() and _UNSPACED.search(caption)), None):
-        say(f"warning: {source}: {found[:30]!r} has no spaces, so it counts as one word; cut the text into words first")
+def in_characters(caption: str) -> str:
+    """With spaces around each character of a script that has none."""
+    return caption if caption.isascii() else _CHARACTER.sub(r" \g<0> ", caption)
+
+
+def joined(tokens: Sequence[str], rules: Rules = TODAY) -> str:
+    """Tokens with spaces between them, but for those of a script that has none."""
+    text = " ".join(tokens)
+    return re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", text) if rules.cuts_unspaced else text
+
+
+def written_tokens(caption: str, rules: Rules) -> list[str]:
+    """The inverse of `joined`."""
+    return (in_characters(caption) if rules.cuts_unspaced else caption).split()
+
+
+def readable(caption: str) -> str:
+    """A caption as it would be typed, with its punctuation and its 's on their words. NLTK's quotes become plain."""
+    return re.sub("``|''", '"', _AFTER_OPENING.sub("", _BEFORE_CLOSING.sub("", caption)))
 
 
 def _is_word(token: str) -> bool:

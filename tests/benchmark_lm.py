@@ -32,7 +32,12 @@ def made_up_task(hardware, make_captions, count):
     texts += [" ".join(ten) for ten in np.reshape(words[:TASK_WORDS], (-1, 10))]  # so that the task has them all
     images = [Image(i, "", [text]) for i, text in enumerate(texts)]
     found = Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
-    return TaskData(Task("new", {"train": images, "val": images[:9], "test": images[:9]}), found, 1, hardware.device)
+    return TaskData(
+        Task("new", {"train": images, "val": images[:9], "test": images[:9]}),
+        found,
+        configure(min_count=1),
+        hardware.device,
+    )
 
 
 def settings():

@@ -103,3 +103,17 @@ def test_a_dry_run_prints_the_settings_and_flags_with_no_effect_are_named(capsys
 def test_asking_for_a_later_share_leaves_units_to_share():
     assert configure(strategy="ratt+", preset="small").first_share == 1
     assert configure(strategy="ratt+", preset="small", later_share=0.5).first_share == 0.9
+
+
+def test_a_file_is_a_table_with_defaults_of_its_own_and_flags_still_win():
+    def chosen(**flags):
+        config = configure(data=__file__, **flags)
+        return config.dataset, config.preset, config.strategy, config.encoder
+
+    assert chosen() == ("table", "own", "ratt+", "google/siglip-base-patch16-224")
+    assert chosen(preset="few", strategy="ft", encoder="pixels") == ("table", "few", "ft", "pixels")
+    assert chosen(masks="soft")[2] == chosen(lambda_=3)[2] == chosen(recipe="authors")[2] == "ratt"
+
+
+def test_only_the_papers_presets_may_write_unk():
+    assert [name for name in config.PRESETS if configure(preset=name).unk] == ["paper", "scn", "lite"]

@@ -87,6 +87,17 @@ def test_finished_soft_masks_have_the_steepness_s_max():
     assert [*masks["x"], *masks["h"]] == pytest.approx([0.7310586, 0.1192029, 0.5])  # σ(1), σ(−2), σ(0)
 
 
+@pytest.mark.parametrize(
+    "tokens, masks, used", [(4, [0, 0.02, 0.3, 0.7], [0, 1, 1, 1]), (3, [0, 0, 0, 1], [0, 0, 0, 1])]
+)
+def test_hard_masks_close_the_smallest_and_keep_the_other_values_but_in_older_runs(tokens, masks, used):
+    model = Captioner(configure(embedding=1, hidden=4, tokens=tokens), choose("cpu"), 3)
+    head = model.add_head("only", SPECIALS, [])
+    head.own["attention"] = torch.tensor([0.9, 0.005, 0.02, 0.3, 0.7]).logit() / 400
+    assert model.strategy.units(head)["h"].tolist() == pytest.approx(masks, rel=1e-4, abs=0)
+    assert model.strategy.used([head])["h"].tolist() == used
+
+
 def test_attention_starts_at_the_logit_of_0_6_plus_noise():
     model, _ = start(hidden=8000)
     torch.manual_seed(0)
@@ -135,7 +146,7 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
     batch = some_batch(lesson)._replace(progress=torch.tensor(0.5))
     attention, s = new.own["attention"], (5 + 1 / 5) / 2
     a_x, a_h = (s * attention).sigmoid().split([16, 24])
-    used_x, used_h = (old.own["attention"] > 0).float().split([16, 24])
+    used_x, used_h = ((5 * old.own["attention"]).sigmoid() >= 0.01).float().split([16, 24])
     captions = word_loss(model.decoder.logits(model.decoder.fold(lesson.weights, {"x": a_x, "h": a_h}), batch), batch)
     expected = captions + 3 * sum((a * (1 - u)).sum() / (1 - u).sum() for a, u in ((a_x, used_x), (a_h, used_h)))
     *raw, raw_attention = torch.autograd.grad(expected, trainer.parameters)
@@ -335,7 +346,7 @@ def test_task_guesser_learned_task_by_task_equals_one_fitted_on_all_data():
     classes = [rng.normal(size=(n, 6)) @ rng.normal(size=(6, 6)) + rng.normal(size=6) for n in (40, 25, 5000)]
     guesser = TaskGuesser.empty(6, torch.device("cpu"))
     for features in classes:
-        guesser.add(torch.from_numpy(features))
+        guesser.add(torch.from_numpy(features), torch.from_numpy(features))
         guesser.probabilities(torch.zeros(1, 6))
     pooled = np.cov(np.concatenate([x - x.mean(0) for x in classes]).T, bias=True)
     pooled = (1 - guesser.SHRINKAGE) * pooled + guesser.SHRINKAGE * np.trace(pooled) / 6 * np.eye(6)

@@ -93,7 +93,7 @@ def test_one_seed_gives_the_same_results_twice_and_another_seed_does_not(trained
 def test_a_task_ends_on_its_best_epoch_and_stops_when_patience_runs_out(tmp_path, monkeypatch):
     scripted, seen = iter([0.1, 0.3, 0.2, 0.2]), []
 
-    def validate(self, model):
+    def validate(self, model, tasks):
         seen.append(model.weights["recurrent"].numpy().tobytes())
         return {"all": next(scripted)}
 

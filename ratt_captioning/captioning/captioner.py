@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import zip_longest
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from torch import Tensor
 from config import DECODERS, Config
 from data import facts_of
 from models import Decoder, Weights, cast, detect_tags
+from ratt_captioning.captioning import consensus
+from ratt_captioning.captioning.consensus import Neighbours
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.captioning.search import Member, search
+from ratt_captioning.captioning.search import Member, sample, search
 from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.captioning.usercode import code_checksum
 from ratt_captioning.errors import UserError, nearest
@@ -78,6 +80,7 @@ class Captioner:
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
         self.weights: Weights = {}
         self.heads: list[Head] = []
+        self.neighbours: dict[str, Neighbours] = {}  # by task, under --neighbours
         self.guesser = TaskGuesser.empty(width, hardware.device)
 
     def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
@@ -99,6 +102,13 @@ class Captioner:
         own = self.strategy.new_own(self.heads, self.weights, picks)
         self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, tagger={}, own=own))
         return self.heads[-1]
+
+    def close_task(self, head: Head, features: Tensor, captions: Sequence[Sequence[str]], val_features: Tensor) -> None:
+        """Once a task is learned: fix its own parameters, and keep what captioning needs of its images."""
+        head.own = {key: value.detach() for key, value in head.own.items()}
+        self.guesser.add(features, val_features)
+        if self.config.neighbours:
+            self.neighbours[head.name] = Neighbours.drawn(features, captions)
 
     def head(self, name: str) -> Head:
         for head in self.heads:
@@ -123,7 +133,8 @@ class Captioner:
         return Member(self.decoder, self.view(head), head.centred(features).to(dtype), tags.to(dtype))
 
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
-        return caption_together([self], head.name, features, beam, [tags])
+        """By search alone."""
+        return caption_together([self], head.name, features, beam, [tags], by_consensus=False)
 
     def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
         """Each task that is guessed for some images, with their places and the confidence in each."""
@@ -161,6 +172,8 @@ class Captioner:
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
+            "neighbours": {name: [kept.features, kept.captions] for name, kept in self.neighbours.items()},
+            "held_out": self.guesser.held_out,
         }
 
     @classmethod
@@ -182,17 +195,35 @@ class Captioner:
         for head in saved["heads"]:
             parent = model.head(head["parent"]) if head["parent"] else None
             model.heads.append(Head(**head | {"parent": parent}))
-        model.guesser = TaskGuesser(saved["guesser"])
+        model.neighbours = {name: Neighbours(*kept) for name, kept in saved["neighbours"].items()}
+        model.guesser = TaskGuesser(saved["guesser"], saved["held_out"])
         return model
 
 
 def caption_together(
-    models: Sequence[Captioner], task: str, features: Tensor, beam: int, tags: Sequence[Tensor | None] = ()
+    models: Sequence[Captioner],
+    task: str,
+    features: Tensor,
+    beam: int,
+    tags: Sequence[Tensor | None] = (),
+    is_scored: bool = True,
+    by_consensus: bool = True,
 ) -> list[str]:
     """Caption with a model or an ensemble. `tags` stand in for those that each model would detect."""
-    vocabulary = models[0].head(task).vocabulary
+    first = models[0]
+    vocabulary = first.head(task).vocabulary
     if any(model.head(task).vocabulary != vocabulary for model in models):
         raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
     members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
-    captions = search(members, models[0].config.max_words, beam)
-    return [models[0].decoder.text([vocabulary[place] for place in caption]) for caption in captions]
+    config = first.config
+    max_words = config.max_words or first.head(task).max_words
+
+    def text(caption: list[int]) -> str:
+        return first.decoder.text([vocabulary[place] for place in caption])
+
+    found = list(map(text, search(members, max_words, beam, unk=is_scored and config.unk)))
+    if not (by_consensus and task in first.neighbours):
+        return found
+    samples = map(text, sample(members, max_words, consensus.SAMPLES, consensus.TEMPERATURE))
+    candidates = [[caption, *islice(samples, consensus.SAMPLES)] for caption in found]
+    return first.neighbours[task].consensus(features, candidates, config.neighbours)

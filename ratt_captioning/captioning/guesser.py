@@ -1,4 +1,7 @@
-"""Guessing a photo's task from its feature."""
+"""Guessing a photo's task from its feature, and whether it fits any."""
+
+import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -7,21 +10,27 @@ from models import Weights
 
 
 class TaskGuesser:
-    """Streaming linear discriminant analysis: a mean per task and one pooled covariance; it keeps no image."""
+    """Streaming linear discriminant analysis: a mean per task and one pooled covariance.
+
+    Each task changes the covariance, and with it every distance. So a few validation features of each task are kept,
+    from which their usual distance is found anew.
+    """
 
     SHRINKAGE = 0.5
     WIDEST = 8192  # a wider feature's covariance would take gigabytes, so only its diagonal is kept
+    HELD_OUT = 200  # features a task
+    USUAL = 0.95  # the share of validation photos that count as fitting their task
 
-    def __init__(self, sums: Weights) -> None:
+    def __init__(self, sums: Weights, held_out: list[Tensor | None]) -> None:
         self.sums = sums  # counts (tasks,), means (tasks, width), scatter (width, width)
-        self.directions: Tensor | None = None
+        self.held_out = held_out  # by task; None where an earlier version kept none
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> "TaskGuesser":
         shapes = {"counts": (0,), "means": (0, width), "scatter": (width, width) if width <= cls.WIDEST else (width,)}
-        return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()})
+        return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()}, [])
 
-    def add(self, features: Tensor) -> None:
+    def add(self, features: Tensor, val_features: Tensor) -> None:
         """Learn one more task from its training images."""
         chunks = features.split(4096)
         mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0).div(len(features)).float()
@@ -33,22 +42,54 @@ class TaskGuesser:
                 self.sums["scatter"].addmm_(centred.T, centred)
         self.sums["means"] = torch.cat([self.sums["means"], mean[None]])
         self.sums["counts"] = torch.cat([self.sums["counts"], mean.new_tensor([len(features)])])
-        self.directions = None
+        self.held_out.append(val_features[:: math.ceil(len(val_features) / self.HELD_OUT)].clone())
+        for outdated in ("_root", "_directions", "_limits"):
+            vars(self).pop(outdated, None)
+
+    @cached_property
+    def _root(self) -> Tensor:
+        """L, where L Lᵀ is the shrunk covariance; or its diagonal."""
+        covariance = self.sums["scatter"].double() / self.sums["counts"].sum()
+        variances = covariance if covariance.dim() == 1 else covariance.diagonal()  # a view
+        shrunk_to = self.SHRINKAGE * variances.mean().clamp(min=1e-12)
+        covariance.mul_(1 - self.SHRINKAGE)
+        variances.add_(shrunk_to)
+        return covariance.sqrt() if covariance.dim() == 1 else torch.linalg.cholesky(covariance)
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        """(width, tasks) Σ⁻¹ μ."""
+        means = self.sums["means"].double()
+        return (means / self._root**2).T if self._root.dim() == 1 else torch.cholesky_solve(means.T, self._root)
 
     def probabilities(self, features: Tensor) -> Tensor:
         """(images, tasks)."""
         counts, means = self.sums["counts"], self.sums["means"]
         if len(counts) == 1:
             return means.new_ones(len(features), 1)
-        if self.directions is None:
-            covariance = self.sums["scatter"].double() / counts.sum()
-            variances = covariance if covariance.dim() == 1 else covariance.diagonal()  # a view
-            shrunk_to = self.SHRINKAGE * variances.mean().clamp(min=1e-12)
-            covariance.mul_(1 - self.SHRINKAGE)
-            variances.add_(shrunk_to)
-            if covariance.dim() == 1:
-                self.directions = (means / variances).T  # (width, tasks)
-            else:
-                self.directions = torch.linalg.solve(covariance, means.double().T)
-        offsets = counts.log() - (means.T * self.directions).sum(0) / 2
-        return (features.double() @ self.directions + offsets).softmax(1)
+        offsets = counts.log() - (means.T * self._directions).sum(0) / 2
+        return (features.double() @ self._directions + offsets).softmax(1)
+
+    def _distances(self, features: Tensor) -> Tensor:
+        """(images, tasks) Mahalanobis distances from the tasks' means."""
+        rows = torch.cat([self.sums["means"].double(), features.double()])
+        is_diagonal = self._root.dim() == 1
+        whitened = (
+            rows / self._root if is_diagonal else torch.linalg.solve_triangular(self._root, rows.T, upper=False).T
+        )
+        return torch.cdist(whitened[len(self.held_out) :], whitened[: len(self.held_out)])
+
+    @cached_property
+    def _limits(self) -> Tensor | None:
+        """(tasks,) the distance that a task's photos usually stay within. It is at least that of all tasks' photos."""
+        own = [self._distances(kept)[:, task] for task, kept in enumerate(self.held_out) if kept is not None]
+        if len(own) < len(self.held_out):
+            return None
+        of_all = torch.cat(own).quantile(self.USUAL)
+        return torch.stack([distances.quantile(self.USUAL) for distances in own]).clamp(min=of_all)
+
+    def fits_none(self, features: Tensor) -> list[bool]:
+        """Whether each image lies beyond the limit of every task."""
+        if self._limits is None:
+            return [False for _ in features]
+        return (self._distances(features) > self._limits).all(1).tolist()

@@ -1,14 +1,14 @@
-"""From a trained decoder, or an ensemble of them, to word sequences: greedy and beam search."""
+"""From a trained decoder, or an ensemble of them, to word sequences: greedy search, beam search and sampling."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from models import Decoder, State, Weights
-from ratt_captioning.text import END, START
+from ratt_captioning.text import END, START, UNKNOWN
 
 
 class Member(NamedTuple):
@@ -23,8 +23,9 @@ class Member(NamedTuple):
 class Beams:
     """The members' states for a changing set of unfinished captions."""
 
-    def __init__(self, members: Sequence[Member], images: slice) -> None:
+    def __init__(self, members: Sequence[Member], images: slice, unk: bool = True) -> None:
         self.members = members
+        self.unk = unk  # whether <unk> may be written
         self.states: list[State] = [m.decoder.start(m.weights, m.features[images], m.tags[images]) for m in members]
 
     def __len__(self) -> int:
@@ -40,21 +41,27 @@ class Beams:
         else:
             scores = steps[0][0].log_softmax(1, dtype=torch.float32) if normalise else steps[0][0]
         scores[:, :END] = -math.inf  # padding and the start token are never written
+        if not self.unk:
+            scores[:, UNKNOWN] = -math.inf
         return scores
 
     def keep(self, rows: Tensor) -> None:
         self.states = [{name: x.index_select(0, rows) for name, x in s.items()} for s in self.states]
 
 
-def greedy(beams: Beams, max_words: int) -> Tensor:
-    """(images, max_words); a caption stops at its first END."""
+def likeliest(logits: Tensor, rows: Tensor, place: int) -> Tensor:
+    return logits.max(1).indices
+
+
+def word_by_word(beams: Beams, max_words: int, choose: Callable[[Tensor, Tensor, int], Tensor] = likeliest) -> Tensor:
+    """(captions, max_words); a caption stops at its first END. By default this is greedy search."""
     device = beams.members[0].features.device
     written = torch.full((len(beams), max_words), END, device=device)
     images = torch.arange(len(beams), device=device)  # those whose captions are unfinished
     words = torch.full_like(images, START)
     every = 6 if written.is_cuda else 1  # finding the finished captions makes a GPU wait
     for place in range(max_words):
-        words = beams.read(words, normalise=False).max(1).indices
+        words = choose(beams.read(words, normalise=False), images, place)
         written[images, place] = words
         if (place + 1) % every == 0:
             going = (written[images, place + 1 - every : place + 1] != END).all(1).nonzero()[:, 0]
@@ -110,14 +117,39 @@ def beam_search(beams: Beams, max_words: int, width: int) -> Tensor:
     return best
 
 
-@torch.no_grad()
-def search(members: Sequence[Member], max_words: int, width: int = 1) -> list[list[int]]:
-    """Each image's caption, as places in the vocabulary."""
+def _in_pieces(
+    members: Sequence[Member], rows_each: int, unk: bool, write: Callable[[Beams], Tensor]
+) -> list[list[int]]:
     features = members[0].features
-    size = max(1, (16384 if features.is_cuda else 1024) // width)  # a CPU gains from staying in its cache
+    size = max(1, (16384 if features.is_cuda else 1024) // rows_each)  # a CPU gains from staying in its cache
     captions = []
     for first in range(0, len(features), size):
-        beams = Beams(members, slice(first, first + size))
-        written = greedy(beams, max_words) if width == 1 else beam_search(beams, max_words, width)
+        written = write(Beams(members, slice(first, first + size), unk))
         captions += [row[: row.index(END)] if END in row else row for row in written.tolist()]
     return captions
+
+
+@torch.no_grad()
+def search(members: Sequence[Member], max_words: int, width: int = 1, unk: bool = True) -> list[list[int]]:
+    """Each image's caption, as places in the vocabulary."""
+    if width == 1:
+        return _in_pieces(members, 1, unk, lambda beams: word_by_word(beams, max_words))
+    return _in_pieces(members, width, unk, lambda beams: beam_search(beams, max_words, width))
+
+
+@torch.no_grad()
+def sample(members: Sequence[Member], max_words: int, count: int, temperature: float) -> list[list[int]]:
+    """`count` captions of each image in turn. All images get the same random numbers, so none depends on another."""
+    device = members[0].features.device
+    order = torch.rand(max_words, count, generator=torch.Generator().manual_seed(0)).argsort(1)
+    numbers = ((order + 0.5) / count).to(device)  # at each place, evenly spread between 0 and 1
+
+    def drawn(logits: Tensor, rows: Tensor, place: int) -> Tensor:
+        below = (logits.float() / temperature).softmax(1).cumsum(1)
+        return torch.searchsorted(below, numbers[place, rows % count, None] * below[:, -1:])[:, 0]
+
+    def write(beams: Beams) -> Tensor:
+        beams.keep(torch.arange(len(beams) * count, device=device) // count)
+        return word_by_word(beams, max_words, drawn)
+
+    return _in_pieces(members, count, False, write)

@@ -18,10 +18,12 @@ from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
 from ratt_captioning.hardware import Hardware, choose
 from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.text import readable
 from ratt_captioning.vision import features
 from ratt_captioning.vision.encoders import Encoder
 from ratt_captioning.vision.features import make_encoder
 
+_WORTH_CACHING = 32  # photos in one call. Each call adds a file to the cache, which every later one opens
 _Photo = str | Path | PIL.Image
 
 
@@ -60,7 +62,7 @@ def encoder_of(model: Captioner, name: str) -> Encoder:
 def encode(
     model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool
 ) -> tuple[list[Image], Tensor]:
-    found = features.extract(encoder, images, skip_missing)
+    found = features.extract(encoder, images, skip_missing, use_cache=len(images) >= _WORTH_CACHING)
     model.check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
     kept = [image for image in images if str(image.id) in found.rows]
     return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
@@ -84,7 +86,7 @@ class LoadedRun:
         replace_tags: Sequence[tuple[str, str]] = (),
         skip_missing: bool = False,
     ) -> list[dict[str, Any]]:
-        """For each photo: its file, task and caption, the confidence in a guessed task, and any tags."""
+        """For each photo: its file, task, caption and any tags. A guess adds `confidence` and `fits_no_task`."""
         first = self._models[0]
         beam = first.config.beam if beam is None else tidied({"beam": beam})["beam"]
         heads = first.heads if task == "auto" else [first.head(clean(task))]
@@ -101,24 +103,30 @@ class LoadedRun:
             routes = list(first.guessed(vectors))
         else:
             routes = [(heads[0], list(range(len(read))), [])]
+        strangers = first.guesser.fits_none(vectors) if task == "auto" else []
         for head, places, confidences in routes:
             own = [model.head(head.name) for model in self._models]
             detected = [detect_tags(h.tagger, vectors[places]) for h in own]
             edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
-            captions = caption_together(self._models, head.name, vectors[places], beam, edited)
+            as_detected = not (only_tags or replace_tags)  # the neighbours' captions would undo an edit
+            captions = caption_together(
+                self._models, head.name, vectors[places], beam, edited, is_scored=False, by_consensus=as_detected
+            )
             for i, tags in enumerate(top_tags(head, detected[0])):
                 result = results[places[i]]
                 result["task"] = head.name
                 if confidences:
                     result["confidence"] = round(confidences[i], 3)
-                result["caption"] = captions[i]
+                result["caption"] = captions[i] if first.decoder.has_own_tokens else readable(captions[i])
+                if strangers:
+                    result["fits_no_task"] = strangers[places[i]]
                 if head.tagger:
                     result["tags"] = tags
         return results
 
     @torch.no_grad()
     def _read(self, photos: Sequence[_Photo], skip_missing: bool) -> list[tuple[str | None, Tensor]]:
-        """Each photo's file and feature, in order. Files go through the cache; PIL images cannot."""
+        """Each photo's file and feature, in order."""
         model = self._models[0]
         encoder = self._encoder
         suffixes = VIDEO_SUFFIXES if facts_of(model.config.dataset).is_video else PHOTO_SUFFIXES
@@ -155,10 +163,12 @@ def caption(
     )
 
 
-def as_lines(result: Mapping[str, Any]) -> str:
+def as_lines(result: Mapping[str, Any], with_tags: bool) -> str:
     """A photo's caption, as the command prints it."""
-    confidence = f" {result['confidence']:.0%}" if "confidence" in result else ""
-    lines = [f"{result['file']}  [{result['task']}{confidence}]  {result['caption']}"]
-    if "tags" in result:
+    guess = result["task"] + (f" {result['confidence']:.0%}" if "confidence" in result else "")
+    if result.get("fits_no_task"):
+        guess = f"fits no task; nearest: {result['task']}"
+    lines = [f"{result['file']}  [{guess}]  {result['caption']}"]
+    if with_tags and "tags" in result:
         lines.append("    detected tags: " + ", ".join(f"{tag} ({p:.3f})" for tag, p in result["tags"].items()))
     return "\n".join(lines)

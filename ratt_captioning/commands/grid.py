@@ -74,6 +74,9 @@ class _Grid:
         self.runs = settled(self.folders)
         for path, config in self.runs.items():
             RunFolder(path).check(config, code=users_code(config))
+        rare_words = [config for config in self.runs.values() if config.min_count > 1 and config.dataset != "toy"]
+        if len({config.unk for config in rare_words}) > 1:
+            raise UserError("some runs may write <unk> and others may not, so none compare; give --unk or --no-unk")
         self.loaded: Corpus | None = None
         self.unreadable: dict[str, Exception] = {}  # why some runs' data could not be loaded
 

@@ -14,9 +14,9 @@ from ratt_captioning.settings import experiment_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import Checkpoint, History, Results, config_from
 from ratt_captioning.storage.naming import default_folder
-from ratt_captioning.storage.older import score_history_again
+from ratt_captioning.storage.older import score_history_again, with_masks_rounded
 from ratt_captioning.training.corpus import Corpus
-from ratt_captioning.training.scorecard import Scorecard
+from ratt_captioning.training.scorecard import Scorecard, decodes_alike, decoding_of
 from train import OnEpoch, learn_tasks
 
 
@@ -80,7 +80,7 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
     saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
     if saved["others"]:
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
-    model = Captioner.from_saved(saved["model"], hardware, config)
+    model = Captioner.from_saved(with_masks_rounded(saved["model"]), hardware, config)
     model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
     learned = [head.name for head in model.heads]
     new = [task.name for task in corpus.tasks if task.name not in learned]
@@ -104,7 +104,8 @@ def _inherit(history: History, config: Config, folder: RunFolder) -> None:
     begun = RunFolder(config.from_).read("run.json")
     earlier = config_from(begun["config"])
     history["lineage"] = digest(history.get("lineage", ""), experiment_of(earlier), begun["data"].get("features"))
+    history["warnings"] = RunFolder(config.from_).read("data.json")["warnings"]
     for row in history["rows"]:
-        row.setdefault("decoding", [earlier.beam, earlier.max_words])
-    if (earlier.beam, earlier.max_words) != (config.beam, config.max_words):
-        say(f"warning: {config.from_} has another --beam or --max-words, so its tasks' forgetting will be left out")
+        row.setdefault("decoding", decoding_of(earlier))
+    if not decodes_alike(decoding_of(earlier), config):
+        say(f"warning: {config.from_} has another --beam, --max-words or --unk, so its tasks get no forgetting")

@@ -59,7 +59,7 @@ def caption_sketch(corpus: Corpus) -> list[int]:
 
 def compared_settings(run: Run) -> Values:
     """A run's settings, but for what the tolerance covers: seed, device, precision and the edition of --tokens."""
-    covered = {"precision", "tokens", *idle_settings(run.config)}
+    covered = {"precision", "tokens", "photo_rules", *idle_settings(run.config)}
     settings = {name: value for name, value in run.experiment.items() if name not in covered}
     if run.config.from_:
         settings["from_"] = True

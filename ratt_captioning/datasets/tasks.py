@@ -14,7 +14,7 @@ from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest, read_text
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import Tokens, check_length, is_blank, warn_if_unspaced, without_markers
+from ratt_captioning.text import Tokens, check_length, is_blank, without_markers
 
 PARTS = ("train", "val", "test")
 PART_NAMES = {  # as datasets call them
@@ -111,7 +111,6 @@ def cleaned(groups: Parts, config: Config, source: str) -> Parts:
     kept = {}
     for name, images in groups.items():
         where = source.replace("{}", name)
-        warn_if_unspaced((caption for image in images for caption in image.captions), where)
         if rules.drops_markers:
             bare = [image._replace(captions=list(map(without_markers, image.captions))) for image in images]
             if bare != images:

@@ -177,7 +177,7 @@ class NetworkDecoder(Decoder):
         return Tokens.of(captions, rules_of(self.config), cut=self.network.pieces if self.has_own_tokens else None)
 
     def text(self, words: Sequence[str]) -> str:
-        return self.network.text(words)
+        return super().text(words) if type(self.network).text is Network.text else self.network.text(words)
 
     @staticmethod
     def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:

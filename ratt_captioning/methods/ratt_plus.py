@@ -78,7 +78,7 @@ class RATTPlus(RATT):
         """In place of a learned A: a task has all the earlier tasks' units, and a share of the free ones."""
         taken = 1 - (1 - self.config.first_share) * (1 - self.config.later_share) ** position
         places = [((torch.arange(s[-1]) + 0.5) / s[-1]).expand(s).flatten() for s in self.shapes.values()]
-        return (taken - torch.cat([torch.zeros(0), *places])).sign().to(self.hardware.device)
+        return torch.where(torch.cat([torch.zeros(0), *places]) < taken, 1e4, -1e4).to(self.hardware.device)
 
     def begin(self, lesson: Lesson) -> None:
         super().begin(lesson)

@@ -100,9 +100,9 @@ def kept_bytes(run: Run) -> np.ndarray:
     heads = [head for model in models for head in model["heads"]]
     parts = [
         [[head["own"], head["mean"]] if head["mean"] is not None else head["own"] for head in heads],
-        [model["memory"] for model in models],
+        [[model["memory"], model["neighbours"]] for model in models],
         [head["tagger"] for head in heads],
-        [model["guesser"] for model in models],
+        [[model["guesser"], model["held_out"]] for model in models],
         [[head["vocabulary"], head["tags"], head["picks"]] for head in heads],
     ]
     each = [_bytes(part) / len(run.tasks) for part in parts]
@@ -120,7 +120,8 @@ def costs(groups: Sequence[Group]) -> Table:
     header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
     note = (
         "Minutes of training and validation. The rest is kB, for the first seed; after the shared weights, it is per "
-        "task. Own: masks and changes to weights. Memory: the Fisher information, replay's images and the like."
+        "task. Own: masks and changes to weights. Memory: the Fisher information, stored images' "
+        "features and captions, and the like."
     )
     return Table("table_costs", "Time, and all the bytes kept", header, rows, note)
 

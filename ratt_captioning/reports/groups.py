@@ -165,6 +165,12 @@ def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
 
 def check_comparable(runs: Sequence[Run]) -> None:
     first = runs[0]
+    without_unk = [run for run in runs if not run.config.unk]
+    if without_unk and (with_unk := [run for run in runs if run.config.unk and run.wrote_unk()]):
+        raise UserError(
+            f"cannot compare scores that were decoded under two rules: {with_unk[0].folder.path} wrote <unk>, and "
+            f"{without_unk[0].folder.path} may not; report on each alone, or train that one with --unk"
+        )
     for run in runs[1:]:
         if sorted(run.tasks) != sorted(first.tasks):
             raise UserError(

@@ -36,7 +36,7 @@ def overview(groups: Sequence[Group]) -> Table:
         "± is the standard deviation over seeds."
     )
     if any("–" in row[2:-2] for row in rows):
-        note += " A dash: some task's data was not at hand."
+        note += " A dash: some task's data was not at hand, or it has too few images."
     header = ["method", "seeds", *measures, "points lost", "forgetting %"]
     best = dict.fromkeys(measures, "highest") | dict.fromkeys(["points lost", "forgetting %"], "lowest")
     return Table("table_overview", "Mean over the tasks", header, rows, note, best)

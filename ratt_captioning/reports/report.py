@@ -13,7 +13,7 @@ from data import FACTS, facts_of
 from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import write_whole
-from ratt_captioning.reports import additions, comparisons, figures, ratt_paper, scn_poster
+from ratt_captioning.reports import additions, comparisons, figures, ratt_paper, scn_poster, trust
 from ratt_captioning.reports.groups import SPREAD, Group, check_comparable, group_runs
 from ratt_captioning.reports.overview import older_scores_note, overview, task_by_task
 from ratt_captioning.reports.page import Item, Table, own_files, write_page
@@ -32,7 +32,7 @@ _HEADLINES = ("table_claims", "table_overview", "table_poster")
 _OURS_MARK = " (ours)"
 _OURS = {"ratt+", "replay"}
 # These say which experiment a run is, and not how it departs from the published one.
-_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "columns", "encoding"}
+_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "photo_rules", "columns", "encoding"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
@@ -82,8 +82,10 @@ def scores(groups: Sequence[Group]) -> list[Item]:
     for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr")):
         header = ["method", *study.tasks, "mean"]
         rows = [[group.label, *group.score_cells(key)] for group in groups]
+        rows += trust.guessed_rows(groups, key) + trust.nearest_row(study.run, key)
         title = f"{name}, on test data after the last task"
         items.append(Table(f"table_main_{key.lower()}", title, header, rows, SPREAD, dict.fromkeys(header, "highest")))
+    items += trust.data_tables(groups)
     items += [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
     for item in [*ratt_paper.task_tables(study.run), *ratt_paper.caption_examples(study)]:
         items.append(replace(item, title=re.sub(r"^(Table|Figure) \d+\. ", "", item.title)))  # the RATT paper's numbers

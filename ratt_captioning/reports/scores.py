@@ -17,6 +17,7 @@ from ratt_captioning.settings import experiment_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import DataFile, TestImage, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
+from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 
 BOOTSTRAP_DRAWS = 1000
 _say_once = cache(say)
@@ -58,8 +59,12 @@ class Run:
         return self.data["tasks"][task]["test"]
 
     def matrix(self, key: str, part: str = "test") -> np.ndarray:
-        """[after task i, on task j]; NaN where a task's data was not at hand."""
-        return np.array(cast(Any, self.results)[part][key], float)
+        """[after task i, on task j]; NaN where a task was not scored."""
+        matrix = np.array(cast(Any, self.results)[part][key], float)
+        if key == "CIDEr":  # which weighs n-grams by their rarity across images, so that one image always gives 0
+            images = [self.data["tasks"][task]["images"][part.removesuffix("_auto")] for task in self.tasks]
+            matrix[:, np.array(images) == 1] = np.nan
+        return matrix
 
     def final(self, key: str, part: str = "test") -> np.ndarray:
         return self.matrix(key, part)[-1]
@@ -105,6 +110,10 @@ class Run:
         """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
         return self.folder.test_captions(after or self.results["after"][-1], task, len(self.test_images(task)))
 
+    def wrote_unk(self) -> bool:
+        written = (self.captions(task, after) for task in self.tasks for after in self.results["after"])
+        return any(SPECIALS[UNKNOWN] in caption for captions in written for caption in captions)
+
     def scored(self, task: str, after: str | None = None) -> tuple[np.ndarray, np.ndarray] | None:
         results = [words(caption) for caption in self.captions(task, after)]
         references = _references(tuple(tuple(image["captions"]) for image in self.test_images(task)))
@@ -114,7 +123,7 @@ class Run:
         """The counts behind `Bleu_4_paper` under --recipe authors."""
         captions = [image["captions"][:AUTHORS_REFERENCES] for image in self.test_images(task)]
         references = References.as_authors(captions, self.data["tasks"][task]["vocabulary"], rules_of(self.config))
-        return references.bleu_counts([caption.split() for caption in self.captions(task, after)])
+        return references.bleu_counts([written_tokens(c, rules_of(self.config)) for c in self.captions(task, after)])
 
     @cached_property
     def per_image(self) -> list[tuple[np.ndarray, np.ndarray] | None]:
@@ -145,7 +154,7 @@ class Run:
             counts, cider = scored
             times = resampled(task, len(cider))
             if key == "CIDEr":
-                draws[:, place] = times @ cider / len(cider)
+                draws[:, place] = times @ cider / len(cider) if len(cider) > 1 else np.nan
                 continue
             if key == "Bleu_4_paper":
                 counts = self._authors_counts(task, after=task if fresh else None)

@@ -1,11 +1,10 @@
 """Reading the two files that evaluate.py scores."""
 
-from itertools import chain
 from pathlib import Path
 
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import read_json
-from ratt_captioning.text import check_length, warn_if_unspaced
+from ratt_captioning.text import check_length
 
 
 def read_captions(path: Path) -> dict[str, list[str]]:
@@ -22,7 +21,6 @@ def read_captions(path: Path) -> dict[str, list[str]]:
         check_length(entry["caption"], f"{path}, entry {number}")
         name = str(int(image) if isinstance(image, float) and image.is_integer() else image)
         captions.setdefault(name.strip(), []).append(entry["caption"])
-    warn_if_unspaced(chain.from_iterable(captions.values()), path)
     return captions
 
 

@@ -6,10 +6,10 @@ import unicodedata
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from ratt_captioning.text import SPLIT_BY_NLTK, TYPESET
+from ratt_captioning.text import SPLIT_BY_NLTK, TYPESET, in_characters
 
 Sentence = Sequence[str]
-SCORER = 2  # the rules of `words`. Raise it when they change: stored captions are then scored again
+SCORER = 3  # the rules of `words`. Raise it when they change: stored captions are then scored again
 PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"])
 _PLAIN = re.compile(r"(?:[a-zA-Z ]|, )*+\.?")  # nearly every caption; a split at spaces is many times faster
 _SHORTENED = (  # the abbreviations that keep their full stop
@@ -50,6 +50,7 @@ def words(caption: str) -> Sentence:
         tokens = caption.lower().replace(",", " ").split()
         tokens[-1:] = _treebank().findall("".join(tokens[-1:]))
     else:
-        tokens = _treebank().findall(" ".join(unicodedata.normalize("NFC", caption).translate(TYPESET).split()))
+        line = in_characters(unicodedata.normalize("NFC", caption).translate(TYPESET))
+        tokens = _treebank().findall(" ".join(line.split()))
     found = (_SIGNS.get(token, token.lower()) for token in tokens)
     return tuple(sys.intern(word) for word in found if word not in PUNCTUATION and word.strip(".-"))

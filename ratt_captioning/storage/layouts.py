@@ -48,7 +48,7 @@ class Row(TypedDict):
     test_auto: dict[str, _Scores]
     guessed_right: dict[str, float]
     pooled: NotRequired[Pooled]  # the last row only
-    decoding: NotRequired[list[int]]  # --beam and --max-words, in a row that an earlier run scored
+    decoding: NotRequired[list[int]]  # --beam, --max-words and --unk, in a row that an earlier run scored
 
 
 class TestImage(TypedDict):
@@ -62,6 +62,8 @@ class TaskSummary(TypedDict):
     images: dict[str, int]
     vocabulary: list[str]
     test: list[TestImage]
+    seen: NotRequired[float]  # the share of its test captions that also occur in training
+    nearest: NotRequired[_Scores]  # of the nearest training photo's caption, for a user's own data
 
 
 class History(TypedDict):
@@ -73,6 +75,7 @@ class History(TypedDict):
     scorer: NotRequired[int]  # the `treebank.SCORER` that made the rows
     lineage: NotRequired[str]  # equal for runs whose earlier runs, under --from, differ in their seeds alone
     differing: NotRequired[dict[str, list[str]]]  # the settings that an ensemble's members do not share
+    warnings: NotRequired[list[str]]  # about the data of the earlier runs, under --from
 
 
 class Checkpoint(TypedDict):
@@ -112,6 +115,7 @@ class DataFile(TypedDict):
     together: dict[str, dict[str, int]]
     notes: list[str]
     drawn: dict[str, str]
+    warnings: list[str]  # all that was said while the data was read
 
 
 class Results(TypedDict):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Container
-from dataclasses import replace
 from pathlib import Path
 
 from config import INPUTS, PATHS, Config, Values, download_folder, method_of, unread_settings
@@ -10,6 +9,7 @@ from ratt_captioning.errors import UserError
 from ratt_captioning.files import digest, file_name
 from ratt_captioning.settings import settings_of
 from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.older import with_lacked_settings
 
 _PLACED = (*PATHS, "encoder", "video_encoder")  # the settings that may be paths
 
@@ -23,7 +23,7 @@ def run_name(config: Config) -> str:
 def default_folder(config: Config, root: Path, taken: Container[Path] = ()) -> Path:
     """The folder of that name under `root`, or one that an earlier version named otherwise for the same run.
 
-    Such a folder may have another edition of --tokens, unless a flag gives one. `taken` are other runs' folders.
+    `taken` are other runs' folders.
     """
     named = root / run_name(config)
     if RunFolder(named).has("run.json"):
@@ -64,8 +64,8 @@ def _holds(folder: RunFolder, config: Config) -> bool:
         stored = folder.stored_config()
     except (UserError, FileNotFoundError):  # no run that this version could go on with
         return False
-    if folder.is_of_earlier_version and "tokens" not in config.given_by_flags:
-        config = replace(config, tokens=stored.tokens)
+    if folder.is_of_earlier_version:
+        config = with_lacked_settings(config, stored)
     return _deciding(stored) == _deciding(config) and all(_is_same_place(stored, config, name) for name in _PLACED)
 
 

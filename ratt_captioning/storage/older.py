@@ -14,9 +14,14 @@ from evaluate import VISIBLE, References
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.settings import settings_of
-from ratt_captioning.storage.layouts import History, Results, TaskSummary
+from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
 
-_EDITION_3 = TODAY
+_EDITION_4 = TODAY
+_EDITION_3 = _EDITION_4._replace(
+    cuts_unspaced=False,
+    transformers_in_bf16=False,
+    masks_keep_values=False,
+)
 _EDITION_2 = _EDITION_3._replace(
     keeps_placeholders=False,
     invisible_is_blank=False,
@@ -36,12 +41,12 @@ _EDITION_1 = _EDITION_2._replace(
     split_of_any_name=False,
     lists_in_cells=False,
 )
-EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3}  # by --tokens
+EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4}  # by --tokens
 
 # The settings that a run may lack, with the values that it ran under.
 _LACKED_SETTINGS: Values = dict(
     recipe="ours", own_form="low-rank", photos="", columns="", encoding="", images="", order="", tokens=1,
-    centre="none", schedule="constant",
+    centre="none", schedule="constant", unk=True, curves="all", neighbours=0,
 )  # fmt: skip
 # A run that does not list the settings which its strategy ignores has left each of those at this value.
 _UNREAD_VALUES = dict(
@@ -49,6 +54,7 @@ _UNREAD_VALUES = dict(
     rehearsals=1, own_form="low-rank", budget=0.05, own="image,embed,input,recurrent,classifier,bias",
     first_share=0.9, later_share=0.25, own_scale=2.0,
 )  # fmt: skip
+_SATURATED = 1e4  # an A whose mask is exactly 1
 # The modules of the named tuples that a strategy's memory may hold.
 _MOVED = {"batches": "fast.batches", "networks": "methods.networks", "hardware": "hardware"}
 # What pickle calls to rebuild numpy's numbers and arrays, which earlier releases stored in a strategy's memory.
@@ -58,6 +64,11 @@ NUMPY_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
 
 def rules_of(config: Config) -> Rules:
     return EDITIONS[config.tokens]
+
+
+def photo_rules_of(config: Config) -> Rules:
+    """The encoder's. They stay under --from, since the weights have learned from its features."""
+    return EDITIONS[config.photo_rules]
 
 
 def module_now(module: str) -> str:
@@ -70,7 +81,13 @@ def module_now(module: str) -> str:
 
 def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     """A run's file with every key that today's has. A damaged one is left for `check_layout` to name."""
-    upgrades = {"run.json": _run, "results.json": _results, "checkpoint.pt": _checkpoint, "epoch.pt": _epoch}
+    upgrades = {
+        "run.json": _run,
+        "data.json": lambda content: {"warnings": []} | content,
+        "results.json": _results,
+        "checkpoint.pt": _checkpoint,
+        "epoch.pt": _epoch,
+    }
     with suppress(KeyError, TypeError, AttributeError):
         return upgrades[name](content)
     return content
@@ -78,6 +95,7 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
 
 def whole_settings(saved: Values) -> Values:
     saved = _LACKED_SETTINGS | saved
+    saved.setdefault("photo_rules", saved["tokens"])
     for name in ("images", "tasks"):  # the files in inputs/ were in docs/
         path = Path(saved.get(name, ""))
         if path.parent.name == "docs" and (INPUTS / path.name).exists() and not path.exists():
@@ -103,13 +121,34 @@ def _checkpoint(content: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model(saved: dict[str, Any]) -> dict[str, Any]:
-    lacked = {"encoder_checksum": "", "captions_as": "", "frozen": ""}
-    heads = [{"mean": None, "parent": None} | head for head in saved["heads"]]
+    lacked = {
+        "encoder_checksum": "",
+        "captions_as": "",
+        "frozen": "",
+        "neighbours": {},
+        "held_out": [None for _ in saved["heads"]],
+    }
+    lacked_in_heads = {"mean": None, "parent": None, "max_words": saved["config"]["max_words"]}
+    heads = [lacked_in_heads | head for head in saved["heads"]]
     return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads}
 
 
 def _epoch(content: dict[str, Any]) -> dict[str, Any]:
     return {"phase": 0, "memory": None, "best_memory": None, "best_captions": {}} | content
+
+
+def whole_decoding(decoding: Sequence[int]) -> list[int]:
+    """A row's --beam, --max-words and --unk."""
+    return [*decoding, True][:3]
+
+
+def with_masks_rounded(saved: dict[str, Any]) -> dict[str, Any]:
+    """A model for --from, which follows today's rules. Masks that were rounded must be 0 or 1 under those too."""
+    config = config_from(saved["config"])
+    if config.masks == "hard" and not rules_of(config).masks_keep_values:
+        for own in (head["own"] for head in saved["heads"] if "attention" in head["own"]):
+            own["attention"] = (own["attention"] > 0) * 2 * _SATURATED - _SATURATED
+    return saved
 
 
 def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -123,6 +162,12 @@ def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 def is_earlier(version: str) -> bool:
     then, now = ([int(number) for number in re.findall(r"\d+", text)] for text in (version, VERSION))
     return then < now
+
+
+def with_lacked_settings(asked: Config, stored: Config) -> Config:
+    """`asked` as the version that began `stored` would have read it: some of today's values did not exist."""
+    lacked = {"tokens", "photo_rules", "unk"} | ({"max_words"} if asked.max_words == 0 else set())
+    return replace(asked, **{name: getattr(stored, name) for name in lacked - asked.given_by_flags})
 
 
 def kept_settings(stored: Config, asked: Config) -> Config:

@@ -20,7 +20,7 @@ def warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
     smallest = min(tasks, key=lambda task: len(task.train.tokens.lengths))
     steps = config.epochs * math.ceil(len(smallest.train.tokens.lengths) / config.batch)
     # Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all.
-    if steps * config.lr < 0.4 and config.preset not in ("few", "toy") and config.decoder in DECODERS:
+    if steps * config.lr < 0.4 and config.preset not in ("few", "own", "toy") and config.decoder in DECODERS:
         name = smallest.name
         say(f"warning: task {name!r} gets {steps} steps, too few for --preset {config.preset}; try --preset few")
     if (config.recipe, config.strategy) == ("authors", "ewc") and config.preset not in ("paper", "lite"):
@@ -28,7 +28,7 @@ def warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
 
 
 def warn_of_long_captions(config: Config, tasks: Sequence[TaskData]) -> None:
-    for task in tasks:
+    for task in tasks if config.max_words else ():
         lengths = task.train.tokens.lengths
         if (share := np.mean(lengths > config.max_words)) > 0.02:  # COCO and Flickr30k have fewer at the paper's limits
             say(

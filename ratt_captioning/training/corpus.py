@@ -12,17 +12,18 @@ import torch
 from torch import Tensor
 
 from config import Config
-from data import read_dataset
+from data import facts_of, read_dataset
 from evaluate import References, bleu
+from ratt_captioning.captioning.consensus import nearest_photos
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
-from ratt_captioning.errors import say
+from ratt_captioning.errors import noting, say
 from ratt_captioning.files import cache_folder, cached, digest, file_checksum, read_json, stamp, write_json
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.settings import DATA_SETTINGS
 from ratt_captioning.storage.layouts import TaskSummary, TestImage
-from ratt_captioning.text import UNKNOWN, Tokens
+from ratt_captioning.text import UNKNOWN, Tokens, written_tokens
 from ratt_captioning.vision import features
 from ratt_captioning.vision.feature_files import Features
 
@@ -59,7 +60,7 @@ def _content(paths: Sequence[str]) -> str:
 
 
 class TaskData:
-    def __init__(self, task: Task, found: Features, min_count: int, device: torch.device) -> None:
+    def __init__(self, task: Task, found: Features, config: Config, device: torch.device) -> None:
         self.name = task.name
         self.fingerprint = task.fingerprint
         matrices = [found.of(task.parts[part]) for part in PARTS]
@@ -76,18 +77,16 @@ class TaskData:
             for part, matrix in zip(PARTS, matrices, strict=True)
         )
         self.train.tokens = task.tokens  # the annotation cache has them ready
-        self.min_count = min_count
-
-    @cached_property
-    def vocabulary(self) -> list[str]:
-        vocabulary = self.train.tokens.vocabulary(self.min_count)
-        unknown = float(np.mean(self.train.tokens.encoded(vocabulary) == UNKNOWN))
+        self.vocabulary = task.tokens.vocabulary(config.min_count)
+        self.is_own_data = not facts_of(config.dataset).published_size
+        unknown = float(np.mean(task.tokens.encoded(self.vocabulary) == UNKNOWN))
         if unknown > 0.1:
             say(
                 f"warning: {unknown:.0%} of the tokens of task {self.name!r} are unknown, being seen under "
-                f"{self.min_count} times; lower --min-count to keep them"
+                f"{config.min_count} times; lower --min-count to keep them"
             )
-        return vocabulary
+        if min(len(self.val.images), len(self.test.images)) == 1:
+            say(f"warning: task {self.name!r} has a single val or test image, too few for a CIDEr")
 
     def paper_bleu_4(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> float:
         """BLEU-4 as the RATT authors computed it."""
@@ -95,7 +94,9 @@ class TaskData:
         if count not in part.rewritten:
             kept = [group[:count] for group in part.captions]
             part.rewritten[count] = References.as_authors(kept, self.vocabulary, part.rules)
-        return float(bleu(part.rewritten[count].bleu_counts([caption.split() for caption in captions]))[3])
+        return float(
+            bleu(part.rewritten[count].bleu_counts([written_tokens(caption, part.rules) for caption in captions]))[3]
+        )
 
     def scores(self, part: Part, captions: Sequence[str], recipe: str = "ours") -> dict[str, float]:
         usual = part.references.scores([words(caption) for caption in captions])
@@ -108,7 +109,13 @@ class TaskData:
             for i in self.test.images
         ]
         counts = {part: len(getattr(self, part).images) for part in PARTS}
-        return {"fingerprint": self.fingerprint, "images": counts, "vocabulary": self.vocabulary, "test": test}
+        summary = TaskSummary(fingerprint=self.fingerprint, images=counts, vocabulary=self.vocabulary, test=test)
+        if self.is_own_data:
+            trained = {words(caption) for group in self.train.captions for caption in group}
+            summary["seen"] = float(np.mean([words(c) in trained for group in self.test.captions for c in group]))
+            places = nearest_photos(self.test.features, self.train.features, count=1)
+            summary["nearest"] = self.scores(self.test, [self.train.images[place].captions[0] for [place] in places])
+        return summary
 
 
 def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, Features]:
@@ -128,15 +135,14 @@ def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, F
 class Corpus:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.key = self.key_of(config)
-        dataset, found = read_with_features(config, device)
-        self.tasks = [TaskData(task, found, config.min_count, device) for task in dataset.tasks]
+        with noting() as said:
+            dataset, found = read_with_features(config, device)
+            self.tasks = [TaskData(task, found, config, device) for task in dataset.tasks]
+        self.warnings = list(dict.fromkeys(said))
         self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
         self.width = found.matrix.shape[1]
         self.encoder = found.encoder
         self.encoder_checksum = found.checksum
-        for task in self.tasks:
-            if min(len(task.val.images), len(task.test.images)) == 1:
-                say(f"warning: task {task.name!r} has a single val or test image, whose CIDEr is always 0")
 
     def identity(self) -> dict[str, Any]:
         return {
@@ -149,7 +155,16 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        names = [*DATA_SETTINGS, "encoder", "video_encoder", "min_count", "tokens", "device", "precision"]
+        names = [
+            *DATA_SETTINGS,
+            "encoder",
+            "video_encoder",
+            "min_count",
+            "tokens",
+            "photo_rules",
+            "device",
+            "precision",
+        ]
         if config.dataset == "table":
             names.append("from_")  # its photos keep the earlier run's parts
         return [getattr(config, name) for name in names]

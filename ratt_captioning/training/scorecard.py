@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from config import SETTINGS, method_of, unread_settings
+from config import SETTINGS, Config, method_of, unread_settings
 from evaluate import References
 from models import detect_tags, tag_labels
 from ratt_captioning.captioning.captioner import Captioner, caption_together
@@ -16,6 +16,7 @@ from ratt_captioning.files import csv_text, write_json, write_whole
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.scoring.treebank import SCORER, words
+from ratt_captioning.storage import older
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import SCORE_KEYS, History, Point, Pooled, Results, Row, saved_settings
 from ratt_captioning.training.corpus import Corpus, TaskData
@@ -30,6 +31,16 @@ def own_bleu(point: Point) -> float:
         return point["Bleu_4_paper"]
     scores = point["Bleu_4"]
     return scores.get(point["task"], float(np.mean(list(scores.values()))))
+
+
+def decoding_of(config: Config) -> list[int]:
+    return [config.beam, config.max_words, config.unk]
+
+
+def decodes_alike(earlier: Sequence[int], config: Config) -> bool:
+    """Whether a run decodes the old tasks as the run before it did. With no --max-words, each keeps its own limit."""
+    beam, max_words, unk = older.whole_decoding(earlier)
+    return (beam, unk) == (config.beam, config.unk) and config.max_words in (0, max_words)
 
 
 def flat(point: Point) -> dict[str, Any]:
@@ -47,10 +58,13 @@ class Scorecard:
         self.folder, self.corpus, self.hardware = folder, corpus, hardware
         self.history: History = history or {"data": {}, "rows": [], "curves": [], "scorer": SCORER}
         self.decoded: dict[str, list[str]] = {}  # the validation captions of the model as it stands, by task
+        self.written: dict[tuple[str, str, str, int], str] = {}  # captions by head, task, part and image
         self.listener: Callable[[dict[str, Any]], object] | None = None  # is given each epoch's row
         self.tasks = []  # those at hand
         for task in corpus.tasks:
-            if self.history["data"].setdefault(task.name, task.summary())["fingerprint"] == task.fingerprint:
+            if task.name not in self.history["data"]:
+                self.history["data"][task.name] = task.summary()
+            if self.history["data"][task.name]["fingerprint"] == task.fingerprint:
                 self.tasks.append(task)
             else:
                 say(
@@ -58,15 +72,16 @@ class Scorecard:
                     "neither trained on nor scored; to learn them, give them a new task name"
                 )
 
-    def validate(self, model: Captioner) -> dict[str, float]:
-        """Greedy validation BLEU-4 of every task: one point of the curves."""
-        self.decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in self.tasks}
-        return {task.name: task.val.bleu_4(self.decoded[task.name]) for task in self.tasks}
+    def validate(self, model: Captioner, tasks: Sequence[TaskData]) -> dict[str, float]:
+        """Greedy validation BLEU-4 of some tasks: one point of the curves."""
+        self.decoded = {t.name: model.caption(model.head_or_latest(t.name), t.val.features) for t in tasks}
+        return {task.name: task.val.bleu_4(self.decoded[task.name]) for task in tasks}
 
-    def validate_into(self, point: Point, model: Captioner, task: TaskData) -> None:
+    def validate_into(self, point: Point, model: Captioner, learned: Sequence[TaskData]) -> None:
         """Add an epoch's validation scores, with the one by which the recipe picks the best epoch."""
-        point["Bleu_4"] = self.validate(model)
+        point["Bleu_4"] = self.validate(model, self.tasks if model.config.curves == "all" else learned)
         if RECIPES[model.config.recipe].picks_by_paper_bleu:
+            [task] = learned
             point["Bleu_4_paper"] = task.paper_bleu_4(task.val, self.decoded[task.name], model.config.recipe)
 
     def add_epoch(self, curve: Sequence[Point]) -> None:
@@ -87,16 +102,22 @@ class Scorecard:
         self.add_row([model], after, best_epoch)
 
     def add_row(self, models: Sequence[Captioner], after: str, best_epoch: int | None = None) -> None:
-        """Score every task with a model, or an ensemble, and write the test captions."""
+        """Score the tasks with a model, or an ensemble, and write the test captions."""
         row = Row(after=after, best_epoch=best_epoch, val={}, test={}, test_auto={}, guessed_right={})
-        config = models[0].config
+        model = models[0]
+        config = model.config
+        learned = {head.name for head in model.heads}
+        is_last = len(learned) >= len(self.history["data"])
+        # Where no old logit moves, an old task's captions stand. The last row measures that they really do.
+        if config.curves == "all" or is_last or not model.strategy.forgets_nothing:
+            self.written.clear()
         given: list[str] = []
         guessed: list[str] = []
-        for task in self.tasks:
-            head = models[0].head_or_latest(task.name).name
-            val = self.decoded.pop(task.name, None) or caption_together(models, head, task.val.features, config.beam)
-            test = caption_together(models, head, task.test.features, config.beam)
-            auto, share_right = _without_label(models, task, head, test)
+        for task in (task for task in self.tasks if config.curves == "all" or task.name in learned):
+            head = model.head_or_latest(task.name).name
+            val = self.decoded.pop(task.name, None) or self._captions(models, head, task, "val")
+            test = self._captions(models, head, task, "test")
+            auto, share_right = self._without_label(models, task)
             scores = task.scores(task.test, test, config.recipe)
             row["val"][task.name] = task.scores(task.val, val, config.recipe)
             row["test"][task.name] = scores
@@ -106,9 +127,29 @@ class Scorecard:
             write_json(self.folder.captions_file(after, task.name), entries)
             given += test
             guessed += auto
-        if len(models[0].heads) >= len(self.history["data"]):  # the last row
+        if is_last:
             row["pooled"] = self.pooled(row, given, guessed)
         self.history["rows"].append(row)
+
+    def _captions(
+        self, models: Sequence[Captioner], head: str, task: TaskData, part: str, places: Sequence[int] = ()
+    ) -> list[str]:
+        """What a head writes for some images of a task's part; by default for all."""
+        features = getattr(task, part).features
+        places = places or range(len(features))
+        if new := [place for place in places if (head, task.name, part, place) not in self.written]:
+            captions = caption_together(models, head, features[new], models[0].config.beam)
+            self.written |= {(head, task.name, part, place): text for place, text in zip(new, captions, strict=True)}
+        return [self.written[head, task.name, part, place] for place in places]
+
+    def _without_label(self, models: Sequence[Captioner], task: TaskData) -> tuple[list[str], float]:
+        """The test captions with each image's task guessed, and the share guessed right."""
+        captions: dict[int, str] = {}
+        right = 0
+        for head, places, _ in models[0].guessed(task.test.features):
+            captions |= zip(places, self._captions(models, head.name, task, "test", places), strict=True)
+            right += len(places) if head.name == task.name else 0
+        return [captions[place] for place in sorted(captions)], right / len(captions)
 
     def pooled(self, row: Row, given: list[str], guessed: list[str]) -> Pooled:
         """The scores over all test images together, with and without the task label."""
@@ -123,13 +164,13 @@ class Scorecard:
         rows = self.history["rows"]
         names = list(self.history["data"])
         about = {"tasks": self.history["data"], "encoder": model.encoder, "width": model.width}
-        self.folder.write("data.json", self.corpus.about | about)
+        warnings = dict.fromkeys([*self.history.get("warnings", []), *self.corpus.warnings])
+        self.folder.write("data.json", self.corpus.about | about | {"warnings": list(warnings)})
         val, test, test_auto = (
             {key: [[row[part].get(name, {}).get(key) for name in names] for row in rows] for key in SCORE_KEYS}
             for part in ("val", "test", "test_auto")
         )
         tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
-        decoding = [config.beam, config.max_words]
         results: Results = {
             "config": saved_settings(config),
             "tasks": names,
@@ -156,26 +197,13 @@ class Scorecard:
                 "unread": sorted(unread_settings(config.strategy) & SETTINGS.keys()),
             },
             "scorer": SCORER,
-            "decoded_alike": [row.get("decoding", decoding) == decoding for row in rows],
+            "decoded_alike": ["decoding" not in row or decodes_alike(row["decoding"], config) for row in rows],
             "lineage": self.history.get("lineage", ""),
             "differing": self.history.get("differing", {}),
         }
         if self.history["curves"]:
             self._write_curves(self.history["curves"])
         self.folder.write("results.json", results)
-
-
-def _without_label(models: Sequence[Captioner], task: TaskData, name: str, given: list[str]) -> tuple[list[str], float]:
-    """The test captions with each image's task guessed, and the share guessed right. Head `name` wrote `given`."""
-    captions = dict(enumerate(given))
-    right = 0
-    for head, places, _ in models[0].guessed(task.test.features):
-        if head.name == task.name:
-            right += len(places)
-        if head.name != name:
-            others = caption_together(models, head.name, task.test.features[places], models[0].config.beam)
-            captions |= zip(places, others, strict=True)
-    return list(captions.values()), right / len(given)
 
 
 def units(model: Captioner) -> dict[str, list[list[int]]]:

@@ -20,6 +20,7 @@ def new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
     tokens = tokens_of(model, train)
     vocabulary = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
     head = model.add_head(task.name, vocabulary, tags)
+    head.max_words = config.max_words or int(tokens.lengths.max())
     if config.centre == "first" and len(model.heads) > 1:
         head.mean = model.heads[0].mean
     elif config.centre != "none":

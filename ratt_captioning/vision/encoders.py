@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from ratt_captioning.errors import UserError
+from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest, expecting, file_checksum, read_json
 from ratt_captioning.rules import TODAY
 from ratt_captioning.vision.photos import centre, open_photo, read_photo
@@ -36,7 +36,7 @@ def model_folder(model: str) -> Path:
     """A model's own folder, or its copy in the Hugging Face cache. What is cached needs no network."""
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download, utils
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
@@ -45,16 +45,21 @@ def model_folder(model: str) -> Path:
         if any(folder.glob("*.safetensors")):
             return folder
     try:
+        with utils.disable_progress_bars():
+            listed = snapshot_download(model, allow_patterns=_MODEL_FILES, dry_run=True)
+        size = sum(file.file_size or 0 for file in listed if file.will_download)
+        say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
         return Path(snapshot_download(model, allow_patterns=_MODEL_FILES))
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        if isinstance(error, errors.GatedRepoError):
+        refusal = error.__cause__ if isinstance(error, errors.DryRunError) else error
+        if isinstance(refusal, errors.GatedRepoError):
             cause = f"it is gated; accept its terms at huggingface.co/{model} and log in with `hf auth login`"
-        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        elif isinstance(refusal, errors.RepositoryNotFoundError | errors.HFValidationError):
             cause = "there is no such folder, and no such public model on huggingface.co; check the name"
         elif constants.HF_HUB_OFFLINE:
             cause = "it is not in the cache, and HF_HUB_OFFLINE is set; unset that"
         else:
-            cause = f"huggingface.co gave no answer that helps ({type(error).__name__}); check the network"
+            cause = f"huggingface.co gave no answer that helps ({type(refusal).__name__}); check the network"
         raise UserError(f"cannot fetch the encoder {model}: {cause}, or {_ELSEWHERE}") from error
 
 

@@ -5,13 +5,12 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from PIL import Image as PIL
 from tqdm import tqdm
 
@@ -20,10 +19,10 @@ from data import COCO, facts_of
 from ratt_captioning import hardware
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say, ways_out
-from ratt_captioning.files import Spellings, cache_folder, digest, stamp
+from ratt_captioning.files import Spellings, cache_folder, digest, locked, stamp
 from ratt_captioning.quotas import usable_cores
 from ratt_captioning.storage.layouts import FORMAT
-from ratt_captioning.storage.older import rules_of
+from ratt_captioning.storage.older import photo_rules_of
 from ratt_captioning.vision.boxes import box_features
 from ratt_captioning.vision.encoders import Encoder, ResNet, weight_files
 from ratt_captioning.vision.feature_files import NOT_NPZ, RECIPE, Features, checked, read_npy_folder, read_npz, save_npz
@@ -37,7 +36,8 @@ SHARD = 256  # photos per cache file: the most that an interrupted extraction do
 def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
     if name == "boxes":
         raise UserError("box features come from COCO's annotations, so a run on them cannot read photos")
-    rules = rules_of(config)
+    rules = photo_rules_of(config)
+    fastest = torch.bfloat16 if config.precision != "fp32" and hardware.has_bf16(device) else torch.float32
     encoder: Encoder
     if facts_of(config.dataset).is_video:
         encoder = Video(name, config.video_encoder, device)
@@ -46,10 +46,10 @@ def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
         encoder.shows_progress = config.dataset != "toy"  # checks read the toy data unasked
     elif _is_resnet(name):
         encoder = ResNet(name, device)
-        if rules.resnet_in_bf16 and config.precision != "fp32" and hardware.has_bf16(device):
-            encoder.dtype = torch.bfloat16
+        encoder.dtype = fastest if rules.resnet_in_bf16 else torch.float32
     else:
         encoder = TransformersEncoder(name, device)
+        encoder.dtype = fastest if rules.transformers_in_bf16 else torch.float32
     encoder.rules = rules
     return encoder
 
@@ -136,7 +136,7 @@ def _cached(folder: Path, path_of: dict[str, str]) -> dict[str, np.ndarray]:
     return vectors
 
 
-def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Features:
+def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_cache: bool = True) -> Features:
     """Features from the cache where it has them, and from the encoder otherwise."""
     paths = list(dict.fromkeys(image.path for image in images))
     problems: dict[str, str] = {}
@@ -161,14 +161,14 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool) -> Fe
 
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
     folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE)
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / "lock"):  # of many workers, one extracts and the rest find it done
-        vectors = _cached(folder, {key: path for path, key in keys.items()})
+    with locked(folder / "lock") if use_cache else nullcontext():  # one worker extracts, and the rest find it done
+        vectors = _cached(folder, {key: path for path, key in keys.items()}) if use_cache else {}
         if todo := [path for path in keys if path not in vectors]:
             encoder.load()
         for done in encode_all(encoder, list(passing(encoder.check, todo)), problems):
             ids = [keys[path] for path in done]
-            save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
+            if use_cache:
+                save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
             vectors |= done
     report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(vectors))
     row = {path: number for number, path in enumerate(vectors)}

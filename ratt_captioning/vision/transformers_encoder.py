@@ -2,7 +2,6 @@
 
 import re
 from functools import cached_property
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +40,10 @@ class TransformersEncoder(Encoder):
 
     @cached_property
     def loaded(self) -> _Vision:
-        transformers = _import_transformers(self.name)
+        import transformers  # which takes seconds
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         folder = self.files[0].parent
         safely: dict[str, Any] = dict(trust_remote_code=False, local_files_only=True)
         try:
@@ -54,7 +56,7 @@ class TransformersEncoder(Encoder):
         if lacking := [key for key in missing if "pooler" not in key]:
             raise UserError(f"{self.name} lacks the weight {min(lacking)} of a {type(network).__name__}; take another")
         has_class_token = any(re.search("cls_token|class_embedding", name) for name, _ in network.named_parameters())
-        return _Vision(processor, network.float().eval().to(self.device), not missing, has_class_token)
+        return _Vision(processor, network.eval().to(self.device, self.dtype), not missing, has_class_token)
 
     @cached_property
     @torch.no_grad()
@@ -86,7 +88,7 @@ class TransformersEncoder(Encoder):
         return self.loaded.processor(read_photo(path), return_tensors="pt")["pixel_values"][0].numpy()
 
     def _output(self, inputs: list[np.ndarray]) -> Any:
-        return self.loaded.network(pixel_values=torch.from_numpy(np.stack(inputs)).to(self.device))
+        return self.loaded.network(pixel_values=torch.from_numpy(np.stack(inputs)).to(self.device, self.dtype))
 
     def _pooled(self, output: Any) -> Tensor | None:
         return output.get("pooler_output") if self.loaded.pools else None
@@ -102,20 +104,4 @@ class TransformersEncoder(Encoder):
     def encode(self, inputs: list[np.ndarray]) -> Tensor:
         if len({pixels.shape for pixels in inputs}) > 1:
             return torch.cat([self.encode([pixels]) for pixels in inputs])
-        return self._feature(self._output(inputs), self.takes_mean)
-
-
-def _import_transformers(encoder: str) -> Any:
-    try:
-        installed = version("transformers")
-    except PackageNotFoundError:
-        raise UserError(f"the encoder {encoder} needs transformers: pip install transformers") from None
-    if int(installed.split(".")[0]) < 5:
-        raise UserError(
-            f"the encoder {encoder} needs transformers 5, and this is {installed}: pip install -U transformers"
-        )
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    return transformers
+        return self._feature(self._output(inputs), self.takes_mean).float()

@@ -2,10 +2,12 @@
 
 import random
 
+import pytest
 from nltk import word_tokenize
 
+from ratt_captioning.scoring.treebank import words
 from ratt_captioning.storage.older import EDITIONS
-from ratt_captioning.text import SPECIALS, Tokens, tokenize
+from ratt_captioning.text import SPECIALS, Tokens, joined, readable, tokenize
 
 
 def test_tokens_equal_nltks_on_random_text():
@@ -41,3 +43,18 @@ def test_typeset_and_decomposed_text_gives_the_same_tokens():
 
 def test_vocabulary_has_the_words_seen_often_enough():
     assert Tokens.of([["b a", "b c."], ["B a"]]).vocabulary(2) == [*SPECIALS, "b", "a"]
+
+
+@pytest.mark.parametrize(
+    "typed",
+    ["the baker's cat, which isn't here.", 'a sign (red) says "stop".', "it costs $5, or 3.5%!", "一只狗在跑。"],
+)
+def test_a_caption_is_written_back_as_it_was_typed(typed):
+    assert readable(joined(tokenize(typed))) == typed
+
+
+def test_a_script_without_spaces_is_cut_into_characters_with_their_marks():
+    assert tokenize("一只狗 ran 3米") == ["一", "只", "狗", "ran", "3", "米"]
+    assert tokenize("ที่นี่") == ["ที่", "นี่"] and tokenize("큰 개") == ["큰", "개"]
+    assert words("一只狗") == words("一 只 狗") == ("一", "只", "狗")
+    assert tokenize("一只狗", EDITIONS[3]) == ["一只狗"]

@@ -42,7 +42,7 @@ def test_a_copied_checkpoint_captions_as_the_run_did(trained, tmp_path, capsys):
     )
     expected = zip(photos, read(folder / "captions/signs/curves.json"), strict=True)
     assert json.loads(capsys.readouterr().out) == [
-        {"file": p, "task": "curves", "caption": e["caption"]} for p, e in expected
+        {"file": p, "task": "curves", "caption": e["caption"].replace(" .", ".")} for p, e in expected
     ]
 
 
@@ -97,7 +97,19 @@ def test_editing_a_tag_changes_the_caption(trained, capsys):
     edited = caption(folder, red, replace_tags=[("red", "blue")])
     assert len(red) > 5 and sum(" blue " in one["caption"] for one in edited) > 0.8 * len(red)
     assert (
-        ratt.main(["caption", str(folder), red[0], "--only-tags", "Green, left,dark,floor,stands", "--beam", "3"]) == 0
+        ratt.main(
+            [
+                "caption",
+                str(folder),
+                red[0],
+                "--only-tags",
+                "Green, left,dark,floor,stands",
+                "--beam",
+                "3",
+                "--show-tags",
+            ]
+        )
+        == 0
     )
     line, tags = capsys.readouterr().out.splitlines()
     assert " green " in line and "red (" in tags

@@ -150,15 +150,6 @@ def test_a_word_that_the_scorer_keeps_whole_is_whole_in_training(word):
     assert tokenize(caption, EDITIONS[2])[0] == word[0]
 
 
-def test_captions_longer_than_decoding_allows_get_a_warning_with_the_flag(capsys):
-    write_table("t.csv", [(image, caption * 8) for image, caption in PAIRS], ("image", "caption"))
-    ratt.fit("short", **TINY, data="plain.csv")
-    assert "--max-words" not in capsys.readouterr().err
-    write_table("t.csv", [(image, "word " * 40) for image, _ in PAIRS], ("image", "caption"))
-    ratt.fit("long", **TINY, data="t.csv")
-    assert "--max-words 40 fits them all" in capsys.readouterr().err
-
-
 @pytest.mark.parametrize("rules, captions", [(2, 2 * 8), (3, 8)])
 def test_an_invisible_caption_is_blank_and_under_older_rules_no_crash(rules, captions):
     rows = [(f"photos/{name}", caption) for name in NAMES for caption in ("A square.", "\u200b")]
@@ -238,6 +229,6 @@ def test_the_guesser_keeps_no_square_of_a_very_wide_feature():
     torch.manual_seed(0)
     guesser, centres = TaskGuesser.empty(32_768, torch.device("cpu")), 0.2 * torch.randn(2, 32_768)
     for centre in centres:
-        guesser.add(centre + torch.randn(30, 32_768))
+        guesser.add(centre + torch.randn(30, 32_768), centre + torch.randn(5, 32_768))
     assert guesser.probabilities(centres + torch.randn(2, 32_768)).argmax(1).tolist() == [0, 1]
     assert sum(x.nbytes for x in guesser.sums.values()) < 1e6

@@ -26,8 +26,10 @@ import evaluate
 import ratt
 from config import Config, configure
 from ratt_captioning import text
+from ratt_captioning.commands.caption import load_models
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
+from ratt_captioning.hardware import choose
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.storage import older
 from ratt_captioning.storage.folder import RunFolder
@@ -121,9 +123,11 @@ def test_a_released_run_captions_as_it_did_also_after_a_further_task(released):
     for run in ("runs/ratt", "later"):
         found = ratt.load(run, precision="fp32").caption(photos)
         assert [(row["task"], row["caption"]) for row in found] == [
-            (row["task"], row["caption"]) for row in released["captions"]
+            (row["task"], row["caption"].replace(" .", ".")) for row in released["captions"]
         ]
     assert Run("later").points_lost()[:2].tolist() == [0, 0]
+    config = Run("later").config
+    assert (config.tokens, config.photo_rules, config.max_words) == (4, 3, 0)
 
 
 def test_a_folder_of_an_earlier_version_keeps_each_setting_that_no_flag_gives(released, capsys):
@@ -159,3 +163,13 @@ def test_a_runs_folder_depends_on_neither_the_checkouts_place_nor_the_caches(tmp
 
 def test_the_default_edition_is_the_latest_and_has_every_rule():
     assert max(older.EDITIONS) == Config.tokens and all(older.EDITIONS[Config.tokens])
+
+
+def test_masks_that_a_release_rounded_stay_rounded_under_from(released):
+    saved = torch.load("runs/ratt/checkpoint.pt")
+    saved["model"]["heads"][0]["own"]["attention"][:2] = torch.tensor([0.001, -0.001])  # 0.6 and 0.4 before rounding
+    torch.save(saved, "runs/ratt/checkpoint.pt")
+    assert ratt.main(["--from", "runs/ratt", "--data", "own/three.csv", "--out", "later", "--epochs", "1"]) == 0
+    for run in ("runs/ratt", "later"):
+        [model] = load_models(run, choose("cpu"))
+        assert model.strategy.units(model.heads[0])["x"][:2].tolist() == [1, 0]

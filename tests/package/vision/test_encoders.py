@@ -3,19 +3,21 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, noise, seeded_weights
+from helpers import ROOT, noise, seeded_weights, toy_rows, write_table
 from PIL import Image as PIL
 
+import ratt
 from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError
-from ratt_captioning.vision import encoders, features, photos, transformers_encoder
+from ratt_captioning.vision import encoders, features, photos
 from ratt_captioning.vision.features import make_encoder
 
 CPU = torch.device("cpu")
@@ -124,11 +126,8 @@ def test_a_model_that_masks_at_random_or_needs_more_than_pixels_is_refused(trans
         encode()
 
 
-def test_a_missing_file_and_transformers_4_are_named(transformers, encode, tmp_path, monkeypatch):
+def test_a_missing_file_is_named(transformers, encode, tmp_path):
     saved(transformers, transformers.ViTModel(transformers.ViTConfig(**VISION)), tmp_path)
-    monkeypatch.setattr(transformers_encoder, "version", lambda name: "4.57.1")
-    with pytest.raises(UserError, match="needs transformers 5, and this is 4.57.1"):
-        encode()
     (tmp_path / "model/preprocessor_config.json").unlink()
     with pytest.raises(UserError, match="has no preprocessor_config.json"):
         encode()
@@ -192,3 +191,32 @@ from ratt_captioning.vision import photos
 photos.read_photo({str(tmp_path / "x.png")!r})
 assert Image.MAX_IMAGE_PIXELS == 9"""
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0
+
+
+def test_a_transformers_model_computes_in_bf16_where_a_resnet_would(transformers, encode, tmp_path, monkeypatch):
+    saved(transformers, transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION)), tmp_path)
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    fast, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=3)
+    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, fast)
+    assert fast @ exact / np.linalg.norm(fast) / np.linalg.norm(exact) > 0.999
+
+
+def test_a_table_alone_says_the_downloads_size_and_trains_on_the_default_encoder(
+    transformers, encode, tmp_path, monkeypatch, capsys
+):
+    saved(transformers, transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION)), tmp_path)
+    fetched = []
+
+    def hub(model, local_files_only=False, dry_run=False, **_):
+        if dry_run:
+            return [SimpleNamespace(file_size=813_000_000, will_download=True)]
+        if local_files_only and not fetched:
+            raise FileNotFoundError
+        fetched.append((model, capsys.readouterr().err))
+        return tmp_path / "model"
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    table = write_table(tmp_path / "captions.csv", toy_rows(["blocks", "curves"], 10))
+    assert ratt.main(["--data", str(table), "--out", str(tmp_path / "run"), "--epochs", "1"]) == 0
+    assert fetched[0][0] == "google/siglip-base-patch16-224" and "813 MB" in fetched[0][1]
+    assert ratt.load(tmp_path / "run").caption(tmp_path / "x.png")[0]["task"] in ("blocks", "curves")
