@@ -12,7 +12,7 @@ import numpy as np
 
 from ratt_captioning.declaring import Method, check_value, flag, setting, settings_read
 from ratt_captioning.errors import UserError, nearest
-from ratt_captioning.files import cache_folder
+from ratt_captioning.files import cache_folder, named_encoder
 
 VERSION = "0.3.0"
 INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
@@ -88,11 +88,12 @@ class Config:
     photos: str = setting("", "table: the folder of its photos, if that is not the table's own")
     columns: str = setting("", "table: its columns, as in image=file,caption=title, if their names are unknown")
     encoding: str = setting("", "table: its text encoding, such as cp1252, if that is not UTF-8")
+    paragraphs: bool = setting(False, "table: each .txt beside a photo is one caption, not one a line")
     encoder: str = setting("", "a vision model on the Hugging Face hub, its folder or file, 'boxes' or 'pixels'")
     video_encoder: str = setting("r3d_18", "msvd: a torchvision video network, or its weights file")
     features: str = setting("", "ready features: an .npz file, or a folder of .npy files")
     images: str = setting("", "a text file of image ids; all other images are left out")
-    skip_missing: bool = setting(False, "leave out images with no readable photo or feature")
+    skip_missing: bool = setting(False, "leave out images with no readable photo or feature, and overlong captions")
     tasks: str = setting("", "JSON file: task name -> category names, in order")
     split: str = setting("", "how images go to tasks; karpathy makes one task", *SPLITS["coco"])
     order: str = setting("", "all the tasks' names, with commas, in the order to learn them")
@@ -223,7 +224,8 @@ def defaults_for(config: Config) -> Values:
         values |= VIDEO
     if config.dataset == "table":
         values["max_words"] = 0
-    if config.encoder in ("boxes", "pixels") or (config.dataset == "toy" and not config.encoder):
+    encoder = config.encoder or named_encoder(config.features)
+    if encoder in ("boxes", "pixels") or (config.dataset == "toy" and not encoder):
         values |= WITHOUT_PHOTOS
     if config.recipe == "authors":  # their decoding cuts the first and the last word
         max_words = max(0, values.get("max_words", Config.max_words) - 2)

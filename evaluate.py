@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ratt_captioning.errors import UserError, exit_status
+from ratt_captioning.errors import UserError, exit_status, offered_flags
 from ratt_captioning.rules import Rules
 from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
 from ratt_captioning.scoring.ngrams import Lookup, count_grams, owned
@@ -156,7 +156,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("results", type=Path, help="one caption an image, in COCO's results format")
     parser.add_argument("--meteor", action="store_true", help="add METEOR (needs Java and pycocoevalcap)")
     args = parser.parse_args(argv)
-    return exit_status(lambda: print(json.dumps(score_files(args.references, args.results, args.meteor))))
+
+    def score() -> None:
+        offered_flags.set({"--meteor"})
+        print(json.dumps(score_files(args.references, args.results, args.meteor)))
+
+    return exit_status(score)
 
 
 if __name__ == "__main__":

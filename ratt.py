@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _spin_briefly()
     words = list(sys.argv[1:] if argv is None else argv)
     command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else train_command
-    return exit_status(lambda: command(words))
+    return exit_status(lambda: command(words), words)
 
 
 def fit(

@@ -31,6 +31,7 @@ from ratt_captioning.training.sources import new_source, tokens_of
 from strategies import Lesson
 
 _WARM_UP = 0.1
+_VALIDATION_SLOTS = 16_384  # in a batch; each has a logit for every word
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
 Step = Callable[[Shape, Tensor], Tensor]
 
@@ -322,7 +323,8 @@ def validation_loss(model: Captioner, task: TaskData) -> float:
     examples = model.decoder.examples(tokens, head.vocabulary, member.features, member.tags, model.hardware)
     total = 0.0
     slots = 0
-    for captions in examples.shuffled(size=256, rng=np.random.default_rng(0)):
+    size = min(256, _VALIDATION_SLOTS // int(tokens.lengths.mean() + 1))
+    for captions in examples.shuffled(size, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
         if model.decoder.has_own_tokens:  # it never learns to write <unk>, so the task's unseen pieces are left out
             batch = batch._replace(targets=batch.targets.masked_fill(batch.targets == UNKNOWN, PAD))

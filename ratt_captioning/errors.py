@@ -3,7 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
@@ -48,12 +48,14 @@ def explained(error: Exception) -> str:
     if isinstance(error, UserError | OSError):
         return line
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", line):
-        how = ways_out("free the device", "lower --batch", "lower --beam", "lower --jobs")
+        how = ways_out(
+            "free the device", "lower --batch", "narrow the model with --hidden", "lower --beam", "lower --jobs"
+        )
         return f"out of memory ({line[:80]}); {how}"
     raise error
 
 
-def exit_status(command: Callable[[], None]) -> int:
+def exit_status(command: Callable[[], None], words: Collection[str] = ()) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is, for terminals that lack a letter
     token = offered_flags.set(None)  # the command's parser fills it in
@@ -63,7 +65,8 @@ def exit_status(command: Callable[[], None]) -> int:
         say(f"error: {explained(error)}")
         return 1
     except KeyboardInterrupt:
-        say("interrupted: the same command goes on from here")
+        fresh = "--ratt-fresh" if "--ratt-fresh" in (offered_flags.get() or ()) else "--fresh"
+        say(f"interrupted: the same command{f', without {fresh},' if fresh in words else ''} goes on from here")
         return 130
     finally:
         offered_flags.reset(token)

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from filelock import FileLock
 
 from ratt_captioning.errors import UserError
@@ -109,6 +110,7 @@ class Spellings:
 
     def __init__(self) -> None:
         self._listed: dict[str, dict[str, list[str]]] = {}  # folder -> a name's composed form -> entries
+        self._below: dict[Path, dict[str, list[str]]] = {}  # folder -> a name -> the subfolders that have it
 
     def _entries(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._listed:
@@ -127,6 +129,18 @@ class Spellings:
 
     def of(self, path: str) -> list[str]:
         return [entry for entry in self._meant(path) if os.path.isfile(entry)]
+
+    def below(self, folder: Path, path: str) -> list[str]:
+        """The same, in all the folder's subfolders."""
+        if folder not in self._below:
+            self._below[folder] = defaultdict(list)
+            for place in dict.fromkeys(str(file.parent) for file in visible_files(folder)):
+                for name in self._entries(place):
+                    self._below[folder][name].append(place)
+        places = self._below[folder].get(unicodedata.normalize("NFC", os.path.basename(path)), [])
+        found = [entry for place in places for entry in self.of(os.path.join(place, os.path.basename(path)))]
+        named = Path(path).parent.parts  # the folders that the path names itself
+        return [entry for entry in found if not named or Path(entry).parent.parts[-len(named) :] == named]
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
@@ -199,7 +213,7 @@ def read_json(path: Path, keep: frozenset[str] | None = None, content: str | Non
         cause = cause if error.doc.strip() else "the file is empty"
         raise UserError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({cause})") from error
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{path} is over the limit of about 900 levels of nesting, or 4,300 digits") from error
+        raise UserError(f"{path} is nested too deeply, or has a number of over 4,300 digits") from error
 
 
 @contextmanager
@@ -207,6 +221,13 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
     """Turn a missing key or a wrong type in a JSON file into an error that names the file."""
     try:
         yield
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UserError(f"{path} is not {layout}: {cause}") from error
+
+
+def named_encoder(features: str) -> str:
+    """The encoder that a feature file names, if any. A file that cannot be read is refused later, with its cause."""
+    with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(features) as archive:
+        return str(np.load(archive.open("encoder.npy")))
+    return ""

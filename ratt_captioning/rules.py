@@ -8,6 +8,7 @@ class Rules(NamedTuple):
     keeps_placeholders: bool = True  # <person>, @name and #topic are one word, as for the scorer
     tags_with_marks: bool = True  # a tag may hold the marks that scripts such as Devanagari write inside a word
     cuts_unspaced: bool = True  # a script without spaces is cut into characters
+    decodes_entities: bool = True  # such as &amp;
     drops_markers: bool = True  # such as <start> and <end>
     invisible_is_blank: bool = True  # a caption of invisible characters alone is left out
 
@@ -18,6 +19,10 @@ class Rules(NamedTuple):
     folder_column: bool = True  # Karpathy's `filepath` is the folder of `filename`
     other_spellings: bool = True  # a photo is found without its suffix, or with an accent encoded the other way
     copies_together: bool = True  # byte-equal photos are drawn into one part
+    subjects_together: bool = True  # so are those of one group, and a few that share all their captions
+    part_folders: bool = True  # folders named train, val and test are the split
+    drops_parted_copies: bool = True  # a training photo is left out if the table's split holds its copy out
+    searches_subfolders: bool = True  # of --photos
 
     follows_checkpoint: bool = True  # a ResNet takes the colours' mean and deviation from its config.json
     mean_token: bool = True  # a model with no class token gives its mean token, and must give one steady vector

@@ -27,6 +27,7 @@ DATA_SETTINGS = (
     "photos",
     "columns",
     "encoding",
+    "paragraphs",
     "features",
     "tasks",
     "images",
@@ -89,7 +90,7 @@ def idle_settings(config: Config) -> dict[str, str]:
     if config.dataset != "msvd":
         idle["video_encoder"] = f"--dataset {config.dataset}"
     if config.dataset != "table":
-        idle["photos"] = idle["columns"] = idle["encoding"] = f"--dataset {config.dataset}"
+        idle["photos"] = idle["columns"] = idle["encoding"] = idle["paragraphs"] = f"--dataset {config.dataset}"
     return idle
 
 
@@ -118,7 +119,7 @@ def _inherited(earlier: Config, flags: Values) -> Values:
     if flags.get("dataset", earlier.dataset) != earlier.dataset:
         dropped += set(DATA_SETTINGS) - {"dataset"}
     if "data" in flags:
-        dropped += ["features", "photos", "columns", "encoding", "images"]
+        dropped += ["features", "photos", "columns", "encoding", "paragraphs", "images"]
     if flags.get("features"):
         dropped.append("encoder")
     if "encoder" in flags:

@@ -1,21 +1,22 @@
 """Captions to tokens, vocabularies and tags."""
 
+import html
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from html.entities import html5
 from itertools import count
 
 import numpy as np
 
-from ratt_captioning.errors import UserError
+from ratt_captioning.errors import UserError, ways_out
 from ratt_captioning.rules import TODAY, Rules
 
 SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
 PAD, START, END, UNKNOWN = range(4)
-MAX_TOKENS = 250  # COCO's longest caption has about 60 and Flickr30k's about 80
+MAX_TOKENS = 1000  # COCO's longest caption has about 60, and a radiology report may have 400
 _MAX_CHARACTERS = 10_000
 
 # Nearly every caption is plain words, commas and a final stop. NLTK's two dozen rules then come down
@@ -25,6 +26,7 @@ SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
 TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+_ENTITY = re.compile(r"&(#\d+;|#[xX][\da-fA-F]+;|\w+;)")
 _WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
 # Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer, with the punctuation of the first two.
 _UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
@@ -49,7 +51,7 @@ def tokenize(caption: str, rules: Rules = TODAY) -> list[str]:
 
     Inner full stops and other scripts' punctuation are split off too. <unk>, <person>, @name and #topic stay whole.
     """
-    line = caption.lower().strip()
+    line = unescaped(caption, rules).lower().strip()
     if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
         return line.replace(",", " , ").replace(".", " .").split()
     from nltk import word_tokenize  # half a second to import
@@ -65,6 +67,15 @@ def tokenize(caption: str, rules: Rules = TODAY) -> list[str]:
         apart = " ".join(word_tokenize(whole, preserve_line=True))
         spaced = re.sub(rf"(?<!\S){re.escape(apart)}(?!\S)", whole, spaced)
     return spaced.split()
+
+
+def unescaped(caption: str, rules: Rules = TODAY) -> str:
+    """With HTML's entities decoded, but only whole ones: `html.unescape` alone would also change R&notes."""
+
+    def decoded(found: re.Match[str]) -> str:
+        return html.unescape(found[0]) if found[1].startswith("#") or found[1] in html5 else found[0]
+
+    return _ENTITY.sub(decoded, caption) if "&" in caption and rules.decodes_entities else caption
 
 
 def without_markers(caption: str) -> str:
@@ -102,11 +113,18 @@ def is_blank(caption: str, rules: Rules = TODAY) -> bool:
     return not (caption.translate(TYPESET) if rules.invisible_is_blank else caption).strip()
 
 
-def check_length(caption: str, where: str) -> None:
+def overlong(caption: str) -> str:
+    """Why a caption is too long; empty if it is not."""
     if len(caption) > _MAX_CHARACTERS:
-        raise UserError(f"{where}: a caption has {len(caption):,} characters; the limit is {_MAX_CHARACTERS:,}")
+        return f"a caption has {len(caption):,} characters; the limit is {_MAX_CHARACTERS:,}"
     if len(caption) > MAX_TOKENS and (length := len(tokenize(caption))) > MAX_TOKENS:
-        raise UserError(f"{where}: a caption has {length} words; the limit is {MAX_TOKENS}")
+        return f"a caption has {length:,} words; the limit is {MAX_TOKENS:,}"
+    return ""
+
+
+def check_length(caption: str, where: str) -> None:
+    if why := overlong(caption):
+        raise UserError(f"{where}: {why}; {ways_out('shorten it', 'leave it out with --skip-missing')}")
 
 
 @dataclass(frozen=True)
@@ -124,12 +142,15 @@ class Tokens:
         cls, captions: Sequence[Sequence[str]], rules: Rules = TODAY, cut: Callable[[str], list[str]] | None = None
     ) -> "Tokens":
         """From each image's captions. `cut` stands in for `tokenize`."""
-        cut = cut or partial(tokenize, rules=rules)
+
+        def tokens_of(caption: str) -> list[str]:
+            return cut(unescaped(caption, rules)) if cut else tokenize(caption, rules)
+
         index: dict[str, int] = defaultdict(count().__next__)
         ids: list[int] = []
         lengths = []
         for group in captions:
-            for tokens in map(cut, group):
+            for tokens in map(tokens_of, group):
                 ids += map(index.__getitem__, tokens)
                 lengths.append(len(tokens))
         images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])

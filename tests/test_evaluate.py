@@ -176,3 +176,12 @@ def test_words_equal_the_java_tokenisers():
     ]
     theirs = PTBTokenizer().tokenize({0: [{"caption": text} for text in texts]})[0]
     assert [" ".join(words(text)) for text in texts] == theirs
+
+
+def test_captions_by_id_score_as_cocos_formats_do(tmp_path):
+    by_id = {"refs": {"1": ["a red bus", "one bus"], "2": ["a dog runs"]}, "res": {"1": ["a bus"], "2": ["a dog"]}}
+    for name, content in by_id.items():
+        (tmp_path / f"{name}_by_id").write_text(json.dumps(content))
+        (tmp_path / name).write_text(json.dumps([{"image_id": i, "caption": c} for i in content for c in content[i]]))
+    scores = evaluate.score_files(tmp_path / "refs_by_id", tmp_path / "res_by_id")
+    assert scores == evaluate.score_files(tmp_path / "refs", tmp_path / "res") and scores["CIDEr"] > 1

@@ -16,6 +16,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from config import Config
 from ratt_captioning.datasets.coco_files import coco_captions
 from ratt_captioning.datasets.tasks import clean
 from ratt_captioning.errors import UserError, say, ways_out
@@ -30,7 +31,9 @@ _COLUMN_NAMES = {  # in lower case, without spaces and signs; the first that a t
     "caption": "caption captions comment text sentence sentences description raw title",
     "task": "task taskname tasks",
     "split": "split",
+    "group": "group",
 }
+KEY = "(key)"  # the column of the JSON keys that a record stands under
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # the most that may stand above the header
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
@@ -46,10 +49,10 @@ class Sheet(NamedTuple):
     columns: Columns
 
 
-def read_sheet(path: Path, encoding: str = "", named: str = "") -> Sheet:
-    """`named` is the value of --columns."""
+def read_sheet(path: Path, config: Config) -> Sheet:
+    encoding, named = config.encoding, config.columns
     if path.is_dir():
-        return _from_records(path, _sidecars(path, encoding), named)
+        return _from_records(path, _sidecars(path, encoding, config.paragraphs), named)
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers", ".parquet"):
         raise UserError(f"{path} is neither CSV nor JSON; save it as a CSV file in UTF-8")
     content = _text_of(path, encoding)
@@ -203,7 +206,7 @@ def _check_widths(
 
 
 def json_records(path: Path, content: str, keep: frozenset[str] | None = None) -> dict[str, Any]:
-    """JSON Lines; a list of records, bare or as the one list in an object; COCO's format; or Karpathy's."""
+    """JSON Lines; COCO's format; or records: in a list, in the one list of an object as Karpathy's, or under keys."""
     lines = {number: line for number, line in enumerate(re.split(r"\r\n|\r|\n", content), 1) if line.strip()}
     if len(lines) > 1 and all(re.fullmatch(r"\{.*\}", line.strip()) for line in list(lines.values())[:2]):
         return {f"{path}, line {n}": read_json(path, content=line, first_line=n) for n, line in lines.items()}
@@ -212,12 +215,41 @@ def json_records(path: Path, content: str, keep: frozenset[str] | None = None) -
         return _coco_records(path, value)
     if isinstance(value, dict):
         lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], dict)]
-        if len(lists) != 1:
-            raise UserError(f'{path} must hold one list of records, such as {{"image": "a.jpg", "caption": "A dog."}}')
-        [value] = lists
+        if len(lists) == 1:
+            [value] = lists
+        elif _has(value, "image") and _has(value, "caption"):
+            value = _by_row(path, value)
+        else:
+            return dict(_under_keys(str(path), value, ()))
     if not isinstance(value, list):
         raise UserError(f"{path} holds no records")
     return {f"{path}, record {number}": record for number, record in enumerate(value, 1)}
+
+
+def _by_row(path: Path, columns: dict[str, Any]) -> list[dict[str, Any]]:
+    """From whole columns, as pandas writes them. One record alone is no table."""
+    cells = [list(column.values()) if isinstance(column, dict) else column for column in columns.values()]
+    if not all(isinstance(column, list) and len(column) == len(cells[0]) for column in cells):
+        raise UserError(f'{path} must hold a list of records, such as {{"image": "a.jpg", "caption": "A dog."}}')
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
+
+
+def _under_keys(where: str, value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
+    """Records under a class or a part keep those keys as their folder. The last key above bare captions is a photo."""
+    if isinstance(value, dict) and not (keys and _has(value, "caption")):
+        for key, inner in value.items():
+            yield from _under_keys(f"{where}, {key!r}", inner, (*keys, key))
+        return
+    for number, item in enumerate(value if isinstance(value, list) and value else [value], 1):
+        record = item if isinstance(item, dict) else {"caption": item}
+        if _has(record, "image") and not keys[-1].lower().endswith(PHOTO_SUFFIXES):
+            yield f"{where}, record {number}", record | {KEY: "/".join(keys)}
+        else:
+            yield f"{where}, record {number}", record | {"image": keys[-1], KEY: "/".join(keys[:-1])}
+
+
+def _has(record: Mapping[str, Any], role: str) -> bool:
+    return any(plain_name(key).rstrip("0123456789") in _COLUMN_NAMES[role].split() for key in record)
 
 
 def _coco_records(path: Path, content: dict[str, Any]) -> dict[str, Any]:
@@ -231,8 +263,8 @@ def _coco_records(path: Path, content: dict[str, Any]) -> dict[str, Any]:
     return records | {f"{path}, image {name}": image for name, image in images.items() if name not in captioned}
 
 
-def _sidecars(folder: Path, encoding: str) -> dict[str, Any]:
-    """Each line of a.txt, or of a.jpg.txt, is a caption of a.jpg."""
+def _sidecars(folder: Path, encoding: str, paragraphs: bool) -> dict[str, Any]:
+    """Each line of a.txt, or of a.jpg.txt, is a caption of a.jpg; under --paragraphs, the whole file is one."""
     files = visible_files(folder)
     texts = {file.with_suffix(""): file for file in files if file.suffix.lower() == ".txt"}
     beside = {
@@ -249,8 +281,13 @@ def _sidecars(folder: Path, encoding: str) -> dict[str, Any]:
         lines = re.split(r"\r\n|\r|\n", _text_of(text, encoding)) if text else []
         records[str(text or photo) + f" for {photo.name}"] = {
             "image": photo.relative_to(folder).as_posix(),
-            "caption": [line for line in lines if line.strip()],
+            "caption": [" ".join(lines)] if paragraphs else [line for line in lines if line.strip()],
         }
+    if several := sum(len(record["caption"]) > 1 for record in records.values()):
+        say(
+            f"{folder}: reading each line as a caption, and {several} .txt file(s) have several; "
+            "if a file is one caption, give --paragraphs"
+        )
     return records
 
 

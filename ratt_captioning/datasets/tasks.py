@@ -14,7 +14,7 @@ from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest, read_text
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import Tokens, check_length, is_blank, without_markers
+from ratt_captioning.text import Tokens, check_length, is_blank, overlong, without_markers
 
 PARTS = ("train", "val", "test")
 PART_NAMES = {  # as datasets call them
@@ -116,8 +116,17 @@ def cleaned(groups: Parts, config: Config, source: str) -> Parts:
             if bare != images:
                 say(f"{where}: dropped markers such as <start> and <end>; the model adds its own")
             images = bare
+        if config.skip_missing:
+            images = _without_overlong(images, where)
         kept[name] = with_captions(images, where, rules)
     return kept
+
+
+def _without_overlong(images: list[Image], source: str) -> list[Image]:
+    if not (long := [image.id for image in images for caption in image.captions if overlong(caption)]):
+        return images
+    say(f"{source}: left out {len(long)} caption(s) that are too long (the first: of image {long[0]})")
+    return [image._replace(captions=[c for c in image.captions if not overlong(c)]) for image in images]
 
 
 def with_captions(images: list[Image], source: object, rules: Rules = TODAY) -> list[Image]:

@@ -6,6 +6,7 @@ Every cell and title is plain text until it gets here, and is escaped here for e
 import base64
 import io
 import re
+import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -223,15 +224,19 @@ def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path
     earlier = own_files(out)
     if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
-    for path in earlier:
-        path.unlink(missing_ok=True)
     top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"
     if label:
         top += f'<p class="warning">{escape(label)}</p>\n'
-    for whole in (False, True):  # the headings first, so that an interrupted report's files are listed too
-        parts = []
-        for item in items:
-            body = f'{item.save(out, label)}\n<p class="note">{escape(item.note)}</p>' if whole else "unfinished"
-            parts.append(f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{body}</section>\n')
-        write_whole(out / "index.html", (top + "".join(parts) + "</body></html>\n").encode())
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as aside:  # the earlier report stays until this one is whole
+        sections = [
+            f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{item.save(Path(aside), label)}\n'
+            f'<p class="note">{escape(item.note)}</p></section>\n'
+            for item in items
+        ]
+        write_whole(Path(aside, "index.html"), (top + "".join(sections) + "</body></html>\n").encode())
+        for path in earlier:
+            path.unlink(missing_ok=True)
+        for path in sorted(Path(aside).iterdir(), key=lambda path: path.name != "index.html"):  # which lists the rest
+            path.replace(out / path.name)
     return out / "index.html"

@@ -97,7 +97,7 @@ class Study:
         self.published = PUBLISHED.get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
         self.top = max(float(np.nanmax(group.average(validation))) for group in groups)  # of the heatmaps' scale
 
-        stepwise = [group for group in groups if len(group.first.results["after"]) == len(self.tasks)]
+        stepwise = [g for g in groups if len(g.first.results["after"]) == len(self.tasks) and g.first.results["curves"]]
         self.by_recipe = {}
         for recipe in ("ours", "authors"):
             if methods := _papers_methods([group for group in stepwise if group.config.recipe == recipe]):

@@ -8,9 +8,15 @@ from ratt_captioning.text import check_length
 
 
 def read_captions(path: Path) -> dict[str, list[str]]:
-    """Image id -> captions, from either of COCO's formats. The ids 7, 7.0 and "7" are one image."""
+    """Image id -> captions, from COCO's formats or {id: [captions]}. The ids 7, 7.0 and "7" are one image."""
     content = read_json(path)
     entries = content.get("annotations") if isinstance(content, dict) else content
+    if entries is None and isinstance(content, dict):
+        entries = [
+            {"image_id": image, "caption": one.get("caption") if isinstance(one, dict) else one}
+            for image, own in content.items()
+            for one in (own if isinstance(own, list) and own else [own])
+        ]
     if not isinstance(entries, list) or not entries:
         raise UserError(f'{path} holds no list of {{"image_id": ..., "caption": ...}} entries')
     captions: dict[str, list[str]] = {}

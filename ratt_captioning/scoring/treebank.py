@@ -6,7 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from ratt_captioning.text import SPLIT_BY_NLTK, TYPESET, in_characters
+from ratt_captioning.text import SPLIT_BY_NLTK, TYPESET, in_characters, unescaped
 
 Sentence = Sequence[str]
 SCORER = 3  # the rules of `words`. Raise it when they change: stored captions are then scored again
@@ -50,7 +50,7 @@ def words(caption: str) -> Sentence:
         tokens = caption.lower().replace(",", " ").split()
         tokens[-1:] = _treebank().findall("".join(tokens[-1:]))
     else:
-        line = in_characters(unicodedata.normalize("NFC", caption).translate(TYPESET))
+        line = in_characters(unicodedata.normalize("NFC", unescaped(caption)).translate(TYPESET))
         tokens = _treebank().findall(" ".join(line.split()))
     found = (_SIGNS.get(token, token.lower()) for token in tokens)
     return tuple(sys.intern(word) for word in found if word not in PUNCTUATION and word.strip(".-"))

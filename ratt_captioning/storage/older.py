@@ -19,6 +19,11 @@ from ratt_captioning.storage.layouts import History, Results, TaskSummary, confi
 _EDITION_4 = TODAY
 _EDITION_3 = _EDITION_4._replace(
     cuts_unspaced=False,
+    decodes_entities=False,
+    subjects_together=False,
+    part_folders=False,
+    drops_parted_copies=False,
+    searches_subfolders=False,
     transformers_in_bf16=False,
     masks_keep_values=False,
 )
@@ -46,7 +51,7 @@ EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4}  # by --
 # The settings that a run may lack, with the values that it ran under.
 _LACKED_SETTINGS: Values = dict(
     recipe="ours", own_form="low-rank", photos="", columns="", encoding="", images="", order="", tokens=1,
-    centre="none", schedule="constant", unk=True, curves="all", neighbours=0,
+    centre="none", schedule="constant", unk=True, curves="all", neighbours=0, paragraphs=False,
 )  # fmt: skip
 # A run that does not list the settings which its strategy ignores has left each of those at this value.
 _UNREAD_VALUES = dict(

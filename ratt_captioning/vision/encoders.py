@@ -20,8 +20,9 @@ from ratt_captioning.vision.photos import centre, open_photo, read_photo
 
 Statistics = tuple[Sequence[float], ...]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each colour's mean, and its deviation
-_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
-_MODEL_FILES = [*_WEIGHTS, "model.safetensors.index.json", "config.json", "*processor_config.json"]
+_SAFE_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
+_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*-of-*.bin")  # only for a model that has no others
+_DESCRIPTIONS = ("*.index.json", "config.json", "*processor_config.json")
 _ELSEWHERE = "name a model's folder or a ResNet's .safetensors file as the encoder"
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
@@ -36,20 +37,17 @@ def model_folder(model: str) -> Path:
     """A model's own folder, or its copy in the Hugging Face cache. What is cached needs no network."""
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import constants, errors, snapshot_download, utils
+    from huggingface_hub import constants, errors, snapshot_download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
-    with suppress(OSError, ValueError):  # not cached, or not whole
-        folder = Path(snapshot_download(model, allow_patterns=_MODEL_FILES, local_files_only=True))
-        if any(folder.glob("*.safetensors")):
-            return folder
+    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
+        with suppress(OSError, ValueError):  # not cached, or not whole
+            folder = Path(snapshot_download(model, allow_patterns=[*weights, *_DESCRIPTIONS], local_files_only=True))
+            if any(any(folder.glob(pattern)) for pattern in weights):
+                return folder
     try:
-        with utils.disable_progress_bars():
-            listed = snapshot_download(model, allow_patterns=_MODEL_FILES, dry_run=True)
-        size = sum(file.file_size or 0 for file in listed if file.will_download)
-        say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
-        return Path(snapshot_download(model, allow_patterns=_MODEL_FILES))
+        return _download(model)
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
         refusal = error.__cause__ if isinstance(error, errors.DryRunError) else error
         if isinstance(refusal, errors.GatedRepoError):
@@ -63,6 +61,19 @@ def model_folder(model: str) -> Path:
         raise UserError(f"cannot fetch the encoder {model}: {cause}, or {_ELSEWHERE}") from error
 
 
+def _download(model: str) -> Path:
+    from huggingface_hub import snapshot_download, utils
+
+    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
+        with utils.disable_progress_bars():
+            listed = snapshot_download(model, allow_patterns=list(weights), dry_run=True)
+        if listed:
+            break
+    size = sum(file.file_size or 0 for file in listed if file.will_download)
+    say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
+    return Path(snapshot_download(model, allow_patterns=[*weights, *_DESCRIPTIONS]))
+
+
 def model_files(model: str, *patterns: str) -> list[Path]:
     """The files of the first pattern that fits any."""
     for pattern in patterns:
@@ -73,7 +84,7 @@ def model_files(model: str, *patterns: str) -> list[Path]:
 
 def weight_files(model: str) -> list[Path]:
     """One file, or a checkpoint's shards."""
-    return model_files(model, *_WEIGHTS)
+    return model_files(model, *_SAFE_WEIGHTS, *_PICKLED_WEIGHTS)
 
 
 class Encoder:
@@ -186,7 +197,9 @@ def fitting_network(path: Path, makers: dict[str, Callable[[], torch.nn.Module]]
         with torch.device("meta"):
             network = make()
         network.fc = torch.nn.Identity()
-        if {k: w.shape for k, w in network.state_dict().items()} == {k: w.shape for k, w in weights.items()}:
-            network.load_state_dict(weights, assign=True)
+        counters = {name: torch.tensor(0) for name in network.state_dict() if name.endswith("num_batches_tracked")}
+        whole = counters | weights  # older checkpoints lack them, and only training reads them
+        if {k: w.shape for k, w in network.state_dict().items()} == {k: w.shape for k, w in whole.items()}:
+            network.load_state_dict(whole, assign=True)
             return network.float().eval()
     raise UserError(f"the weights in {path} fit none of torchvision's {', '.join(makers)}")

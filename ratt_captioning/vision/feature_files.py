@@ -6,7 +6,8 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,19 +78,37 @@ def read_npz(path: Path) -> Features:
     return Features({name: row for row, name in enumerate(ids)}, checked(matrix, ids, path), encoder, checksum=checksum)
 
 
+def _frames_in(path: Path) -> np.ndarray:
+    """An .npz may also hold the regions' boxes and scores; its features are its largest array."""
+    try:
+        stored = np.load(path)
+        if path.suffix == ".npz":
+            with stored:
+                stored = max(_plain_arrays(stored), key=np.size)
+        return np.atleast_2d(stored).astype(np.float32)
+    except NOT_NPZ as error:
+        raise UserError(f"{path} is not a readable {path.suffix} file ({error})") from error
+
+
+def _plain_arrays(stored: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
+    for name in stored:
+        with suppress(ValueError):  # pickled objects, which we never load
+            yield stored[name]
+
+
 def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
     """A file per image or clip, NAME.npy, NAME.avi.npy or ID.npy, in folders as a table has them or not.
 
-    Several rows are frames, and are averaged.
+    It may be an .npz too. Several rows are frames or regions, and are averaged.
     """
-    files = {path.stem: path for path in folder.glob("*.npy")}
+    files = {path.stem: path for path in folder.glob("*.np[yz]")}
     files = {Path(stem).stem: path for stem, path in files.items()} | files
     vectors: dict[str, np.ndarray] = {}
     owners: dict[Path, str] = {}
     for image in images:
         stem = Path(image.path).stem
         names = [image.id, os.path.splitext(image.id)[0]] if isinstance(image.id, str) else []
-        nested = [folder / f"{name}.npy" for name in names]
+        nested = [folder / f"{name}.{kind}" for name in names for kind in ("npy", "npz")]
         in_cocos_name = re.fullmatch(r"(?:COCO_\w+_)?(\d{12})", stem)
         number = str(int(in_cocos_name[1]) if in_cocos_name else image.id)
         if path := next(filter(Path.is_file, nested), files.get(stem) or files.get(number)):
@@ -97,15 +116,12 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
                 raise UserError(
                     f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy"
                 )
-            try:
-                frames = np.atleast_2d(np.load(path)).astype(np.float32)
-            except (ValueError, EOFError) as error:
-                raise UserError(f"{path} is not a readable .npy file ({error})") from error
+            frames = _frames_in(path)
             vectors[str(image.id)] = checked(frames, [path.stem] * len(frames), path).mean(0)
             if frames.shape[1] != (width := len(next(iter(vectors.values())))):
                 raise UserError(f"{path} has {frames.shape[1]} numbers a frame, and the files before it {width}")
     if not vectors:
         raise UserError(
-            f"{folder} has no .npy file named after an image or clip, such as {Path(images[0].path).stem}.npy"
+            f"{folder} has no .npy or .npz file named after an image or clip, such as {Path(images[0].path).stem}.npy"
         )
     return Features({name: row for row, name in enumerate(vectors)}, np.stack(list(vectors.values())))

@@ -48,7 +48,9 @@ class TransformersEncoder(Encoder):
         safely: dict[str, Any] = dict(trust_remote_code=False, local_files_only=True)
         try:
             processor = transformers.AutoImageProcessor.from_pretrained(folder, **safely)
-            model, loading = transformers.AutoModel.from_pretrained(folder, output_loading_info=True, **safely)
+            model, loading = transformers.AutoModel.from_pretrained(
+                folder, output_loading_info=True, weights_only=True, **safely
+            )
         except Exception as error:
             raise UserError(f"transformers cannot load {self.name} as a vision model ({error})") from error
         network = getattr(model, "vision_model", model)  # CLIP and its kin have a text model too

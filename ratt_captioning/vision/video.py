@@ -3,6 +3,7 @@
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,14 @@ CLIP_FRAMES = 16
 CLIP_STRIDE = 8
 FRAMES_PER_SECOND = 2
 VIDEO_NETWORKS = ("r3d_18", "mc3_18", "r2plus1d_18")
+
+
+def _opened(path: str) -> Any:
+    """Before PyAV 19, a title that is not UTF-8 stops the reading unless it is told not to."""
+    import av
+
+    options: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(path, **options)
 
 
 class Video(ResNet):
@@ -60,18 +69,14 @@ class Video(ResNet):
         _ = self.network, self.video_network
 
     def check(self, path: str) -> None:
-        import av
-
-        with av.open(path, metadata_errors="ignore") as container:
+        with _opened(path) as container:
             if not container.streams.video:
                 raise ValueError("no video stream")
 
     def read(self, path: str) -> np.ndarray:
         """Decodes, and runs both networks: a clip is a batch in itself."""
-        import av
-
         small, large = [], []
-        with av.open(path, metadata_errors="ignore") as container:
+        with _opened(path) as container:
             stream = container.streams.video[0]
             every = max(1, round((stream.average_rate or 25) / FRAMES_PER_SECOND))
             for number, frame in enumerate(container.decode(stream)):

@@ -7,7 +7,7 @@ from nltk import word_tokenize
 
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.storage.older import EDITIONS
-from ratt_captioning.text import SPECIALS, Tokens, joined, readable, tokenize
+from ratt_captioning.text import SPECIALS, Tokens, joined, readable, tokenize, unescaped
 
 
 def test_tokens_equal_nltks_on_random_text():
@@ -58,3 +58,9 @@ def test_a_script_without_spaces_is_cut_into_characters_with_their_marks():
     assert tokenize("ที่นี่") == ["ที่", "นี่"] and tokenize("큰 개") == ["큰", "개"]
     assert words("一只狗") == words("一 只 狗") == ("一", "只", "狗")
     assert tokenize("一只狗", EDITIONS[3]) == ["一只狗"]
+
+
+def test_whole_html_entities_are_decoded_for_training_and_for_scores():
+    escaped, plain = "the baker &apos;s &quot;tea &amp; caf&#233;&quot;", 'the baker \'s "tea & café"'
+    assert tokenize(escaped) == tokenize(plain) != tokenize(escaped, EDITIONS[3]) and words(escaped) == words(plain)
+    assert unescaped("R&notes; a&b") == "R&notes; a&b"

@@ -26,6 +26,7 @@ from helpers import (
 )
 
 import ratt
+import train
 from config import configure
 from ratt_captioning.commands.caption import caption
 from ratt_captioning.commands.flags import make_config
@@ -254,3 +255,15 @@ def test_another_decoding_under_from_is_not_called_forgetting(tmp_path):
     first = table_run(tmp_path / "a", ["blocks"], epochs=8, batch=16)
     later = Run(table_run(tmp_path / "b", ["blocks", "curves"], from_=first, max_words=4))
     assert later.fresh("Bleu_4")[0] > 0.01 and np.isnan(later.forgetting()).all()
+
+
+@pytest.mark.parametrize(
+    "error, advice", [(KeyboardInterrupt, "the same command, without --fresh, goes on"), (MemoryError, "--hidden")]
+)
+def test_the_advice_after_a_stop_fits_the_command(error, advice, tmp_path, monkeypatch, capsys):
+    def stop(*_):
+        raise error
+
+    monkeypatch.setattr(train, "learn", stop)
+    assert ratt.main([*as_flags(QUICK), "--fresh", "--out", str(tmp_path)]) != 0
+    assert advice in capsys.readouterr().err

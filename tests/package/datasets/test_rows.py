@@ -91,7 +91,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
         (b"image,task,caption,note\na,t,x,\nb,t,A wet, red dog,\nc,t,x", "line 3: more cells|line 4: rows differ"),
         (b"image,caption\na,x\nb x\nc,x", "line 3: rows differ"),
         (b'image,caption\na.jpg,"A 5 inch\nb.jpg,x\nc.jpg,a 7"', "line 2: a quotation mark"),
-        (b'{"image": "a", "caption": "x"}', "one list of records"),
+        (b'{"image": "a", "caption": "x"}', "a list of records"),
         (b'{"image": "a", "caption": "x"}\n{"image": "b"}\n\n{"image": ', "line 4: not valid JSON"),
         (b'[{"image": "a", "caption": "x"}, 7]', "record 2 is no record"),
         (b'[{"image": ["a"], "caption": "x"}]', "record 1: found .'a'. where a name must stand"),
@@ -100,7 +100,7 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, change):
         (b"image,caption\na,\"{'label': 'dog'}\"", "line 2: the caption is a record with no key"),
         (b'image,caption\na,"[{""text"": [""A dog"', "line 2: the caption looks like a list or a record"),
         (b"image,caption\na," + b"x" * 140_000, "line 2: a caption has 140,000 characters"),
-        (b"image,caption,task\na," + b"word " * (MAX_TOKENS + 1) + b",t", "line 2: a caption has 251 words"),
+        (b"image,caption,task\na," + b"word " * (MAX_TOKENS + 1) + b",t", "line 2: a caption has 1,001 words"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -163,7 +163,7 @@ def test_a_split_under_another_name_is_followed_and_a_lacking_part_is_drawn(tmp_
     parts = tasks_of(dataset="table", data=path)["all"]
     assert [image.id for image in parts["test"]] == ["0", "1", "2"] and len(parts["val"]) == 1
     said = capsys.readouterr().err
-    assert "has no val images in the table" in said and "cut the text into words" in said
+    assert "has no val images in the table" in said
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -3,6 +3,7 @@
 import json
 import shutil
 import unicodedata
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets.tasks import Image, listed_ids
 from ratt_captioning.errors import UserError
 from ratt_captioning.scoring.treebank import words
+from ratt_captioning.settings import differences
 from ratt_captioning.storage.older import EDITIONS
 from ratt_captioning.text import tokenize
 from ratt_captioning.vision.feature_files import read_npy_folder
@@ -63,6 +65,11 @@ FORMATS = {
             ],
         }
     ),
+    "columns": lambda: json.dumps({key: dict(enumerate(r[key] for r in RECORDS)) for key in ("image", "caption")}),
+    "records by class": lambda: json.dumps({"a": RECORDS[:8], "b": RECORDS[8:]}),
+    "records by folder": lambda: json.dumps({"photos": {n: {"captions": c} for n, c in CAPTIONS.items()}}),
+    "lists by photo": lambda: json.dumps({f"photos/{name}": captions for name, captions in CAPTIONS.items()}),
+    "records by photo": lambda: json.dumps({f"photos/{n}": [{"text": c} for c in own] for n, own in CAPTIONS.items()}),
     "records": lambda: json.dumps(RECORDS, indent=1),
     "records with lists": lambda: json.dumps([{"Image": f"photos/{n}", "caption": c} for n, c in CAPTIONS.items()]),
     "lines": lambda: "\ufeff" + "".join(json.dumps(record, ensure_ascii=False) + "\r\n" for record in RECORDS),
@@ -134,10 +141,11 @@ def test_copies_of_a_photo_share_a_part_and_a_split_that_parts_them_is_named(fol
     rows = [(f"photos/{start}{name}", name) for name in NAMES for start in ("", "copy of ")]
     parts = parts_of(write_table("t.csv", rows, ("image", "caption")))
     assert [(len(images), len({c[0] for _, c in images})) for images in parts.values()] == [(16, 8), (2, 1), (2, 1)]
-    assert "10 photo(s) are copies" in capsys.readouterr().err
-    given = [(*row, "test" if row[0] == "photos/red.png" else "train") for row in rows]
+    assert "copies of a photo stay in one part, 10 time(s)" in capsys.readouterr().err
+    held_out = {"photos/red.png": "test", "photos/copy of red.png": "val"}
+    given = [(*row, held_out.get(row[0], "train")) for row in rows]
     parts_of(write_table("t.csv", given, ("image", "caption", "split")))
-    assert "copy of red.png in train and" in capsys.readouterr().err
+    assert "copy of red.png in val and" in capsys.readouterr().err
     earlier = parts_of(write_table("t.csv", rows, ("image", "caption")), tokens=2)  # a stored run keeps its draw
     assert {c[0] for _, c in earlier["val"]} & {c[0] for _, c in earlier["train"]}
 
@@ -232,3 +240,62 @@ def test_the_guesser_keeps_no_square_of_a_very_wide_feature():
         guesser.add(centre + torch.randn(30, 32_768), centre + torch.randn(5, 32_768))
     assert guesser.probabilities(centres + torch.randn(2, 32_768)).argmax(1).tolist() == [0, 1]
     assert sum(x.nbytes for x in guesser.sums.values()) < 1e6
+
+
+def test_keys_name_the_folder_or_the_part_of_the_records_under_them(folder):
+    records = [{"filename": name, "raw": name} for name in NAMES]
+    (folder / "a.json").write_text(json.dumps({"photos": records[:5], "absent": records[5:]}))
+    paths = {path for images in parts_of("a.json").values() for path, _ in images}
+    assert {Path(path).parent.name for path in paths if Path(path).exists()} == {"photos"}
+    (folder / "b.json").write_text(json.dumps({"train": records[:5], "val": records[5:8], "test": records[8:]}))
+    assert [sorted(c for _, [c] in images) for images in parts_of("b.json", photos="photos").values()] == [
+        sorted(NAMES[:5]),
+        sorted(NAMES[5:8]),
+        sorted(NAMES[8:]),
+    ]
+
+
+def test_photos_are_found_in_subfolders_of_photos_if_their_names_are_unique(folder):
+    write_table("t.csv", [(Path(image).name, caption) for image, caption in PAIRS], ("image", "caption"))
+    found = parts_of("t.csv", photos=".")
+    assert {path for images in found.values() for path, _ in images} == set(map(str, folder.glob("photos/*")))
+    shutil.copytree("photos", "more/photos")
+    with pytest.raises(UserError, match="red.png fits both"):
+        parts_of("t.csv", photos=".")
+
+
+def test_a_txt_of_several_lines_names_the_flag_that_makes_it_one_caption(folder, capsys):
+    for name in NAMES:
+        (folder / "photos" / f"{name}.txt").write_text(f"{name}\r\n\r\nLight: soft\n")
+    assert parts_of("photos")["val"][0][1][1] == "Light: soft" and "give --paragraphs" in capsys.readouterr().err
+    [(path, captions)] = parts_of("photos", paragraphs=True)["val"]
+    assert captions == [f"{Path(path).name} Light: soft"] and "--paragraphs" not in capsys.readouterr().err
+
+
+def test_a_caption_may_have_1000_words_and_a_longer_one_can_be_left_out(capsys):
+    def count(length, **flags):
+        table = write_table("t.csv", [*PAIRS, (PAIRS[0][0], "word " * length)], ("image", "caption"))
+        return sum(len(captions) for images in parts_of(table, **flags).values() for _, captions in images)
+
+    assert (count(1000), count(1001, skip_missing=True)) == (21, 20) and "1 caption(s)" in capsys.readouterr().err
+    with pytest.raises(UserError, match="line 22: a caption has 1,001 words.*--skip-missing"):
+        count(1001)
+
+
+@pytest.mark.parametrize("depth", [600, 5000])
+def test_deeply_nested_json_gives_one_line(depth, folder):
+    (folder / "t.json").write_text('[{"image": "a.png", "caption": ' + "[" * depth + '"a"' + "]" * depth + "}]")
+    with pytest.raises(UserError, match="nested too deeply"):
+        parts_of("t.json")
+
+
+def test_an_npz_for_each_image_gives_the_mean_of_its_regions(folder):
+    (folder / "regions").mkdir()
+    np.savez(folder / "regions/300.npz", bbox=np.ones((2, 4)), x=[[1] * 8, [2] * 8], info=np.array({}, object))
+    assert read_npy_folder(folder / "regions", [Image("300.jpg", "300.jpg")]).matrix.tolist() == [[1.5] * 8]
+
+
+def test_a_file_of_pixel_features_gets_the_defaults_of_that_encoder():
+    assert ratt.main(["features", "--data", "plain.csv", "--encoder", "pixels", "--out", "f.npz"]) == 0
+    from_file, direct = configure(data="plain.csv", features="f.npz"), configure(data="plain.csv", encoder="pixels")
+    assert differences(from_file, direct).keys() == {"encoder", "features"}

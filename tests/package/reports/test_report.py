@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import QUICK, as_flags, read, rows_of, toy_rows, write_table
+from helpers import QUICK, as_flags, contents, read, rows_of, toy_rows, write_table
 
 import evaluate
 import ratt
@@ -193,7 +193,7 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
     assert ratt.main(as_flags(flags)) == 0
     assert ratt.main(["report", str(tmp_path / "run"), "--kind", "paper", "--out", str(tmp_path / "report")]) == 0
     assert {path.name for path in tmp_path.iterdir()} == {"t.csv", "run", "report"}
-    assert len(list(tmp_path.glob("run/captions/*/*.json"))) == 9
+    assert len(list(tmp_path.glob("run/captions/*/*.json"))) == 6
     html = (tmp_path / "report/index.html").read_text("utf-8")
     assert "<b>" not in html and "a/b &lt;b&gt;" in html
     assert [row[0] for row in rows_of(tmp_path / "report/table_tasks.csv")] == [
@@ -291,3 +291,18 @@ def test_the_usual_figure_is_the_mean_over_the_tasks_seen_so_far(trained):
     run.results["test"]["Bleu_4"] = [[0.4, 9, 9], [0.2, 0.6, 9], [0.1, 0.2, 0.6]]
     figure = comparisons.seen_so_far([Group([run], "x")]).figure
     assert figure.axes[0].lines[0].get_xydata() == pytest.approx(np.array([[1, 0.4], [2, 0.4], [3, 0.3]]))
+
+
+def test_a_report_that_fails_leaves_the_one_before(tmp_path, monkeypatch):
+    page.write_page(tmp_path, "", "", [Table("table_one", "", ["a"], [["1"]])])
+    before = contents(tmp_path)
+    monkeypatch.setattr(Table, "latex", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        page.write_page(tmp_path, "", "", [Table("table_one", "", ["a"], [["2"]])])
+    assert contents(tmp_path) == before
+
+
+def test_an_ensemble_on_one_task_has_a_report_of_the_kind_paper(trained, tmp_path):
+    runs = [str(trained(split="karpathy", strategy="ft", seed=seed)) for seed in (0, 1)]
+    assert ratt.main(["ensemble", *runs, "--out", str(tmp_path / "both"), "--device", "cpu"]) == 0
+    assert "ensemble of 2" in report.write([tmp_path / "both"], tmp_path / "report", "paper")

@@ -11,13 +11,14 @@ import pytest
 import torch
 from helpers import ROOT, noise, seeded_weights, toy_rows, write_table
 from PIL import Image as PIL
+from safetensors.torch import load_file, save_file
 
 import ratt
 from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError
-from ratt_captioning.vision import encoders, features, photos
+from ratt_captioning.vision import encoders, features, photos, video
 from ratt_captioning.vision.features import make_encoder
 
 CPU = torch.device("cpu")
@@ -220,3 +221,29 @@ def test_a_table_alone_says_the_downloads_size_and_trains_on_the_default_encoder
     assert ratt.main(["--data", str(table), "--out", str(tmp_path / "run"), "--epochs", "1"]) == 0
     assert fetched[0][0] == "google/siglip-base-patch16-224" and "813 MB" in fetched[0][1]
     assert ratt.load(tmp_path / "run").caption(tmp_path / "x.png")[0]["task"] in ("blocks", "curves")
+
+
+def test_resnet_weights_without_their_batch_counters_give_the_same_features(resnet, encode, tmp_path):
+    whole = encode()
+    weights = {name: w for name, w in resnet.state_dict().items() if "num_batches" not in name}
+    save_file(weights, tmp_path / "older.safetensors")
+    assert np.array_equal(encode(tmp_path / "older.safetensors"), whole)
+
+
+def test_a_checkpoint_with_pickled_weights_alone_is_loaded_but_no_code_in_it(transformers, encode, tmp_path):
+    model = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION))
+    saved(transformers, model, tmp_path)
+    expected = encode()
+    weights = load_file(tmp_path / "model/model.safetensors")
+    torch.save(weights, tmp_path / "model/pytorch_model.bin")
+    (tmp_path / "model/model.safetensors").unlink()
+    assert np.array_equal(encode(), expected)
+    torch.save(weights | {"object": SimpleNamespace()}, tmp_path / "model/pytorch_model.bin")
+    with pytest.raises(UserError, match="cannot load"):
+        encode()
+
+
+@pytest.mark.parametrize("version, options", [("18.1.1", {"metadata_errors": "ignore"}), ("19.1.0", {})])
+def test_each_pyav_is_given_only_the_arguments_that_it_has(version, options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", SimpleNamespace(__version__=version, open=lambda path, **given: given))
+    assert video._opened("clip.avi") == options

@@ -1,0 +1,95 @@
+"""Nothing that is held out has its like in training."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import QUICK, noise, read, toy_rows, write_table
+
+import data
+import ratt
+from config import configure
+from ratt_captioning.errors import UserError
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def parts(rows, header=("image", "caption"), **flags):
+    """Image -> part, over all tasks."""
+    tasks = data.read_dataset(configure(data=write_table("t.csv", rows, header), **flags)).tasks
+    return {image.id: part for task in tasks for part, images in task.parts.items() for image in images}
+
+
+def photos_in(*folders, count=4):
+    return [(f"{folder}/{n}.png", f"photo {n} of {folder}") for folder in folders for n in range(count)]
+
+
+@pytest.mark.parametrize(
+    "meant",
+    [
+        {"a/train": "train", "a/Val": "val", "a/test": "test"},
+        {"train/train": "train", "valid/train": "val", "eval/train": "test"},
+        {"bus/train": "train", "bus/eval": "val", "bus/test": "test"},
+        {"test/other": "train", "test/val": "val", "test/test": "test"},
+    ],
+)
+def test_folders_named_after_parts_are_the_split(meant):
+    assert parts(photos_in(*meant)) == {image: meant[image.rsplit("/", 1)[0]] for image, _ in photos_in(*meant)}
+    assert list(parts(photos_in(*meant), tokens=3).values()).count("train") == 10
+
+
+def test_a_folder_of_trains_or_one_above_all_photos_is_no_split():
+    for folders in (["bus", "train"], ["test/bus", "test/car"]):
+        assert parts(photos_in(*folders, count=10)) == parts(photos_in(*folders, count=10), tokens=3)
+
+
+def test_a_few_photos_with_the_same_captions_share_a_part_and_a_stock_phrase_ties_none():
+    views = parts([(f"{study}{view}.png", f"report {study}") for study in range(30) for view in "ab"])
+    assert all(views[f"{study}a.png"] == views[f"{study}b.png"] for study in range(30))
+    assert Counter(views.values()) == {"train": 48, "val": 6, "test": 6}
+    assert Counter(parts([(f"{n}.png", "normal") for n in range(20)]).values()) == {"train": 16, "val": 2, "test": 2}
+
+
+def test_a_group_shares_a_part_across_tasks_and_under_from():
+    header = ("image", "caption", "task", "study")
+    rows = [(f"{study}{view}.png", f"{view} of {study}", view, study) for view in "ab" for study in range(20)]
+    found = parts(rows, header, columns="group=study")
+    assert all(found[f"{study}a.png"] == found[f"{study}b.png"] for study in range(20))
+    np.savez("f.npz", ids=[row[0] for row in rows], features=np.eye(40))
+    flags = dict(features="f.npz", columns="group=study", device="cpu")
+    ratt.fit("a", **QUICK | flags, data=write_table("a.csv", rows[:20], header))
+    ratt.fit("b", **flags, from_="a", data=write_table("b.csv", rows[20:], header))
+    assert {image["id"] for image in read("b/data.json")["tasks"]["b"]["test"]} == {
+        image for image, part in found.items() if part == "test" and "b." in image
+    }
+    with pytest.raises(UserError, match="fewer than 3 groups"):
+        parts(
+            [(image, caption, n % 2) for n, (image, caption) in enumerate(photos_in("a"))],
+            ("image", "caption", "group"),
+        )
+
+
+def test_a_training_copy_of_a_held_out_photo_is_left_out(capsys):
+    for number, name in enumerate(["a", "b", "c", "d"]):
+        noise(number).save(f"{name}.png")
+    shutil.copy("d.png", "e.png")
+    rows = [(f"{n}.png", n, p) for n, p in zip("abcde", ["train", "train", "val", "test", "train"], strict=True)]
+    assert list(parts(rows, ("image", "caption", "split"))) == ["a.png", "b.png", "c.png", "d.png"]
+    assert "left out 1 training photo(s)" in capsys.readouterr().err
+    assert parts(rows, ("image", "caption", "split"), tokens=3)["e.png"] == "train"
+
+
+def test_a_table_that_follows_an_older_run_is_read_by_todays_rules():
+    for number in range(10):
+        noise(number).save(f"{number}.png")
+        shutil.copy(f"{number}.png", f"{number} copy.png")
+    rows = [(f"{n}{copy}.png", json.dumps({"text": f"photo {n}{copy}"})) for n in range(10) for copy in ("", " copy")]
+    ratt.fit("old", **QUICK, data=write_table("a.csv", toy_rows(["blocks"], 5)), encoder="pixels", tokens=1)
+    ratt.fit("new", from_="old", data=write_table("b.csv", rows, ("image", "caption")), device="cpu")
+    first, second = read("new/data.json")["tasks"]["all"]["test"]
+    assert first["captions"][0] == second["captions"][0] + " copy" and "{" not in first["captions"][0]
