@@ -210,7 +210,8 @@ def lambda_for(config: Config) -> float:
             by_method |= row
     if config.recipe == "authors":
         by_method["ewc"] = by_method.get("authors' ewc", LAMBDAS[ANY, "coco"]["authors' ewc"])
-    return float(by_method.get(config.strategy, Config.lambda_))
+    [name, *_] = method_of(config.strategy).lambdas or [config.strategy]
+    return float(by_method.get(name, Config.lambda_))
 
 
 def defaults_for(config: Config) -> Values:
@@ -248,6 +249,11 @@ def configure(**flags: Any) -> Config:
         flags.setdefault("own_form", "low-rank")
     asked: Values = {name: value for name, value in flags.items() if name in SETTINGS}
     asked = _experiment_for(flags) | asked
+    if len(lambdas := method_of(asked.get("strategy", "")).lambdas) > 1 and "lambda_" not in flags:
+        raise UserError(
+            f"--strategy {asked['strategy']} builds on {' and '.join(lambdas)}, which each have their own λ; "
+            'give its Method one for both, as in defaults={"lambda_": 1}'
+        )
     return completed(defaults_for(Config(**asked)) | asked | flags, given=flags)
 
 
@@ -288,9 +294,9 @@ def completed(values: Values, given: Collection[str]) -> Config:
     """The `Config` with these values. Those that only other strategies or decoders read are dropped."""
     strategy = values.get("strategy", Config.strategy)
     decoder = values.get("decoder", Config.decoder)
-    if decoder not in DECLARED_DECODERS:
-        known = ", ".join(DECLARED_DECODERS)
-        raise UserError(f"--decoder {decoder}: choose from {known}, or use the script that defines it")
+    for kind, name, known in (("strategy", strategy, METHODS), ("decoder", decoder, DECLARED_DECODERS)):
+        if name not in known:
+            raise UserError(f"--{kind} {name}: choose from {', '.join(known)}, or use the script that defines it")
     if unknown := values.keys() - all_settings().keys():
         raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
     added = {}

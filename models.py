@@ -32,7 +32,7 @@ State = dict[str, Tensor]  # what decoding carries along, one row per caption
 
 
 class Role(NamedTuple):
-    """Every weight is a matrix from `inputs` to `outputs`, or a stack of them, one per gate.
+    """Every weight is a matrix from `inputs` to `outputs`, or, if it is `gated`, a stack of them, one per gate.
 
     The kinds of unit: x (the recurrent layer's input), h (its output), x_factor and h_factor (SCN's, per
     gate), word, tag, feature, and one (the constant that a bias multiplies).

@@ -165,14 +165,26 @@ install() {
 
 venv_is_ready() { [ ! -e "$here/.venv/unfinished" ] && is_ready "$venv"; }
 
+# Of several workers, one installs. Making a folder is a lock on every file system, and needs no package.
+install_once() {
+    local waited=0
+    lock=$here/.venv.held
+    until mkdir "$lock" 2>/dev/null; do
+        [ -w "$here" ] || { echo "error: cannot write $here/.venv; name a Python that has the packages with PYTHON=" >&2; exit 1; }
+        ((waited++)) || echo "waiting for another install; if there is none, a killed job left its lock: remove $lock" >&2
+        sleep 1
+    done
+    trap 'rmdir "$lock"' EXIT
+    venv_is_ready || install
+    trap - EXIT
+    rmdir "$lock"
+}
+
 # The Python at hand if it has the packages; otherwise .venv, which is made if need be.
 setup() {
     python=${PYTHON:-python3} venv=$here/.venv/bin/python
     is_ready "$python" && return
-    venv_is_ready || {
-        "$python" -c 'import fcntl; fcntl.flock(9, fcntl.LOCK_EX)' # of several workers, one installs
-        venv_is_ready || install
-    } 9>"$here/.venv.lock"
+    venv_is_ready || install_once
     python=$venv
 }
 

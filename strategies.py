@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from config import METHODS, Config, declare
 from models import Decoder, Weights, cast, word_loss
-from ratt_captioning.declaring import Method
+from ratt_captioning.declaring import Method, extending
 from ratt_captioning.errors import UserError
 from ratt_captioning.fast.batches import Batch, Examples, Shape
 from ratt_captioning.hardware import Hardware, Replayed
@@ -23,6 +23,7 @@ from ratt_captioning.storage.older import rules_of
 from ratt_captioning.text import PAD
 
 _FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
+_MOST_PARTS = 256  # of a loss
 _CLOSED = 0.01  # a hard mask below this is exactly 0
 _COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
 
@@ -109,13 +110,16 @@ class Strategy:
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
-            declare(cls.method, METHODS)
+            if cls.method is not METHODS.get(cls.method.name):  # ours are declared whole
+                cls.method = extending(cls.method, _methods_above(cls))
+                declare(cls.method, METHODS)
             STRATEGIES[cls.method.name] = cls
 
     def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
         self.config, self.decoder, self.hardware = config, decoder, hardware
         self.memory: dict[str, Any] = {}  # tensors, numbers and text; saved and restored with the weights
-        self.logged_parts: dict[str, Tensor] = {}  # the sums of this epoch's calls of `log_part`
+        self.logged_parts: list[str] = []  # the names that `log_part` was given
+        self.logged_sums = torch.zeros(_MOST_PARTS, device=hardware.device)  # a recorded step must not make its own
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
         """A new task's own parameters. Those that require a gradient are trained."""
@@ -140,6 +144,11 @@ class Strategy:
         """Before each epoch. Both count from 0, and `epoch` goes on counting through the phases."""
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        """To add a penalty, add it to `super().loss`."""
+        return self.network_loss(lesson, batch)
+
+    def network_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        """The part of the loss that runs the decoder. Two methods that each replace it cannot be combined."""
         return self.caption_loss(self.task_weights(lesson, batch), batch)
 
     def adjust(self, lesson: Lesson, batch: Batch) -> None:
@@ -170,8 +179,8 @@ class Strategy:
     def log_part(self, name: str, part: Tensor) -> Tensor:
         """Note one part of the loss, and return it. Its mean over the epoch's steps is printed and stored."""
         if name not in self.logged_parts:
-            self.logged_parts[name] = torch.zeros((), device=part.device)
-        self.logged_parts[name] += part.detach()
+            self.logged_parts.append(name)
+        self.logged_sums[self.logged_parts.index(name)].add_(part.detach())
         return part
 
     def recall(self, lesson: Lesson, key: str = "") -> Weights:
@@ -194,6 +203,15 @@ class Strategy:
             shape[dim] = max(shape[dim], int(index.max()) + 1)
             whole[name] = grown(whole[name], torch.empty(shape, device="meta"))
         return whole
+
+
+def _methods_above(kind: type) -> list[Method]:
+    """The nearest declared method along each of a class's bases."""
+    return [
+        method
+        for base in kind.__bases__
+        for method in ([vars(base)["method"]] if "method" in vars(base) else _methods_above(base))
+    ]
 
 
 STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # each class with a `method` adds itself
@@ -283,6 +301,7 @@ class LwF(Strategy):
     def trained_words(self, needed: Tensor, known: int) -> Tensor:
         # [old words that the task lacks | old words that it has | new words]: the old words and the
         # task's words are then two overlapping slices of one product.
+        needed = super().trained_words(needed, known)
         old = torch.arange(known, device=needed.device)
         return torch.cat([old[~torch.isin(old, needed)], needed])
 
@@ -299,9 +318,9 @@ class LwF(Strategy):
         for name in ("classifier", "classifier_bias"):
             self.teacher[name] = self.teacher[name][: self.known]
 
-    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+    def network_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
         if not self.known or batch.source > 0:  # the first task, or a replayed one
-            return super().loss(lesson, batch)
+            return super().network_loss(lesson, batch)
         w = cast(self.decoder.cut(lesson.weights, self.task_tags), self.hardware.dtype)
         embed = w["embed"][self.task_rows]
         student = self.decoder.outputs(w | {"embed": embed}, batch, training=True)
@@ -389,9 +408,13 @@ class RATT(Strategy):
         return {kind: part.view(shape) for (kind, shape), part in zip(self.shapes.items(), parts, strict=True)}
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
+        return super().new_own(earlier, weights, picks) | {"attention": self.first_attention(len(earlier))}
+
+    def first_attention(self, position: int) -> Tensor:
+        """A, for the task at some position. (units,)"""
         count = sum(map(math.prod, self.shapes.values()))
         attention = torch.randn(count) + math.log(_FIRST_MASK / (1 - _FIRST_MASK))
-        return {"attention": attention.to(self.hardware.device).requires_grad_()}
+        return attention.to(self.hardware.device).requires_grad_()
 
     def units(self, head: Head) -> dict[str, Tensor]:
         """a = σ(s_max A). Hard masks close the smallest. To round the others would change what the task has learned."""
@@ -432,14 +455,27 @@ class RATT(Strategy):
             return "lstm"
         return "classifier" if name.startswith("classifier") else "embedding"
 
-    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        if batch.source > 0:  # a replayed task, whose masks are fixed
-            return self.personal_loss(lesson, batch)
+    def training_masks(self, lesson: Lesson, batch: Batch) -> Tensor:
+        """a = σ(s A), with this step's s. (units,)"""
         self.s = annealed(batch.progress, self.config.s_max)
-        masks = (self.s * lesson.head.own["attention"]).sigmoid()  # a = σ(s A)
-        penalty = masks @ self.price  # eq. 5; the price includes λ
-        weights = self.masked_weights(lesson, self.by_kind(masks))
-        return self.caption_loss(weights, batch) + self.log_part("penalty", penalty)
+        return (self.s * lesson.head.own["attention"]).sigmoid()
+
+    def learns_masks(self, lesson: Lesson, batch: Batch) -> bool:
+        """A replayed task's masks are fixed, and so are those that ratt+ allots."""
+        return batch.source == 0 and lesson.head.own["attention"].requires_grad
+
+    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        loss = super().loss(lesson, batch)
+        if not self.learns_masks(lesson, batch):
+            return loss
+        penalty = self.training_masks(lesson, batch) @ self.price  # eq. 5; the price includes λ
+        return loss + self.log_part("penalty", penalty)
+
+    def network_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
+        if not self.learns_masks(lesson, batch):
+            return self.personal_loss(lesson, batch)
+        masks = self.by_kind(self.training_masks(lesson, batch))
+        return self.caption_loss(self.masked_weights(lesson, masks), batch)
 
     def masked_weights(self, lesson: Lesson, masks: dict[str, Tensor]) -> Weights:
         """The weights in training with the masks folded in. Closed units add nothing, so they are left out."""
@@ -465,4 +501,4 @@ class RATT(Strategy):
             attention.grad *= compensation(attention, self.s, self.config.s_max)
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
-        return self.decoder.fold(weights, self.units(head))
+        return self.decoder.fold(super().personalise(weights, head), self.units(head))

@@ -28,7 +28,7 @@ from ratt_captioning.training import advice
 from ratt_captioning.training.corpus import TaskData
 from ratt_captioning.training.scorecard import Scorecard, log_line, own_bleu
 from ratt_captioning.training.sources import new_source, tokens_of
-from strategies import Lesson
+from strategies import Lesson, Strategy
 
 _WARM_UP = 0.1
 _VALIDATION_SLOTS = 16_384  # in a batch; each has a logit for every word
@@ -66,15 +66,15 @@ def learn(model: Captioner, tasks: Sequence[TaskData], card: Scorecard, on_epoch
     for phase in range(progress.phase, len(phases)):
         if phase > progress.phase:
             progress.begin_phase(trainer, phase)
-        step = Replayed(trainer.step) if model.strategy.graphs and model.decoder.graphs else trainer.step
         while progress.goes_on(phases[phase]):
-            point = _train_and_validate(trainer, step, progress, tasks, card)
+            point = _train_and_validate(trainer, progress, tasks, card)
             progress.add(trainer, point, merit(point, model.config), card.decoded)
             say(log_line(point, trainer.epochs))
             card.add_epoch(progress.curve)
             on_epoch(sum(len(task.train.tokens.lengths) for task in tasks), sum(point["seconds"].values()))
 
     began = time.perf_counter()
+    del trainer.recorded  # which frees the graphs' memory now, and not when Python next collects cycles
     _end_on_best(trainer, progress, tasks, card)
     progress.curve[-1]["seconds"]["other"] = preparing + time.perf_counter() - began
     card.add_task(model, progress.best["task"], progress.curve, progress.best["epoch"])
@@ -126,6 +126,7 @@ class Trainer:
         self.lr = self.parameters[0].new_tensor(model.config.lr)  # a tensor, so that recorded steps see it change
         model.strategy.logged_parts.clear()  # of the task before
         self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
+        self.recorded = Replayed(self.step)
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
         strategy = self.model.strategy
@@ -138,6 +139,15 @@ class Trainer:
             torch.nn.utils.clip_grad_norm_(self.parameters, self.model.config.clip)
         self.update()
         return loss.detach()
+
+    def fastest_step(self) -> Step:
+        """For one epoch. `begin_epoch` may replace what a recorded step reads, so then steps are recorded anew."""
+        strategy = self.model.strategy
+        if not (strategy.graphs and self.model.decoder.graphs):
+            return self.step
+        if type(strategy).begin_epoch is not Strategy.begin_epoch:
+            self.recorded = Replayed(self.step)
+        return self.recorded
 
     @torch.no_grad()
     def update(self) -> None:
@@ -158,9 +168,8 @@ class Trainer:
         seed = seed_for(self.model.config.seed, "epoch", len(self.lesson.earlier), number)
         torch.manual_seed(seed)
         batches = self._batches(np.random.default_rng(seed))
-        logged = self.model.strategy.logged_parts
-        for total in logged.values():
-            total.zero_()  # in place, since recorded steps go on adding to it
+        strategy = self.model.strategy
+        strategy.logged_sums.zero_()  # in place, since recorded steps go on adding to it
         losses = torch.empty(len(batches), device=self.model.hardware.device)
         with threads_for(sum(w.numel() for w in self.parameters)):
             for place, (source, captions) in enumerate(batches):
@@ -170,7 +179,8 @@ class Trainer:
                 examples = self.lesson.sources[source].examples
                 losses[place] = step(*examples.pack(captions, source, step=place, last=len(batches) - 1))
         self._check_finite(losses, number)
-        self.parts = {name: total.item() / len(batches) for name, total in logged.items()}
+        totals = zip(strategy.logged_parts, strategy.logged_sums.tolist(), strict=False)
+        self.parts = {name: total / len(batches) for name, total in totals}
         return losses.mean().item()
 
     def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
@@ -292,16 +302,14 @@ class Progress:
             refilled(strategy.memory, self.state["best_memory"])
 
 
-def _train_and_validate(
-    trainer: Trainer, step: Step, progress: Progress, tasks: Sequence[TaskData], card: Scorecard
-) -> Point:
+def _train_and_validate(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], card: Scorecard) -> Point:
     model = trainer.model
     config = trainer.model.config
     epoch = len(progress.curve)
     began = time.perf_counter()
     torch.manual_seed(seed_for(config.seed, "begin", progress.position, epoch))
     model.strategy.begin_epoch(trainer.lesson, epoch, progress.phase)
-    loss = trainer.epoch(epoch, step)
+    loss = trainer.epoch(epoch, trainer.fastest_step())
     trainer.publish()
     trained = time.perf_counter()
     name = "all" if model.strategy.all_at_once else tasks[0].name

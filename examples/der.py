@@ -24,7 +24,6 @@ class DER(ratt.Replay):
     method = ratt.Method(
         "der++",
         "DER++",
-        reads=("memory", "rehearsals"),
         settings={
             "alpha": ratt.setting(0.3, "der++: weight of the squared distance from the stored logits"),
             "beta": ratt.setting(1.0, "der++: weight of the stored captions' own loss"),
@@ -34,7 +33,7 @@ class DER(ratt.Replay):
     @torch.no_grad()
     def end(self, lesson: ratt.Lesson, weights: ratt.Weights) -> None:
         super().end(lesson, weights)  # draws the images to store
-        [source] = self.rehearsal([lesson.head])
+        source = self.rehearsal([lesson.head])[-1]
         examples = source.examples
         batch = examples.batch(np.arange(len(examples)))
         logits = self.decoder.logits(self.task_weights(lesson, batch), batch)
@@ -48,9 +47,9 @@ class DER(ratt.Replay):
         """(slots,) each slot's row among the stored logits, which lie caption after caption."""
         return torch.where(batch.real, first_slots[batch.captions[batch.rows]] + batch.times, 0)
 
-    def loss(self, lesson: ratt.Lesson, batch: ratt.Batch) -> Tensor:
+    def network_loss(self, lesson: ratt.Lesson, batch: ratt.Batch) -> Tensor:
         if batch.source == 0:  # the new task
-            return super().loss(lesson, batch)
+            return super().network_loss(lesson, batch)
         first_slots, kept = self.memory[f"logits of {lesson.sources[batch.source].head.name}"]
         logits = self.decoder.logits(self.task_weights(lesson, batch), batch, training=True)
         gaps = logits[:, : kept.shape[1]].float() - kept[self.places(first_slots, batch)]

@@ -31,16 +31,19 @@ class PackNet(ratt.Strategy):
     forgets_nothing = True  # so that each run checks it
 
     def new_own(self, earlier: list[ratt.Head], weights: ratt.Weights, picks: dict[str, torch.Tensor]) -> ratt.Weights:
-        return {"number": torch.tensor(len(earlier) + 1, device=self.hardware.device)}
+        number = torch.tensor(len(earlier) + 1, device=self.hardware.device)
+        return super().new_own(earlier, weights, picks) | {"number": number}
 
     def phase_epochs(self, lesson: ratt.Lesson, epochs: int) -> list[int]:
         return [epochs, self.config.retraining]
 
     def begin(self, lesson: ratt.Lesson) -> None:
+        super().begin(lesson)
         self.memory["latest"] = len(lesson.earlier) + 1
         self.memory["pruned"] = False
 
     def begin_epoch(self, lesson: ratt.Lesson, epoch: int, phase: int) -> None:
+        super().begin_epoch(lesson, epoch, phase)
         if phase == 1 and not self.memory["pruned"]:
             self.prune(lesson)
             self.memory["pruned"] = True
@@ -61,12 +64,14 @@ class PackNet(ratt.Strategy):
         self.keep(lesson, owners, "owner")
 
     def adjust(self, lesson: ratt.Lesson, batch: ratt.Batch) -> None:
+        super().adjust(lesson, batch)
         for name, w in lesson.weights.items():
             assert w.grad is not None
             w.grad *= self.trained[name]
 
     def personalise(self, weights: ratt.Weights, head: ratt.Head) -> ratt.Weights:
         """An old task sees its own and earlier tasks' weights. The latest task sees all."""
+        weights = super().personalise(weights, head)
         number = int(head.own["number"])
         if number == self.memory["latest"]:
             return weights

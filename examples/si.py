@@ -26,6 +26,7 @@ class SI(ratt.Strategy):
     )
 
     def begin(self, lesson: ratt.Lesson) -> None:
+        super().begin(lesson)
         self.start = {name: w.detach().clone() for name, w in lesson.weights.items()}
         self.importance = self.recall(lesson, "importance")  # Ω
         self.memory["path"] = {name: torch.zeros_like(w) for name, w in self.start.items()}  # ω
@@ -38,12 +39,15 @@ class SI(ratt.Strategy):
             assert w.grad is not None
             self.before[name] = w.clone(), w.grad.clone()
             w.grad += 2 * self.config.strength * self.importance[name] * (w - self.start[name])
+        super().adjust(lesson, batch)
 
     def stepped(self, lesson: ratt.Lesson) -> None:
+        super().stepped(lesson)
         for name, (before, gradient) in self.before.items():
             self.memory["path"][name] -= gradient * (lesson.weights[name] - before)
 
     def end(self, lesson: ratt.Lesson, weights: ratt.Weights) -> None:
+        super().end(lesson, weights)
         for name, path in self.memory.pop("path").items():
             moved = lesson.weights[name].detach() - self.start[name]
             self.importance[name] += path.clamp(min=0) / (moved**2 + self.config.damping)

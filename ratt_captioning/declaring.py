@@ -1,7 +1,7 @@
 """How a setting and a method are declared, and how a setting's value is checked."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, field
 from typing import Any, NamedTuple
 
@@ -18,6 +18,8 @@ def setting(
     group: str = "",
 ) -> Any:
     """`limit` bounds a flag alone, so a stored run opens whatever its sizes. `group` starts a section of --help."""
+    if type(default) not in (bool, int, float, str):
+        raise UserError(f"a setting's default gives its flag's type, so {default!r} must be a number, text or a bool")
     about = {"help": text, "choices": choices or None, "range": (least, most), "limit": limit, "group": group}
     return field(default=default, metadata=about)
 
@@ -33,6 +35,20 @@ class Method(NamedTuple):
     ours: bool = False  # in neither paper
     cost: float = 1  # of a run, against fine-tuning's; a grid starts the longest first
     exact: bool = False  # whether its hard masks promise that no old logit moves
+    lambdas: tuple[str, ...] = ()  # the methods whose λ it takes; `extending` fills this in
+
+
+def extending(method: Method, bases: Sequence[Method]) -> Method:
+    """A subclass reads what its bases read, with their settings and defaults, until it says otherwise."""
+    every = [*reversed(bases), method]  # the later ones win
+    lambdas = [name for base in bases if "lambda_" in base.reads for name in base.lambdas or [base.name]]
+    return method._replace(
+        reads=tuple(dict.fromkeys(name for one in every for name in one.reads)),
+        settings={name: spec for one in every for name, spec in one.settings.items()},
+        defaults={name: value for one in every for name, value in one.defaults.items()},
+        cost=max(one.cost for one in every),
+        lambdas=() if "lambda_" in method.defaults else tuple(dict.fromkeys(lambdas)),
+    )
 
 
 def flag(name: str) -> str:

@@ -2,7 +2,9 @@
 
 import io
 import re
+import signal
 import sys
+import threading
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -55,12 +57,26 @@ def explained(error: Exception) -> str:
     raise error
 
 
+@contextmanager
+def _ending_gently() -> Iterator[None]:
+    """A scheduler's SIGTERM acts as Ctrl-C does, so that our locks are given up for the job's next node."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def exit_status(command: Callable[[], None], words: Collection[str] = ()) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as standard error is, for terminals that lack a letter
     token = offered_flags.set(None)  # the command's parser fills it in
     try:
-        command()
+        with _ending_gently():
+            command()
     except Exception as error:
         say(f"error: {explained(error)}")
         return 1

@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from filelock import FileLock
+from filelock import SoftFileLock, Timeout
 
-from ratt_captioning.errors import UserError
+from ratt_captioning.errors import UserError, say
 
+_PATIENCE = 5  # seconds of waiting for a lock in silence
 _Content = TypeVar("_Content")
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
@@ -36,21 +37,40 @@ _SYSTEM_FOLDERS = {
 }
 
 
+class Held(UserError):
+    """Another process has the lock."""
+
+
 def cache_folder() -> Path:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("RATT_CACHE") or user_cache / "ratt").expanduser()
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path):
+def locked(name: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the file `name`.held. Unlike `flock`, that binds all nodes on any file system.
+
+    A holder that died on this machine is replaced. Nobody can tell that of another machine's, so its file is named.
+    """
+    lock = SoftFileLock(f"{name}.held")
+    name.parent.mkdir(parents=True, exist_ok=True)
+    how = f"if none is, a killed job left its lock: delete {lock.lock_file}"
+    try:
+        lock.acquire(timeout=_PATIENCE if wait else 0.2)  # taking a dead holder's over needs a second try
+    except Timeout as error:
+        if not wait:
+            raise Held(f"another process is writing {name.parent}; {how}") from error
+        say(f"waiting for another process that is writing in {name.parent}; {how}", is_progress=True)
+        lock.acquire(poll_interval=1)
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def cached(path: Path, build: Callable[[], object], read: Callable[[Path], _Content]) -> _Content:
     """Read a file of the cache. If it is lacking or damaged, one process builds it while the others wait."""
-    with locked(path.with_suffix(".lock")):
+    with locked(path):
         if path.exists():
             with suppress(UserError, EOFError, pickle.UnpicklingError):
                 return read(path)

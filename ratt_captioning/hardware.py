@@ -4,7 +4,6 @@ import os
 import platform
 import re
 import shutil
-import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -19,10 +18,7 @@ from config import tidied
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.quotas import usable_cores
 
-_OLDER_CUDA = (  # runs on drivers from 525, and on cards from sm_50 to sm_90
-    f"install the build for CUDA 12.6 with `{sys.executable} -m pip install --force-reinstall torch torchvision "
-    "--index-url https://download.pytorch.org/whl/cu126`, or give --device cpu"
-)
+_OTHER_BUILD = "install the build that https://pytorch.org/get-started/locally/ gives for it, or give --device cpu"
 _THREAD_SETTINGS = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}
 _TINY = 200_000  # weights; the toy model has 90,000 and `small` about a million
 
@@ -34,7 +30,7 @@ class Hardware(NamedTuple):
     def put(self, array: np.ndarray) -> Tensor:
         """Copy to the device without waiting for it."""
         tensor = torch.from_numpy(array)
-        return tensor.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else tensor
+        return tensor if self.device.type == "cpu" else tensor.pin_memory().to(self.device, non_blocking=True)
 
     def describe(self) -> dict[str, Any]:
         if self.device.type == "cuda":
@@ -63,13 +59,13 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def _unused_gpu() -> str:
+def unused_gpu() -> str:
     """Why torch cannot use an NVIDIA GPU that this machine has; empty if that is not so."""
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    if hidden or torch.cuda.is_available() or not torch.version.cuda or not shutil.which("nvidia-smi"):
+    if hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
         return ""
-    build = f"this torch is built for CUDA {torch.version.cuda}, and CUDA 13 needs driver 580 or later"
-    return f"torch cannot use this machine's GPU: {build}; update the driver, or {_OLDER_CUDA}"
+    built_for = f"CUDA {torch.version.cuda}, which may need a newer driver" if torch.version.cuda else "the CPU alone"
+    return f"torch cannot use this machine's GPU, as it is built for {built_for}; {_OTHER_BUILD}"
 
 
 @cache
@@ -77,7 +73,7 @@ def _settle(device: str) -> None:
     """Once in a process."""
     if not _THREAD_SETTINGS & os.environ.keys() and usable_cores() < (os.cpu_count() or 1):
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))  # torch does not see a container's quota
-    if device == "auto" and (why := _unused_gpu()):
+    if device == "auto" and (why := unused_gpu()):
         say(f"warning: {why}")
 
 
@@ -102,7 +98,7 @@ def choose(device: str = "auto", precision: str = "auto") -> Hardware:
     torch.set_flush_denormal(True)
     _settle(device)
     if device == "cuda" and not torch.cuda.is_available():
-        raise UserError(f"--device cuda: {_unused_gpu() or 'torch sees no GPU here; use --device cpu'}")
+        raise UserError(f"--device cuda: {unused_gpu() or 'torch sees no GPU here; use --device cpu'}")
     place = torch.device("cpu")
     if device != "cpu" and torch.cuda.is_available():
         worker = int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0)
@@ -110,7 +106,7 @@ def choose(device: str = "auto", precision: str = "auto") -> Hardware:
         built = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
         if built and torch.cuda.get_device_capability(place) < divmod(min(built), 10):
             name = torch.cuda.get_device_name(place)
-            raise UserError(f"this torch has no code for a GPU as old as the {name}; {_OLDER_CUDA}")
+            raise UserError(f"this torch has no code for a GPU as old as the {name}; {_OTHER_BUILD}")
         torch.cuda.set_device(place)
     if precision == "bf16" and not has_bf16(place):
         raise UserError(f"this {place.type} has no instructions for the precision bf16; use fp32 or auto")

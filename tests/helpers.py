@@ -106,6 +106,7 @@ def second_lesson(**flags):
     """A model that has trained for an epoch on the first toy task, and its trainer for the second."""
     model, tasks = start(**flags)
     first = train.Trainer(model, train.prepare(model, tasks[:1]))
+    model.strategy.begin_epoch(first.lesson, 0, 0)
     first.epoch(0, first.step)
     first.publish()
     model.strategy.end(first.lesson, model.weights)
@@ -163,3 +164,19 @@ def logits_after_each_task(**flags):
 
 def tasks_of(**flags):
     return {task.name: task.parts for task in data.read_dataset(configure(**flags)).tasks}
+
+
+def save_tiny_model(folder, kind, seed=0):
+    import transformers
+
+    captions = [caption for _, caption, _ in toy_rows()]
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(captions, vocab_size=330, show_progress=False)
+    sizes = dict(vocab_size=len(tokenizer), hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    torch.manual_seed(seed)
+    if kind == "gpt2":
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, initializer_range=0.2))
+    else:
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=32))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return dict(decoder="lm", language_model=str(folder), rank=4, tag_folds=1, lr=0.02, max_words=4, batch=256)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import QUICK, outcome, read, some_batch, start, stopped_at_every_save, toy_rows
+from helpers import QUICK, outcome, read, save_tiny_model, some_batch, start, stopped_at_every_save
 
 import ratt
 import train
@@ -10,20 +10,6 @@ from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 
 transformers = pytest.importorskip("transformers")
-
-
-def save_tiny_model(folder, kind, seed=0):
-    captions = [caption for _, caption, _ in toy_rows()]
-    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(captions, vocab_size=330, show_progress=False)
-    sizes = dict(vocab_size=len(tokenizer), hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
-    torch.manual_seed(seed)
-    if kind == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, initializer_range=0.2))
-    else:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=32))
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return dict(decoder="lm", language_model=str(folder), rank=4, tag_folds=1, lr=0.02, max_words=4, batch=256)
 
 
 @pytest.fixture(autouse=True)

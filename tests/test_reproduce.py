@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from filelock import FileLock
 from helpers import QUICK, ROOT, as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
 import config
@@ -17,6 +16,7 @@ from config import DECODERS, INPUTS, PAPER_METHODS, configure
 from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
+from ratt_captioning.files import locked
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.storage.naming import run_name
 from strategies import STRATEGIES
@@ -67,7 +67,7 @@ def test_smoke_matches_what_is_stored_and_trains_its_fingerprints_each_time(tmp_
     assert done.stdout.splitlines()[-1].startswith("The install works") and "RATT does not forget" not in done.stdout
     assert "fingerprints match" in done.stdout and "estimate: about" in done.stderr
     for page in tmp_path.glob("reports/*/index.html"):
-        assert not re.search(r'(src|href)="(?!data:)', page.read_text("utf-8"))
+        assert not re.search(r'(src|href)="(?!data:|#)', page.read_text("utf-8"))
 
     change(checkout / "strategies.py", "self.config.lambda_ * fisher", "0.1 * self.config.lambda_ * fisher")
     again = reproduce("smoke", "--out", tmp_path, checkout=checkout)  # with all its runs finished
@@ -129,7 +129,7 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("lwf", "strategies.py", "return caption + added", "return caption"),
     ("lwf", "strategies.py", "embed[: self.known] = 0", "pass"),
     ("lwf", "strategies.py", "if self.config.temperature != 1:", "if False:"),
-    ("ratt, hard masks", "strategies.py", "penalty = masks @ self.price", "penalty = 0 * masks @ self.price"),
+    ("ratt, hard masks", "strategies.py", "batch) @ self.price", "batch) @ (0 * self.price)"),
     ("ratt, hard masks", "strategies.py", "attention.grad *= compensation(", "compensation("),
     ("ratt, soft masks", "strategies.py", "torch.maximum(used[kind], masks[kind])", "masks[kind]"),
     ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
@@ -197,7 +197,7 @@ def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, mo
 
 def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
     (held := tmp_path / run_name(configure(masks="soft"))).mkdir()
-    with FileLock(held / "lock"):
+    with locked(held / "lock"):
         status, line = compared()
     assert status == 1 and "nothing was compared" in line
     stored = read(INPUTS / "scores.json")

@@ -34,6 +34,12 @@ _CAPTIONING_HOOKS = ("personalise", "units", "by_kind")
 def strategy_class(name: str) -> type[Strategy]:
     if name not in STRATEGIES:
         raise UserError(f"--strategy {name}: choose from {', '.join(STRATEGIES)}")
+    replacing = [base for base in STRATEGIES[name].__mro__ if "network_loss" in vars(base)]
+    if clashing := [base for base in replacing if not issubclass(replacing[0], base)]:
+        raise UserError(
+            f"--strategy {name} cannot combine {replacing[0].__name__} and {clashing[0].__name__}, which each run the "
+            "decoder in their own way; give the class a `network_loss` that does both"
+        )
     return STRATEGIES[name]
 
 

@@ -23,7 +23,7 @@ from ratt_captioning.files import digest
 _PACKAGE = Path(__file__).resolve().parent.parent
 _TOP = ("ratt", "config", "data", "models", "strategies", "train", "evaluate")  # a user's files may lie beside these
 _TOP_FILES = {INPUTS.with_name(f"{name}.py") for name in _TOP}
-_LIBRARIES = (sysconfig.get_path("stdlib"), "-packages")
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _Texts = dict[Any, str]  # what has been covered so far, each with the text that stands for it
 
 
@@ -47,7 +47,8 @@ def _is_users(thing: Any) -> bool:
         return False
     file = Path(getattr(module, "__file__", None) or "").resolve()
     is_ours = file in _TOP_FILES or file.is_relative_to(_PACKAGE)
-    return not is_ours and not any(place in str(file) for place in _LIBRARIES)
+    is_library = file.is_relative_to(sysconfig.get_path("stdlib")) or not _LIBRARY_FOLDERS.isdisjoint(file.parts)
+    return not is_ours and not is_library
 
 
 def _tree_of(thing: Any) -> ast.Module | None:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 
 import train
 from config import SETTINGS, Config, method_of
@@ -28,12 +27,12 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.commands.submit import submit
 from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
 from ratt_captioning.errors import UserError, explained, say, speaker
-from ratt_captioning.files import digest
+from ratt_captioning.files import Held, digest, locked
 from ratt_captioning.hardware import choose
 from ratt_captioning.reports import report
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Ranking
-from ratt_captioning.storage.folder import Held, RunFolder
+from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
 
 # A worker.
@@ -240,7 +239,7 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     code = digest([path.name for path in folders])[:6]
     out = grid.root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{code}"
     out.mkdir(parents=True, exist_ok=True)
-    with FileLock(out.with_name(out.name + ".lock")):
+    with locked(out):
         ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
         print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
         on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")

@@ -9,9 +9,10 @@ import torch
 
 import train
 from config import DECODERS, Config, configure
+from data import facts_of
 from ratt_captioning.captioning.captioner import Captioner, new_decoder
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.hardware import Hardware, Replayed, choose
+from ratt_captioning.hardware import Hardware, Replayed, choose, unused_gpu
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision.features import make_encoder
 
@@ -21,12 +22,23 @@ def preflight(configs: Sequence[Config], root: Path, jobs: int) -> None:
     config = configs[0]
     hardware = choose(config.device, config.precision)
     say("{device} in {precision}; Python {python}, torch {torch}".format_map(hardware.describe()))
+    _check_device(configs, hardware)
     _check_disk(configs, root, jobs)
     direct = _trial_loss(config, hardware, graphs=False)
     replayed = _trial_loss(config, hardware, graphs=True)
     if not math.isclose(direct, replayed, rel_tol=0.02):
         how = "set RATT_NO_GRAPHS=1"
         raise UserError(f"a few steps give a loss of {replayed:.3f} with CUDA graphs and {direct:.3f} without; {how}")
+
+
+def _check_device(configs: Sequence[Config], hardware: Hardware) -> None:
+    """The papers' own experiments take days on a CPU. Nobody who has a GPU means that, unless they say so."""
+    full_size = [c for c in configs if c.preset in ("paper", "scn") and facts_of(c.dataset).downloads and not c.images]
+    if hardware.device.type != "cpu" or not any(config.device == "auto" for config in full_size):
+        return
+    if why := unused_gpu():
+        raise UserError(f"these runs need a GPU, and {why}")
+    say("warning: these runs need a GPU, and there is none; at full size they take days on a CPU")
 
 
 def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import locked
 
 FRUITLESS_TRIES = 4
 TIMEOUT = 60  # seconds
@@ -131,7 +131,7 @@ def install(remote: Remote, path: Path, root: Path) -> None:
 
 def download(remotes: Sequence[Remote], root: Path) -> None:
     root.mkdir(parents=True, exist_ok=True)
-    with FileLock(root / ".lock"):
+    with locked(root / ".lock"):
         sizes = {remote: size_of(remote) for remote in remotes if not remote.is_in(root)}
         if not sizes:
             return

@@ -71,7 +71,7 @@ class Examples:
 
     def sizes(self, steps: np.ndarray) -> np.ndarray:
         """Slots per time step. Only where each new shape has a price are they rounded up."""
-        if self.hardware.device.type == "cuda":  # a graph per shape
+        if self.hardware.device.type != "cpu":  # a graph per shape
             even_length = steps[0] + steps[0] % 2
             return np.full(even_length, len(steps))
         exact = (steps > np.arange(steps[0])[:, None]).sum(1)

@@ -7,6 +7,7 @@ hold no weights: it calls the module with whichever weights it is handed.
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -100,9 +101,10 @@ class NetworkDecoder(Decoder):
         self.placed: tuple[torch.device, torch.dtype] | None = None
         learned = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
         self.frozen_checksum = self._frozen_checksum()
+        self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.network.modules())
         self.is_large = sum(parameter.numel() for parameter in self.network.parameters()) > _LARGE
         self.shapes = {name: parameter.shape for name, parameter in learned.items()}
-        self.first = {_PREFIX + name: _as_matrix(parameter).clone() for name, parameter in learned.items()}
+        self.first = {_PREFIX + name: self._in_gates(name, _as_matrix(p)).clone() for name, p in learned.items()}
         self.units = {kind: (count,) for kind, count in self.network.units.items()}
         del self.roles["recurrent_bias"]
         self.ours = list(self.roles)
@@ -111,6 +113,12 @@ class NetworkDecoder(Decoder):
             self.roles[_PREFIX + name] = role
             self.parts[_PREFIX + name] = self._part(parameter, role)
         self._check_roles()
+
+    def _in_gates(self, name: str, matrix: Tensor) -> Tensor:
+        """torch's recurrent layers lay their gates' rows one after another; ours are (gates, units, inputs)."""
+        role = self.network.roles.get(name, _NO_ROLE)
+        units = self.network.units.get(role.outputs, len(matrix))
+        return matrix.unflatten(0, (-1, units)) if role.gated and len(matrix) % units == 0 else matrix
 
     def _part(self, parameter: Tensor, role: Role) -> str:
         """A weight's name in ratt+'s --own."""
@@ -148,11 +156,14 @@ class NetworkDecoder(Decoder):
         if unknown := self.network.roles.keys() - self.shapes.keys():
             raise self._refuse(f"`roles` names {min(unknown)}, which is not among its learned parameters")
         for name, role in self.network.roles.items():
-            for kind, size in zip((role.outputs, role.inputs), self.first[_PREFIX + name].shape, strict=True):
+            for kind, size in zip((role.outputs, role.inputs), self.first[_PREFIX + name].shape[-2:], strict=True):
                 if kind in ("word", "tag"):
                     raise self._refuse(f"the role of {name} has the kind {kind!r}, which is ours; choose another name")
                 if size != self.network.units.get(kind, size):
-                    raise self._refuse(f"{name} has {size} units of the kind {kind!r}, and `units` has another number")
+                    raise self._refuse(
+                        f"{name} has {size} units of the kind {kind!r}, and `units` has another number; "
+                        "if it stacks gates, give its role gated=True"
+                    )
         if unread := self.units.keys() - {role.inputs for role in self.roles.values()}:
             raise self._refuse(f"no role has the units {min(unread)!r} as its inputs, so nothing would mask them")
 
@@ -201,7 +212,10 @@ class NetworkDecoder(Decoder):
         parameters: dict[str, Any] = {name: w[_PREFIX + name].view(shape) for name, shape in self.shapes.items()}
         self._place(features.device, features.dtype)
         self.network.train(training)
-        with torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16):
+        # cuDNN's recurrent layers move their weights into one buffer, and have no backward pass in eval mode.
+        kernels = torch.backends.cudnn.flags(enabled=False) if self.is_recurrent else nullcontext()
+        in_bf16 = torch.autocast(features.device.type, enabled=features.dtype == torch.bfloat16, dtype=torch.bfloat16)
+        with kernels, in_bf16:
             states = torch.func.functional_call(self.network, parameters, inputs, tags)
         return states.to(features.dtype)
 

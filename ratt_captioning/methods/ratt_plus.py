@@ -7,7 +7,6 @@ from torch import Tensor
 
 from config import METHODS, OWN_PARTS, Config
 from models import Decoder, Weights
-from ratt_captioning.fast.batches import Batch
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.methods.rounding import packed, rounded, unpacked
 from strategies import RATT, Head, Lesson
@@ -31,7 +30,7 @@ class RATTPlus(RATT):
         self.inherited: dict[str, Weights] = {}  # by task in training, the sum of its ancestors' changes
 
     def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
-        own = {"attention": self.allotted(len(earlier))}
+        own = super().new_own(earlier, weights, picks)
         if not earlier:  # nothing is frozen yet
             return own
         parts = OWN_PARTS if self.config.own_form == "rounded" else self.config.own.split(",")
@@ -74,7 +73,7 @@ class RATTPlus(RATT):
             return "bias"
         return "image" if name.endswith("_tags") else name.split("_")[0]
 
-    def allotted(self, position: int) -> Tensor:
+    def first_attention(self, position: int) -> Tensor:
         """In place of a learned A: a task has all the earlier tasks' units, and a share of the free ones."""
         taken = 1 - (1 - self.config.first_share) * (1 - self.config.later_share) ** position
         places = [((torch.arange(s[-1]) + 0.5) / s[-1]).expand(s).flatten() for s in self.shapes.values()]
@@ -88,9 +87,6 @@ class RATTPlus(RATT):
             source.head.name: self.from_ancestors(self.decoder.cut(lesson.weights, within), source.head)
             for source, within in zip(lesson.sources, lesson.within, strict=True)
         }
-
-    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        return self.personal_loss(lesson, batch)
 
     def end(self, lesson: Lesson, weights: Weights) -> None:
         super().end(lesson, weights)

@@ -14,7 +14,7 @@ class Replay(Strategy):
     method = METHODS["replay"]
 
     def rehearsal(self, earlier: list[Head]) -> list[Source]:
-        sources = []
+        sources = super().rehearsal(earlier)
         for head in earlier:
             features, captions = self.memory[head.name]
             tags = detect_tags(head.tagger, features)

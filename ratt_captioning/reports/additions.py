@@ -7,10 +7,10 @@ import torch
 
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.groups import Group
+from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.overview import older_scores_note, overview
 from ratt_captioning.reports.page import Item, Picture, Table
-from ratt_captioning.reports.ratt_paper import units_taken
+from ratt_captioning.reports.ratt_paper import methods_heatmaps, units_taken
 from ratt_captioning.reports.scores import Run, mean, number, percent, with_mean
 from ratt_captioning.text import SPECIALS, UNKNOWN
 
@@ -32,7 +32,7 @@ def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
         panels[name] = {group.label: np.array([relative(run)[:-1] for run in group.runs]) for group in groups}
     title = "Test score after the last task, in % of fine-tuning's right after that task"
     note = "100 is what a whole copy of the model per task scores (the mean over fine-tuning's seeds)."
-    figure = figures.by_position(panels, tasks, "% of FT right after the task")
+    figure = figures.by_position(panels, tasks, "% of FT right after the task", colours_of(groups))
     return [
         Table("table_relative", title, ["score", "method", *tasks, "mean"], rows, note),
         Picture("fig_position", title, figure, f"{note} Bands are one standard deviation over seeds."),
@@ -138,7 +138,7 @@ def variety(groups: Sequence[Group]) -> Table:
 
 
 def items(groups: Sequence[Group]) -> list[Item]:
-    found: list[Item] = [overview(groups)]
+    found: list[Item] = [overview(groups), *methods_heatmaps(groups)]
     if fine_tuning := [group for group in groups if group.config.strategy == "ft"]:
         found += against_fine_tuning(fine_tuning[0], groups)
     found += [without_labels(groups), parameters(groups)]

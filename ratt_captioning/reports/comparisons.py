@@ -9,7 +9,7 @@ from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import csv_text
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.groups import Group
+from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.scores import Run, mean, number, with_mean
@@ -69,7 +69,9 @@ def seen_so_far(groups: Sequence[Group]) -> Picture:
         for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr"))
     }
     note = "Test data. Bands are one standard deviation over a method's runs."
-    return Picture("fig_seen_so_far", "Mean score over the tasks seen so far", figures.so_far(panels), note)
+    return Picture(
+        "fig_seen_so_far", "Mean score over the tasks seen so far", figures.so_far(panels, colours_of(groups)), note
+    )
 
 
 def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
@@ -94,7 +96,7 @@ def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
     note = "Mean validation BLEU-4 after the last task, on the first seed. Only the chosen runs have test scores here."
     return [
         Table("table_sweep", title, ["method", "settings", "validation BLEU-4", ""], rows, note),
-        Picture("fig_sweep", title, figures.sweeps(panels), note),
+        Picture("fig_sweep", title, figures.sweeps(panels, colours_of(groups)), note),
     ]
 
 

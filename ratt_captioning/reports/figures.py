@@ -29,6 +29,14 @@ STYLE: dict[Any, Any] = {
 COLOURS = ("#555555", "#e69f00", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe-Ito
 
 
+Colours = Mapping[str, int]  # each line's label, and its method's place among all of the report's
+
+
+def _look(place: int) -> dict[str, Any]:
+    """Later methods are dashed, since hard masks lie almost on top of soft ones, and there are only eight colours."""
+    return dict(color=COLOURS[place % len(COLOURS)], ls=("-", "--", ":", "-.")[place // 4 % 4], lw=1.3)
+
+
 def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequence[str], top: float, form: str) -> None:
     ax.imshow(values, cmap="viridis", vmin=0, vmax=top)
     ax.set_xticks(range(len(columns)), columns, rotation=40, ha="right", rotation_mode="anchor")
@@ -70,7 +78,7 @@ def cooccurrence(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     return figure
 
 
-def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str]) -> Figure:
+def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], colours: Colours) -> Figure:
     """A panel per task. Each method has, per task trained on, an array [epoch, task scored]."""
     lengths = [max(len(stages[i]) for stages in lines.values()) for i in range(len(tasks))]
     starts = np.cumsum([0, *lengths])
@@ -78,10 +86,9 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str]) -> F
     axes = figure.subplots(len(tasks), sharex=True, squeeze=False)[:, 0]
     for scored, (ax, task) in enumerate(zip(axes, tasks, strict=True)):
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
-        for place, stages in enumerate(lines.values()):
+        for method, stages in lines.items():
             epochs = np.concatenate([start + 1 + np.arange(len(s)) for start, s in zip(starts, stages, strict=False)])
-            style = "-" if place < 4 else "--"  # hard masks lie almost on top of soft ones
-            ax.plot(epochs, np.concatenate(stages)[:, scored], style, color=COLOURS[place % len(COLOURS)], lw=1.3)
+            ax.plot(epochs, np.concatenate(stages)[:, scored], **_look(colours[method]))
         ax.set(ylabel=task, ylim=(0, None), xlim=(0.5, starts[-1] + 0.5))
     above = axes[0].secondary_xaxis("top")
     above.set_xticks((starts[:-1] + starts[1:] + 1) / 2, tasks)
@@ -118,13 +125,15 @@ def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
     return figure
 
 
-def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[str], label: str) -> Figure:
+def by_position(
+    panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[str], label: str, colours: Colours
+) -> Figure:
     """Each line is [seed, task], drawn as its mean with a band of one standard deviation."""
     figure = Figure(figsize=(10, 3.9), layout="constrained")
     axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for ax, (title, lines) in zip(axes, panels.items(), strict=True):
-        for place, values in enumerate(lines.values()):
-            _line_with_band(ax, np.arange(len(tasks)), values, place)
+        for method, values in lines.items():
+            _line_with_band(ax, np.arange(len(tasks)), values, colours[method])
         ax.axhline(100, color="#555555", lw=0.8, ls="--")
         ax.set_xticks(
             range(len(tasks)),
@@ -139,14 +148,14 @@ def by_position(panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[
     return figure
 
 
-def so_far(panels: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
+def so_far(panels: Mapping[str, Mapping[str, np.ndarray]], colours: Colours) -> Figure:
     """Each line is [run, number of tasks seen], drawn as its mean with a band of one standard deviation."""
     figure = Figure(figsize=(5.5, 2.9), layout="constrained")  # a page's width
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
     for ax, (score, lines) in zip(axes, panels.items(), strict=True):
-        for place, values in enumerate(lines.values()):
+        for method, values in lines.items():
             seen = np.arange(values.shape[1]) + 1
-            _line_with_band(ax, seen, values, place)
+            _line_with_band(ax, seen, values, colours[method])
         ax.set(xlabel="tasks seen", ylabel=f"mean {score}", xticks=seen, ylim=(0, None))
     figure.legend(axes[0].lines, list(lines), loc="outside lower center", ncols=_legend_columns(lines))
     return figure
@@ -155,10 +164,9 @@ def so_far(panels: Mapping[str, Mapping[str, np.ndarray]]) -> Figure:
 def _line_with_band(ax: Axes, x: np.ndarray, values: np.ndarray, place: int) -> None:
     middle = values.mean(0)
     spread = values.std(0, ddof=min(1, len(values) - 1))
-    colour = COLOURS[place % len(COLOURS)]
-    style = "o-" if place < len(COLOURS) else "s--"
-    ax.plot(x, middle, style, color=colour, ms=4, lw=1.3)
-    ax.fill_between(x, middle - spread, middle + spread, color=colour, alpha=0.15, lw=0)
+    look = _look(place)
+    ax.plot(x, middle, marker="o", ms=4, **look)
+    ax.fill_between(x, middle - spread, middle + spread, color=look["color"], alpha=0.15, lw=0)
 
 
 def _legend_columns(labels: Collection[str]) -> int:
@@ -166,7 +174,7 @@ def _legend_columns(labels: Collection[str]) -> int:
     return max(1, min(len(labels), 75 // (max(map(len, labels)) + 7)))
 
 
-def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]]) -> Figure:
+def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]], colours: Colours) -> Figure:
     """A panel for each swept setting. Each line is a method's (value, validation score), with a ring at its best."""
     figure = Figure(figsize=(max(3.5, 2.75 * len(panels)), 2.6), layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -174,9 +182,9 @@ def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]
     handles = {}
     for ax, (setting, lines) in zip(axes, panels.items(), strict=True):
         for label, points in lines.items():
-            colour = COLOURS[methods.index(label) % len(COLOURS)]
-            [handles[label]] = ax.plot(*zip(*points, strict=True), "o-", color=colour, ms=4, lw=1.3)
-            ax.plot(*max(points, key=lambda point: point[1]), "o", color=colour, ms=10, mfc="none")
+            look = _look(colours[label])
+            [handles[label]] = ax.plot(*zip(*points, strict=True), marker="o", ms=4, **look)
+            ax.plot(*max(points, key=lambda point: point[1]), "o", color=look["color"], ms=10, mfc="none")
         numbers = sorted({value for points in lines.values() for value, _ in points if not isinstance(value, str)})
         if numbers:
             if numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:

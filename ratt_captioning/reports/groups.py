@@ -1,7 +1,7 @@
 """Runs grouped over their seeds, and labelled by what tells the groups apart."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ class Group:
     label: str = ""
     details: dict[str, str] = field(default_factory=dict)  # the label's parts after the method, by setting
     named: bool = False  # by the user, with --label
+    place: int = 0  # among a report's groups, which gives it one colour in every figure
 
     @property
     def first(self) -> Run:
@@ -58,7 +59,7 @@ class Group:
     def score_cells(self, key: str) -> list[str]:
         """Final test scores per task, then their mean. A single run gets a 95% bootstrap interval."""
         if key == "METEOR":
-            return self.cells(lambda run: with_mean(run.meteor))
+            return self.cells(lambda run: with_mean(run.meteor.scores))
         cells = self.cells(lambda run: with_mean(run.final(key)))
         if len(self.runs) > 1 or key not in ("Bleu_4", "CIDEr"):
             return cells
@@ -67,6 +68,16 @@ class Group:
 
 
 SPREAD = "± is the standard deviation over seeds. Brackets hold a single run's 95% bootstrap interval over test images."
+
+
+def colours_of(groups: Iterable[Group]) -> dict[str, int]:
+    return {group.label: group.place for group in groups}
+
+
+def without_meteor(groups: Iterable[Group]) -> str:
+    """A sentence on why some runs have no METEOR; empty if they have."""
+    why = next((run.meteor.obstacle for group in groups for run in group.runs if run.meteor.obstacle), "")
+    return why and f"METEOR is left out: {why}."
 
 
 def method_name(config: Config) -> str:
@@ -96,7 +107,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     by_key: dict[str, Group] = {}
     for run in runs:
         key = digest(run.experiment | {"order": ""}, _origin(run))
-        group = by_key.setdefault(key, Group([]))
+        group = by_key.setdefault(key, Group([], place=len(by_key)))
         if twin := [r for r in group.runs if (r.config.seed, r.tasks) == (run.config.seed, run.tasks)]:
             raise UserError(f"{twin[0].folder.path} and {run.folder.path} have the same settings and seed; name one")
         group.runs.append(run)

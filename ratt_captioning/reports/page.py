@@ -8,7 +8,7 @@ import io
 import re
 import tempfile
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import chain, repeat
@@ -35,6 +35,7 @@ section { break-inside: avoid; overflow-x: auto } img { max-width: 100% }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th { border-bottom: 1px solid } th, td { padding: .2rem .7rem; text-align: left; vertical-align: top }
 tr:nth-child(even) { background: #f5f5f5 } .number { text-align: right; white-space: nowrap }
+nav ul { columns: 24rem; margin: 0; padding-left: 1.2rem } a { color: #0b3c68 }
 .note { color: #555; font-size: .88rem }
 .warning { background: #fff4d6; border-left: 4px solid #d99a00; padding: .6rem .9rem }
 """
@@ -219,8 +220,25 @@ def _files_of(out: Path, name: str) -> list[Path]:
     return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
 
 
-def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path:
-    """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file."""
+def _notes_once(items: Sequence[Item]) -> Iterator[str]:
+    """On the page, a table's note does not repeat a sentence of an earlier table's."""
+    said: set[str] = set()
+    for item in items:
+        sentences = re.split(r"(?<=\.) ", item.note)
+        yield " ".join(s for s in sentences if s not in said) if isinstance(item, Table) else item.note
+        said.update(sentences if isinstance(item, Table) else ())
+
+
+def _contents(items: Sequence[Item]) -> str:
+    links = "".join(f'<li><a href="#{item.name}">{escape(item.title)}</a></li>\n' for item in items)
+    return f"<nav><h2>Contents</h2>\n<ul>\n{links}</ul></nav>\n"
+
+
+def write_page(out: Path, title: str, label: str, items: Sequence[Item], opening: int = 0) -> Path:
+    """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file.
+
+    The list of contents follows the first `opening` items.
+    """
     earlier = own_files(out)
     if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
@@ -231,9 +249,10 @@ def write_page(out: Path, title: str, label: str, items: Sequence[Item]) -> Path
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as aside:  # the earlier report stays until this one is whole
         sections = [
             f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{item.save(Path(aside), label)}\n'
-            f'<p class="note">{escape(item.note)}</p></section>\n'
-            for item in items
+            f'<p class="note">{escape(note)}</p></section>\n'
+            for item, note in zip(items, _notes_once(items), strict=True)
         ]
+        sections.insert(opening, _contents(items[opening:]))
         write_whole(Path(aside, "index.html"), (top + "".join(sections) + "</body></html>\n").encode())
         for path in earlier:
             path.unlink(missing_ok=True)

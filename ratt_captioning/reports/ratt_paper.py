@@ -1,20 +1,21 @@
 """The RATT paper's claims, tables and figures, numbered as in its supplement."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from config import MASK_LAYERS, METHODS, PAPER_METHODS, Config, defaults_for
 from data import facts_of
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.groups import SPREAD, Group, recipe_note
+from ratt_captioning.reports.claims import Finding, betters, claims_table, judged, together
+from ratt_captioning.reports.groups import SPREAD, Group, recipe_note, without_meteor
 from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.scores import Run, mean, number, with_mean
-from ratt_captioning.scoring.meteor import meteor_obstacle
 from ratt_captioning.settings import varied_settings
 
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
@@ -120,49 +121,11 @@ class Study:
     def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
         """An ablation's groups after FT, each cut to the one seed that all of them have."""
         baseline = {"FT": self.methods["ft"]} if "ft" in self.methods else {}
-        return {label: Group([group.first]) for label, group in (baseline | groups).items()}
+        return {label: replace(group, runs=[group.first]) for label, group in (baseline | groups).items()}
 
 
 def validation(run: Run) -> np.ndarray:
     return run.matrix("Bleu_4", "val")
-
-
-class Finding(NamedTuple):
-    verdict: str
-    evidence: str
-
-
-def _judged(what: str, draws: np.ndarray, *, digits: int, above: float = -np.inf, below: float = np.inf) -> Finding:
-    """Whether a figure lies above or below a bound. `draws` is its value, then its values under the bootstrap."""
-    if not np.isfinite(draws[0]) or np.isnan(draws).mean() > 0.025:
-        return Finding("cannot tell", f"{what}: undefined, as a score is 0 or missing")
-    low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
-    evidence = f"{what} {number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
-    if above < low and high < below:
-        return Finding("held", evidence)
-    if high < above or below < low:
-        return Finding("contradicted", evidence)
-    return Finding("cannot tell", evidence)
-
-
-def _betters(groups: Mapping[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[Finding]:
-    """Whether the first of each pair has the higher BLEU-4, or the lower forgetting. Empty if a group is lacking."""
-    names = {name for pair in pairs for name in pair}
-    if not names <= groups.keys():
-        return []
-    draws = {name: mean(groups[name].draws(measure)) for name in names}
-    gaps = {f"{measure}, {one} - {other}": draws[one] - draws[other] for one, other in pairs}
-    if measure == "forgetting":
-        return [_judged(what, gap, digits=1, below=0) for what, gap in gaps.items()]
-    return [_judged(what, gap, digits=3, above=0) for what, gap in gaps.items()]
-
-
-def _together(findings: Sequence[Finding]) -> Finding:
-    """A claim is as weak as the weakest of its comparisons."""
-    if not findings:
-        return Finding("not tested", "the runs for it are not here")
-    weakest = min((finding.verdict for finding in findings), key=["contradicted", "cannot tell", "held"].index)
-    return Finding(weakest, "; ".join(finding.evidence for finding in findings))
 
 
 def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
@@ -173,33 +136,31 @@ def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
     keeps = []
     if ratt:
         worst_task = np.fmax.reduce(groups[ratt].draws("forgetting"), axis=-1)
-        keeps.append(_judged("forgetting, worst task", worst_task, digits=1, below=NO_FORGETTING))
+        keeps.append(judged("forgetting, worst task", worst_task, digits=1, below=NO_FORGETTING))
     findings = {
         "RATT does not forget": keeps,
-        "RATT has the best mean final score": _betters(groups, "BLEU-4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
-        "EWC forgets less than FT": _betters(groups, "forgetting", [(ewc, ft)]),
-        "LwF forgets less than FT": _betters(groups, "forgetting", [(lwf, ft)]),
+        "RATT has the best mean final score": betters(groups, "BLEU-4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
+        "EWC forgets less than FT": betters(groups, "forgetting", [(ewc, ft)]),
+        "LwF forgets less than FT": betters(groups, "forgetting", [(lwf, ft)]),
     }
     if methods is study.methods:
         chains = [("all", middle, "lstm", "FT") for middle in ("lstm+classifier", "lstm+embedding")]
         steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
-        findings["Each added mask helps"] = _betters(study.first_seeds(study.by_layers), "BLEU-4", steps)
-    return {claim: _together(own) for claim, own in findings.items()}
+        findings["Each added mask helps"] = betters(study.first_seeds(study.by_layers), "BLEU-4", steps)
+    return {claim: together(own) for claim, own in findings.items()}
 
 
-def claims(study: Study) -> Table:
+def claims(study: Study) -> list[Item]:
     rows = [
         [claim + recipe_note(recipe), *finding]
         for recipe in study.by_recipe or ["ours"]
         for claim, finding in verdicts(study, recipe).items()
     ]
     note = (
-        "RATT is the published method, --masks soft. Figures are means over the tasks' test data. The 95% intervals "
-        "are from a paired bootstrap over test images and seeds; with one seed, they lack the spread over seeds. "
-        f"A claim holds if all its intervals lie on its side. Forgetting is in %, and up to {NO_FORGETTING:g} is none."
+        "RATT is the published method, --masks soft. Figures are means over the tasks' test data. "
+        f"Forgetting is in %, and up to {NO_FORGETTING:g} is none."
     )
-    title = "The paper's claims, computed from these runs"
-    return Table("table_claims", title, ["claim", "verdict", "evidence"], rows, note)
+    return claims_table(rows, note)
 
 
 def task_tables(run: Run) -> list[Item]:
@@ -215,9 +176,9 @@ def task_tables(run: Run) -> list[Item]:
     items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
     notes = "Percentages are of the row's task."
     items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *known], overlaps, notes))
-    if together := run.data["together"]:
+    if counts_of_pairs := run.data["together"]:
         items.append(
-            Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(together))
+            Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(counts_of_pairs))
         )
     return items
 
@@ -238,10 +199,8 @@ def main_tables(study: Study) -> list[Item]:
     }
     tables: list[Item] = []
     for key, title in titles.items():
-        if key == "METEOR" and study.run.config.dataset == "toy":
-            continue
-        if key == "METEOR" and meteor_obstacle():
-            notes["CIDEr"] = "METEOR is left out: it needs Java and pycocoevalcap."
+        if key == "METEOR" and (why := without_meteor(study.main.values())):
+            notes["CIDEr"] = why
             continue
         header = ["method", *study.tasks, "mean"]
         best = dict.fromkeys(header[1:], "lowest" if key == "forgetting" else "highest")
@@ -285,7 +244,7 @@ def stages(group: Group) -> list[np.ndarray]:
 
 
 def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, heatmaps: int, name: str) -> list[Item]:
-    """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves one out."""
+    """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves the curves out."""
     seeds = sorted({len(group.runs) for group in groups.values()})
     note = "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
     maps = figures.heatmaps(
@@ -300,7 +259,8 @@ def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, h
         )
     }
     if curves:
-        lines = figures.curves({label: stages(group) for label, group in groups.items()}, study.tasks)
+        colours = {label: group.place for label, group in groups.items()}
+        lines = figures.curves({label: stages(group) for label, group in groups.items()}, study.tasks, colours)
         pictures[curves] = Picture(
             f"fig{curves}_{name}_curves",
             f"Figure {curves}. {what}, epoch by epoch",
@@ -308,6 +268,15 @@ def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, h
             f"{note} Shaded: the panel's task is being learned. The next starts from its best epoch.",
         )
     return [pictures[place] for place in sorted(pictures)]
+
+
+def methods_heatmaps(groups: Sequence[Group]) -> list[Item]:
+    """For reports that are not the paper's."""
+    study = Study(groups)
+    if len(study.tasks) == 1 or not study.sequential:
+        return []
+    [picture] = comparison(study, study.sequential, "", curves=0, heatmaps=0, name="methods")
+    return [replace(picture, name="fig_methods_heatmaps", title="All methods, after each task")]
 
 
 def ablations(study: Study) -> list[Item]:
@@ -387,8 +356,7 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
 
 def items(groups: Sequence[Group]) -> list[Item]:
     study = Study(groups)
-    judged = claims(study)
-    found: list[Item] = [judged] if any(verdict != "not tested" for _, verdict, _ in judged.rows) else []
+    found = claims(study)
     found += [overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
     found += task_tables(study.run) + ablations(study)
     if study.sequential:

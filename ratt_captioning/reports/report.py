@@ -78,7 +78,7 @@ def departures(run: Run, kind: str) -> list[str]:
 def scores(groups: Sequence[Group]) -> list[Item]:
     """For experiments that are neither paper's."""
     study = ratt_paper.Study(groups)
-    items: list[Item] = [overview(groups)]
+    items: list[Item] = [overview(groups), *ratt_paper.methods_heatmaps(groups)]
     for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr")):
         header = ["method", *study.tasks, "mean"]
         rows = [[group.label, *group.score_cells(key)] for group in groups]
@@ -174,6 +174,11 @@ def _disclaimer(runs: Sequence[Run], kind: str) -> str:
     return f"Not a reproduction of the published results: {'; '.join(reasons)}." if reasons else ""
 
 
+def _opens(item: Item) -> bool:
+    """What a reader came for: the claims, the scores and the heatmaps."""
+    return item.name in _HEADLINES or item.name.endswith("methods_heatmaps")
+
+
 def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[Ranking]) -> list[Item]:
     """A kind's own items, with those that every report has: the comparisons after the headline, the rest at the end."""
     runs = [run for group in groups for run in group.runs]
@@ -184,8 +189,12 @@ def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[
         compared += comparisons.tuning(rankings, groups)
     compared.append(validation_table(groups))
     own = _of_kind(kind, runs, groups)
-    headlines = [item for item in own if item.name in _HEADLINES]
-    others = [item for item in own if item.name not in _HEADLINES]
+    if kind not in ("paper", "scn"):
+        own[0].note += " METEOR is left out: it is slow, so only --kind paper and scn compute it."
+    if runs[0].config.dataset == "toy":  # shapes say nothing about the papers' claims
+        own = [item for item in own if not item.name.startswith("table_claims")]
+    headlines = list(filter(_opens, own))
+    others = [item for item in own if not _opens(item)]
     measures = [additions.transfer(groups), additions.costs(groups), additions.variety(groups)]
     return [*headlines, *compared, *others, *measures, *provenance(groups)]
 
@@ -218,12 +227,16 @@ def write(
         items = _items(kind, groups, against, rankings)
         if plain:
             items = [replace(item, title=item.title.replace(_OURS_MARK, "")) for item in items]
-        page = write_page(out, f"{TITLES[kind]} on {facts_of(first.dataset).label}", disclaimer, items)
+        page = write_page(
+            out,
+            f"{TITLES[kind]} on {facts_of(first.dataset).label}",
+            disclaimer,
+            items,
+            opening=sum(map(_opens, items)),
+        )
     write_whole(out / "scores.csv", comparisons.scores_csv(groups).encode())
 
     printed = {*_HEADLINES, "table_against", "table_sweep"}
-    if first.dataset == "toy":  # toy shapes say nothing about the claims
-        printed.remove("table_claims")
     tables = [item.text() for item in items if isinstance(item, Table) and item.name in printed]
     return "\n\n".join(filter(None, [*tables, disclaimer, f"report: {page}"])) + "\n"
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from config import DECODERS
 from data import facts_of
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.groups import SPREAD, Group, method_name
+from ratt_captioning.reports.claims import betters, claims_table, together
+from ratt_captioning.reports.groups import SPREAD, Group, method_name, without_meteor
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.scoring.meteor import meteor_obstacle
 
 COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
 # In the order of COLUMNS. None: not on the poster, or not legible in our copy of it.
@@ -59,6 +59,21 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
     return f"{name} ({group.label})"
 
 
+def claims(groups: Sequence[Group]) -> list[Item]:
+    """Where a decoder ran with several settings, its best on validation data stands for it."""
+    ranked = sorted(groups, key=lambda group: float(group.average(lambda run: run.final("Bleu_4", "val"))[0]))
+    best = {row_key(group).replace(group.config.decoder, _label(group.config.decoder), 1): group for group in ranked}
+    ensembles = [(name, name.split(", ")[0]) for name in best if ", ensemble" in name]
+    pairs = {
+        "Tags help": [("LSTM-RT2", "LSTM-R")],
+        "Composing the weights helps": [("SCN-LSTM", "LSTM-RT2")],
+        "The feature helps beside the tags": [("SCN-LSTM", "SCN-LSTM-T")],
+        "An ensemble is above its members": ensembles,
+    }
+    rows = [[claim, *together(betters(best, "CIDEr", own))] for claim, own in pairs.items()]
+    return claims_table(rows, "Figures are on test data.")
+
+
 def poster_table(groups: Sequence[Group]) -> Table:
     dataset = groups[0].config.dataset
     published = PUBLISHED.get(dataset, PUBLISHED["coco"])
@@ -71,13 +86,11 @@ def poster_table(groups: Sequence[Group]) -> Table:
 
     rows = [published_row("Best of CVPR 2016", "best of CVPR 2016")]
     for group in groups:
-        cells = ["–" if key == "METEOR" and meteor_obstacle() else group.score_cells(key)[0] for key in keys]
+        cells = [group.score_cells(key)[0] for key in keys]
         rows.append([row_label(group, groups), str(len(group.runs)), *cells])
         if row_key(group) in published:
             rows.append(published_row(rows[-1][0], row_key(group)))
-    note = f"Test scores. {SPREAD}"
-    if meteor_obstacle():
-        note += " Our METEOR is left out: it needs Java and pycocoevalcap."
+    note = f"Test scores. {SPREAD} {without_meteor(groups)}".strip()
     scores = [COLUMNS[key] for key in keys]
     best = dict.fromkeys(scores, "highest")
     return Table("table_poster", "The poster's table", ["model", "seeds", *scores], rows, note, best)
@@ -125,7 +138,7 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
 
 
 def items(groups: Sequence[Group]) -> list[Item]:
-    found: list[Item] = [poster_table(groups)]
+    found: list[Item] = [*claims(groups), poster_table(groups)]
     single = {group.config.decoder: group for group in groups if group.first.results["members"] == 1}
     if tagged := [
         single[decoder] for decoder in DECODERS if decoder in single and single[decoder].first.results["tagger"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from config import METHODS, Values, unread_settings
 from evaluate import AUTHORS_REFERENCES, VISIBLE, References, bleu_of_totals
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import seed_for
-from ratt_captioning.scoring.meteor import meteor
+from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.settings import experiment_of
 from ratt_captioning.storage.folder import RunFolder
@@ -33,6 +33,11 @@ def resampled(name: str, count: int) -> np.ndarray:
 @cache
 def _references(captions: tuple[tuple[str, ...], ...]) -> References:
     return References.of(captions)
+
+
+class _Meteor(NamedTuple):
+    scores: np.ndarray  # by task
+    obstacle: str = ""
 
 
 class Run:
@@ -131,10 +136,12 @@ class Run:
         return [self.scored(task) for task in self.tasks]
 
     @cached_property
-    def meteor(self) -> np.ndarray:
+    def meteor(self) -> _Meteor:
         scores = np.full(len(self.tasks), np.nan)
-        if self.config.dataset == "toy":  # it takes longer than a toy run, and says nothing
-            return scores
+        if self.config.dataset == "toy":
+            return _Meteor(scores, "it takes longer than a toy run, and says nothing of one")
+        if meteor_obstacle():
+            return _Meteor(scores, "it needs Java and pycocoevalcap")
         try:
             for place, task in enumerate(self.tasks):
                 references = [[words(c) for c in image["captions"]] for image in self.test_images(task)]
@@ -142,7 +149,8 @@ class Run:
                     scores[place] = meteor(references, results)
         except (UserError, OSError) as error:
             _say_once(f"warning: {error}; going on without METEOR")
-        return scores
+            return _Meteor(scores, str(error))
+        return _Meteor(scores)
 
     def bootstrap(self, key: str, fresh: bool = False) -> np.ndarray:
         """(draws, tasks) final or fresh test scores, with each task's images drawn again with replacement."""

@@ -9,12 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from filelock import FileLock, Timeout
-
 from config import VERSION, Config, unread_settings
 from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import file_name, read_json, write_json, write_whole
+from ratt_captioning.files import file_name, locked, read_json, write_json, write_whole
 from ratt_captioning.settings import PLACES, differences, idle_settings
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import (
@@ -33,10 +31,6 @@ from ratt_captioning.storage.layouts import (
 
 if TYPE_CHECKING:
     import torch
-
-
-class Held(UserError):
-    """Another process has the run's lock."""
 
 
 class RunFolder:
@@ -149,7 +143,7 @@ class RunFolder:
         self._check_place(config)
         names = {file.name for file in self.path.glob("*")}
         if "run.json" not in names:
-            if names - {"lock", "run.json.partial"}:
+            if names - {"lock", "lock.held", "run.json.partial"}:
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
             return
         changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
@@ -168,7 +162,7 @@ class RunFolder:
         """Hold the folder for this run."""
         self.check(config, data, code)
         self.path.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with locked(self.path / "lock", wait=False):
             self.check(config, data, code)
             if not self.has("run.json"):
                 self.write(
@@ -183,7 +177,7 @@ class RunFolder:
             return
         names = (self.path.resolve().with_name(f"{self.path.resolve().name}.old{n}") for n in itertools.count(1))
         aside = next(name for name in names if not name.exists())
-        with self._locked():  # refuses a run in progress
+        with locked(self.path / "lock", wait=False):  # refuses a run in progress
             pass
         self.path.resolve().rename(aside)
         say(f"set {self.path} aside, as {aside}")
@@ -194,15 +188,3 @@ class RunFolder:
                 raise UserError(
                     f"{self.path} is, or lies inside, {flag(name)}, which is never written to; give another --out"
                 )
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system drops the lock when the process dies."""
-        try:
-            with FileLock(self.path / "lock", timeout=0):
-                yield
-        except Timeout as error:
-            raise Held(
-                f"another process is writing {self.path}; if none is, this file system kept a killed job's lock: "
-                f"delete {self.path / 'lock'}"
-            ) from error

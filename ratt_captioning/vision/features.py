@@ -101,7 +101,7 @@ def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.nda
 @torch.no_grad()
 def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str]) -> Iterator[dict[str, np.ndarray]]:
     """Path -> feature, a shard at a time. Files that cannot be read go into `problems`."""
-    batch = 64 if encoder.device.type == "cuda" else 8
+    batch = 8 if encoder.device.type == "cpu" else 64
     shard = SHARD
     if isinstance(encoder, Video):  # a clip is slow, so its cache is written more often
         shard = batch = 8

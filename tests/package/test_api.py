@@ -9,10 +9,11 @@ import pytest
 import torch
 from helpers import QUICK, ROOT, as_flags, outcome, read, rows_of, second_lesson, start, stopped_at_every_save
 
+import config
 import ratt
 import strategies
 import train
-from config import configure
+from config import METHODS, configure
 from ratt import EWC, RATT, LwF, Method, RATTPlus, Replay, Strategy, setting
 from ratt_captioning import api
 from ratt_captioning.captioning.strategy_memory import refilled, stored
@@ -58,7 +59,7 @@ def test_fresh_sets_nothing_aside_for_a_misspelt_strategy_and_fit_takes_numpys_n
 def test_a_method_with_replay_trains_each_task_on_its_own_words(bases, decoder, monkeypatch):
     """With λ = 0, the loss of each source's batch is that of the weights which caption its task."""
     monkeypatch.setattr("models.TAGGER_EPOCHS", 1)
-    strategies.STRATEGIES["mixed"] = type("Mixed", bases, {})
+    type("Mixed", bases, {"method": Method("mixed", "Mixed", ("masks",))})
     model, trainer = second_lesson(strategy="mixed", decoder=decoder, lambda_=0, masks="soft")
     lesson = trainer.lesson
     assert len(lesson.sources) == 2
@@ -195,3 +196,63 @@ def test_the_manual_lists_every_hook_and_every_name_that_users_are_offered():
     page = (ROOT / "docs/hooks.md").read_text("utf-8")
     hooks = [name for name in vars(Strategy) if not name.startswith("_")]
     assert [name for name in [*hooks, *api.__all__] if f"`{name}" not in page] == []
+
+
+@pytest.mark.parametrize("preset", config.PRESETS)
+@pytest.mark.parametrize("bases", [(EWC,), (LwF,), (RATT, Replay), (RATTPlus,), (Replay, EWC)])
+def test_a_subclass_has_its_bases_defaults_at_every_preset(bases, preset):
+    between = type("Between", bases, {})
+    type("Mine", (between,), {"method": Method("mine", "Mine")})
+    mine = configure(strategy="mine", dataset="coco", preset=preset)
+    for method in (base.method for base in bases):
+        theirs = configure(strategy=method.name, dataset="coco", preset=preset)
+        assert [getattr(mine, name) for name in method.reads] == [getattr(theirs, name) for name in method.reads]
+
+
+def test_a_subclass_of_ewc_trains_as_ewc_does(trained, tmp_path):
+    type("Mine", (EWC,), {"method": Method("mine", "Mine")})
+    ratt.fit(tmp_path, **QUICK, strategy="mine")
+    assert outcome(tmp_path) == outcome(trained(strategy="ewc")) != outcome(trained(strategy="ft"))
+
+
+def test_two_lambdas_and_two_ways_to_run_the_decoder_are_refused(example):
+    type("Two", (EWC, LwF), {"method": Method("two", "Two")})
+    with pytest.raises(UserError, match="builds on ewc and lwf"):
+        configure(strategy="two")
+    settled = type("Settled", (EWC, LwF), {"method": Method("settled", "Settled", defaults={"lambda_": 7})})
+    type("Later", (settled,), {"method": Method("later", "Later")})
+    assert configure(strategy="settled").lambda_ == configure(strategy="later").lambda_ == 7
+    for bases in ((RATT, LwF), (LwF, RATTPlus), (RATT, example("der").DER)):
+        type("Clash", bases, {"method": Method("clash", "Clash", defaults={"lambda_": 1})})
+        with pytest.raises(UserError, match="cannot combine"):
+            start(strategy="clash")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", [*METHODS, "si", "der++", "packnet"])
+def test_a_penalty_counts_beside_every_method_in_either_order(name, order, example):
+    class Penalty(Strategy):
+        def begin(self, lesson):
+            super().begin(lesson)
+            self.weight = 0
+
+        def loss(self, lesson, batch):
+            return super().loss(lesson, batch) + self.weight
+
+    for file in ("si", "der", "packnet"):
+        example(file)
+    bases = (strategies.STRATEGIES[name], Penalty)[::order] if name != "ft" else (Penalty,)
+    type("Both", bases, {"method": Method("both", "Both")})
+    model, trainer = second_lesson(strategy="both", batch=400)
+    for number, source in enumerate(trainer.lesson.sources):
+        batch = source.examples.unpack(*source.examples.pack(np.arange(4), number))
+        model.strategy.weight = 0
+        without = model.strategy.loss(trainer.lesson, batch).item()
+        model.strategy.weight = 100
+        assert model.strategy.loss(trainer.lesson, batch).item() == pytest.approx(without + 100)
+
+
+def test_a_misspelt_strategy_and_a_setting_with_no_type_are_refused(capsys):
+    assert ratt.main(["--strategy", "lfw", "--dry-run"]) == 1 and "lwf" in capsys.readouterr().err
+    with pytest.raises(UserError, match="None must be a number"):
+        setting(None, "")

@@ -90,3 +90,10 @@ def test_our_own_methods_have_no_checksum_and_a_grid_starts_afresh_too(no_report
     words = ["grid", "--run=--strategy ewc", *as_flags(QUICK | dict(epochs=1, out=tmp_path))]
     assert ratt.main(words) == ratt.main([*words, "--fresh"]) == 0
     assert [read(path)["code"] for path in tmp_path.glob("*/run.json")] == ["", ""]
+
+
+def test_a_method_in_a_folder_named_like_pythons_own_has_a_checksum(tmp_path, monkeypatch):
+    (tmp_path / "my-packages").mkdir()
+    (tmp_path / "my-packages/packaged.py").write_text(SCRIPT.format(factor=1, sign="+", comment=""))
+    monkeypatch.syspath_prepend(tmp_path / "my-packages")
+    assert code_checksum(__import__("packaged").Mine)

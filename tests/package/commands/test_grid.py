@@ -9,7 +9,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from helpers import QUICK, ROOT, as_flags, read, rows_of, run_all
 
 import ratt
@@ -19,6 +18,7 @@ from ratt_captioning import hardware
 from ratt_captioning.commands import grid, preflight, workers
 from ratt_captioning.commands.plan import repeated
 from ratt_captioning.errors import UserError
+from ratt_captioning.files import locked
 from ratt_captioning.quotas import usable_memory
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.storage.naming import run_name
@@ -63,9 +63,9 @@ def test_a_run_that_another_worker_holds_is_passed_over_and_the_last_worker_repo
     assert workers.worker() == (4, 6)
     words = ["grid", "--run", "--strategy ft", "--seeds", "3", *as_flags(QUICK), "--out", str(tmp_path)]
     (held := tmp_path / run_name(configure(**QUICK, strategy="ft", seed=1))).mkdir()
-    with FileLock(held / "lock"):
+    with locked(held / "lock"):
         assert ratt.main(words) == 0 and len(list(tmp_path.glob("*/results.json"))) == 2
-    assert f"delete {held / 'lock'}" in capsys.readouterr().err and not (tmp_path / "reports").exists()
+    assert f"delete {held / 'lock.held'}" in capsys.readouterr().err and not (tmp_path / "reports").exists()
     assert ratt.main(words) == 0
     scores = [np.mean(read(path)["test"]["CIDEr"][-1]) for path in tmp_path.glob("*/results.json")]
     [overview] = tmp_path.glob("reports/*/table_overview.csv")
@@ -104,12 +104,12 @@ def test_an_old_driver_or_card_is_named_with_the_install_line(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(UserError, match="driver 580.*whl/cu126"):
+    with pytest.raises(UserError, match="CUDA 13.0.*pytorch.org"):
         hardware.choose("cuda")
     card = dict(is_available=True, device_count=1, get_arch_list=["sm_75"], get_device_capability=(7, 0))
     for name, value in (card | dict(get_device_name="V100")).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
-    with pytest.raises(UserError, match="as old as the V100.*whl/cu126"):
+    with pytest.raises(UserError, match="as old as the V100.*pytorch.org"):
         hardware.choose("cuda")
 
 
@@ -122,7 +122,7 @@ def test_runs_that_differ_in_their_rules_for_tokens_alone_stay_apart(no_report, 
 
 def test_the_checks_before_a_grid_show_no_progress_bar(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
-    preflight.preflight([configure(dataset="coco", encoder="boxes")], tmp_path, jobs=1)
+    preflight.preflight([configure(dataset="coco", encoder="boxes", preset="lite")], tmp_path, jobs=1)
     assert len(capsys.readouterr().err.splitlines()) == 1
 
 
@@ -220,3 +220,23 @@ def test_the_memory_for_jobs_is_the_containers_or_the_slurm_jobs(group, file, tm
     assert usable_memory(tmp_path) == 3 * 2**20
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "2")
     assert usable_memory(tmp_path) == 2 * 2**20
+
+
+def test_a_target_that_needs_a_gpu_says_so_before_any_download(tmp_path, monkeypatch, capsys):
+    def fetch(config):
+        raise UserError("downloading")
+
+    def last_lines(*flags):
+        assert ratt.main(["grid", "--run=", "--dataset", "coco", "--encoder", "boxes", "--out", str(tmp_path), *flags])
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(grid, "fetch", fetch)
+    monkeypatch.setattr(preflight, "_trial_loss", lambda *_, **__: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(shutil, "which", lambda name: None)
+    assert re.search("need a GPU, and there is none.*downloading", last_lines(), re.S)
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    assert re.search("error: these runs need a GPU.*built for the CPU alone", last_lines())
+    assert "error: downloading" in last_lines("--device", "cpu")

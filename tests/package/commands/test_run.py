@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from filelock import FileLock
 from helpers import (
     QUICK,
     ROOT,
@@ -33,6 +32,7 @@ from ratt_captioning.commands.flags import make_config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
+from ratt_captioning.files import locked
 from ratt_captioning.reports.groups import group_runs
 from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.scores import Run
@@ -59,7 +59,7 @@ def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine
         3 if flags.get("strategy") == "joint" else 9
     )
     assert outcome(tmp_path) == unbroken
-    assert {path.name for path in tmp_path.iterdir()} - {"lock"} == {
+    assert {path.name for path in tmp_path.iterdir()} == {
         "captions",
         "checkpoint.pt",
         "curves.csv",
@@ -108,7 +108,7 @@ def test_a_finished_run_is_skipped_and_other_settings_are_refused(trained):
 
 
 def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
-    with FileLock(tmp_path / "lock"):
+    with locked(tmp_path / "lock"):
         second = command(*as_flags(QUICK), "--out", tmp_path)
     assert second.returncode == 1 and "another process is writing" in second.stderr
     (tmp_path / "thesis.tex").touch()

@@ -1,5 +1,6 @@
 """A user's own decoder, through examples/transformer.py, and the check that old tasks stay as they were."""
 
+import re
 import subprocess
 import sys
 
@@ -28,6 +29,7 @@ from ratt_captioning import hardware
 from ratt_captioning.captioning.search import search
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
+from ratt_captioning.reports.scores import Run
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 TRANSFORMER = dict(decoder="transformer", layers=1)
@@ -188,3 +190,15 @@ def test_the_check_is_silent_when_a_run_goes_on_in_another_precision(tmp_path, m
         ratt.fit(tmp_path, stop_in_the_second_task, **flags)
     monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     assert ratt.fit(tmp_path, **flags)["environment"]["precision"] == "bf16"
+
+
+@pytest.mark.parametrize(
+    "flags", [dict(strategy="ratt"), dict(strategy="ratt+"), dict(strategy="ratt+", own_form="rounded")]
+)
+def test_the_manuals_gru_learns_every_task_and_forgets_nothing(flags, tmp_path):
+    exec(
+        re.search(r"```python\n(.*?)```", (ROOT / "docs/decoders.md").read_text("utf-8"), re.S)[1], {"__name__": "gru"}
+    )
+    ratt.fit(tmp_path, **QUICK | flags | dict(decoder="gru", hidden=64, epochs=3, batch=48))
+    run = Run(tmp_path)
+    assert run.fresh("Bleu_1").min() > 0.4 and run.final("CIDEr").tolist() == run.fresh("CIDEr").tolist()

@@ -4,6 +4,8 @@ import csv
 import re
 import shutil
 import subprocess
+from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,10 +15,10 @@ import evaluate
 import ratt
 from config import MASK_LAYERS, PAPER_ENCODER, configure
 from ratt_captioning.errors import UserError
-from ratt_captioning.reports import additions, comparisons, figures, page, ratt_paper, report, scores
+from ratt_captioning.reports import additions, comparisons, figures, page, ratt_paper, report, scn_poster, scores
 from ratt_captioning.reports.groups import Group, group_runs
 from ratt_captioning.reports.overview import task_by_task
-from ratt_captioning.reports.page import Table
+from ratt_captioning.reports.page import Picture, Table
 from ratt_captioning.reports.scores import Run
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -44,7 +46,7 @@ class Scripted(Run):
 
 
 def verdicts(runs):
-    return [row[1] for row in ratt_paper.claims(ratt_paper.Study(group_runs(runs))).rows]
+    return [row[1] for row in ratt_paper.claims(ratt_paper.Study(group_runs(runs)))[0].rows]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,9 @@ def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path)
     assert (tmp_path / "table_overview_order2.md").exists()
     run = Run(folders[0])
     width, (shared, _, memory, _, guesser, _, _) = run.data["width"], additions.kept_bytes(run)
-    assert shared == 4 * run.results["parameters"]["shared"] and guesser == 4 * (width**2 / 3 + width + 1)
+    held_out = sum(task["images"]["val"] for task in run.data["tasks"].values())
+    assert shared == 4 * run.results["parameters"]["shared"]
+    assert guesser == pytest.approx(4 * (width**2 / 3 + width + 1) + 2 * width * held_out / 3)
     assert 20 * 2 * width < memory < 20 * (2 * width + 5 * 100)  # half-precision features, and five captions each
     run.captions = lambda task: ["a <unk> .", "a dog", "a dog", "a dog"]
     assert additions.variety([Group([run])]).rows[0][1:] == ["50.0", "25.0"]
@@ -142,6 +146,7 @@ def test_a_report_goes_on_where_meteor_fails(trained, monkeypatch, capsys):
     def stopped(*_):
         raise UserError("Java stopped")
 
+    monkeypatch.setattr(scores, "meteor_obstacle", lambda: None)
     monkeypatch.setattr(scores, "meteor", stopped)
     run = Run(trained())
     run.config = configure(dataset="coco")  # the toy data gets no METEOR
@@ -306,3 +311,37 @@ def test_an_ensemble_on_one_task_has_a_report_of_the_kind_paper(trained, tmp_pat
     runs = [str(trained(split="karpathy", strategy="ft", seed=seed)) for seed in (0, 1)]
     assert ratt.main(["ensemble", *runs, "--out", str(tmp_path / "both"), "--device", "cpu"]) == 0
     assert "ensemble of 2" in report.write([tmp_path / "both"], tmp_path / "report", "paper")
+
+
+def test_a_method_has_one_colour_in_all_figures_and_meteors_absence_is_explained(trained):
+    groups = group_runs([Run(trained(strategy=name)) for name in ("joint", "ft", "ewc")])
+    items = report._items("paper", groups, "", [])
+    seen = defaultdict(set)
+    for legend in (legend for item in items if isinstance(item, Picture) for legend in item.figure.legends):
+        for text, line in zip(legend.texts, legend.legend_handles, strict=True):
+            seen[text.get_text()].add(line.get_color())
+    assert seen == {label: {colour} for label, colour in zip(["Joint", "FT", "EWC"], figures.COLOURS, strict=False)}
+    for kind in ("paper", "scores", "beyond"):
+        assert any("METEOR is left out: it" in item.note for item in report._items(kind, groups, "", []))
+
+
+@pytest.mark.parametrize("kind", ["paper", "scores", "beyond"])
+def test_a_page_opens_with_the_scores_and_heatmaps_and_toy_data_gets_no_verdicts(kind, trained, tmp_path):
+    report.write([trained(strategy="ft"), trained(masks="soft")], tmp_path, kind)
+    opening, rest = (tmp_path / "index.html").read_text("utf-8").split("<nav>")
+    assert re.fullmatch(r"table_overview fig7?_methods_heatmaps", " ".join(re.findall(r'section id="(\w+)', opening)))
+    assert re.findall(r'href="#(\w+)', rest) == re.findall(r'section id="(\w+)', rest)
+    assert "table_claims" not in rest and rest.count("bootstrap interval") <= 1
+
+
+def test_the_posters_claims_get_verdicts_that_can_fail():
+    def group(decoder, cider, members=1):
+        run = SimpleNamespace(config=configure(decoder=decoder), results={"members": members})
+        run.final = lambda *_: np.zeros(1)
+        run.draws = lambda measure: cider + np.linspace(-1, 1, 1001)[:, None] * (decoder == "scn-lstm-t")
+        return Group([run])
+
+    groups = [group("lstm", 0.4), group("lstm-rt2", 0.6), group("scn-lstm", 0.5), group("scn-lstm-t", 0.45)]
+    [table] = scn_poster.claims(groups)
+    assert [row[1] for row in table.rows] == ["held", "contradicted", "cannot tell", "not tested"]
+    assert scn_poster.claims([*groups, group("scn-lstm", 0.7, members=5)])[0].rows[3][1] == "held"
