@@ -2,8 +2,7 @@
 
 python examples/language_model.py --decoder lm --language-model distilbert/distilgpt2 --strategy ratt+ ...
 
-It needs `pip install transformers`. Here `ft` is sequential LoRA, `ratt+` is an adapter per task, and `ratt` learns
-masks over the adapters' ranks.
+Here `ft` is sequential LoRA, `ratt+` is an adapter per task, and `ratt` learns masks over the adapters' ranks.
 """
 
 import inspect

@@ -32,7 +32,9 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
     write_table("captions.csv", [(i, c, names[task]) for i, c, task in toy_rows(names, 10)], header)
     write_table("more.csv", toy_rows(["signs"], 10), header)
     shutil.copytree(toy.folder() / "test2014", "new_photos")
-    for line in "".join(blocks("sh")).replace("timm/resnet50.a1_in1k", "pixels").splitlines():
+    for line in (
+        "".join(blocks("sh")).replace("--out runs/two", "--out runs/two --encoder pixels --epochs 2").splitlines()
+    ):
         assert ratt.main(shlex.split(line)[1:]) == 0, line
     assert read("runs/three/results.json")["tasks"] == ["animals", "vehicles", "signs"]
     assert capsys.readouterr().out.count("[animals]") == 12
@@ -61,14 +63,26 @@ def lite_rows():
     }
 
 
-def test_the_lite_tables_hold_the_stored_scores_and_no_others():
-    def rows(page):
-        lines = (ROOT / page).read_text("utf-8").split("\n| `lite` | BLEU-4 |")[1].split("\n\n")[0].splitlines()[2:]
-        cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
-        return {label: figures for label, *figures in cells}
+def rows_under(header, page):
+    lines = (ROOT / page).read_text("utf-8").split(f"\n{header}")[1].split("\n\n")[0].splitlines()[2:]
+    cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
+    return {label: figures for label, *figures in cells}
 
-    assert rows("docs/results.md") == lite_rows()
-    assert len(rows("README.md")) == 8 and rows("README.md").items() <= lite_rows().items()
+
+def test_the_lite_table_holds_the_stored_scores_and_no_others():
+    assert rows_under("| `lite` | BLEU-4 |", "docs/results.md") == lite_rows()
+
+
+def test_the_readmes_table_is_the_mean_over_the_seeds():
+    stored = {
+        r["label"]: r["figures"] for r in read(INPUTS / "scores.json")["runs"] if r["settings"]["preset"] == "lite"
+    }
+    second = re.findall(r"([\d.]+) and ([\d.]+)% for (\w+)", (ROOT / "docs/results.md").read_text("utf-8"))
+    for label, row in rows_under("| `lite` | seeds |", "README.md").items():
+        seeds = [[stored[label][figure][0] for figure in ("BLEU-4", "forgetting %")]]
+        seeds += [[float(bleu), float(lost)] for bleu, lost, name in second if name == label]
+        bleu, lost = np.mean(seeds, 0)
+        assert row == [str(len(seeds)), number(bleu), number(lost, 1), *lite_rows()[f"{label}, published"][::2]]
 
 
 @pytest.mark.whole
