@@ -1,6 +1,6 @@
 """The RATT paper's two splits into tasks, and the public datasets: each one's facts, and then its reader.
 
-To add a dataset, put a function from its folder to a `Dataset` into READERS, at the foot. Nothing here imports torch.
+To add a dataset, put its reader into READERS, at the foot, and its name into `config.SPLITS`.
 """
 
 import os

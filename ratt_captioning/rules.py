@@ -20,6 +20,7 @@ class Rules(NamedTuple):
     other_spellings: bool = True  # a photo is found without its suffix, or with an accent encoded the other way
     copies_together: bool = True  # byte-equal photos are drawn into one part
     subjects_together: bool = True  # so are those of one group, and a few that share all their captions
+    drawn_parts_stay: bool = True  # in later tasks and under --from, whatever their table's split says
     part_folders: bool = True  # folders named train, val and test are the split
     drops_parted_copies: bool = True  # a training photo is left out if the table's split holds its copy out
     searches_subfolders: bool = True  # of --photos

@@ -131,4 +131,6 @@ def _departures(values: Values) -> Values:
     """What another --preset changes under --from: where it departs from the paper's values, and weights allow it."""
     asked = Config(**{name: value for name, value in values.items() if name in SETTINGS})
     changeable = {name: value for name, value in defaults_for(asked).items() if name not in FIXED_BY_WEIGHTS}
-    return {name: value for name, value in changeable.items() if value != getattr(Config, name, None)}
+    return {
+        name: value for name, value in changeable.items() if name == "lambda_" or value != getattr(Config, name, None)
+    }

@@ -82,7 +82,7 @@ def test_the_readmes_table_is_the_mean_over_the_seeds():
         seeds = [[stored[label][figure][0] for figure in ("BLEU-4", "forgetting %")]]
         seeds += [[float(bleu), float(lost)] for bleu, lost, name in second if name == label]
         bleu, lost = np.mean(seeds, 0)
-        assert row == [str(len(seeds)), number(bleu), number(lost, 1), *lite_rows()[f"{label}, published"][::2]]
+        assert row == [str(len(seeds)), number(bleu), number(lost, 1), lite_rows()[f"{label}, published"][2]]
 
 
 @pytest.mark.whole

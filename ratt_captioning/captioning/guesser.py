@@ -89,7 +89,7 @@ class TaskGuesser:
         return torch.stack([distances.quantile(self.USUAL) for distances in own]).clamp(min=of_all)
 
     def fits_none(self, features: Tensor) -> list[bool]:
-        """Whether each image lies beyond the limit of every task."""
+        """Whether each image lies beyond the limit of every task. Empty if some task has none."""
         if self._limits is None:
-            return [False for _ in features]
+            return []
         return (self._distances(features) > self._limits).all(1).tolist()

@@ -80,7 +80,7 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
     saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
     if saved["others"]:
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
-    model = Captioner.from_saved(with_masks_rounded(saved["model"]), hardware, config)
+    model = Captioner.from_saved(with_masks_rounded(saved["model"], config), hardware, config)
     model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
     learned = [head.name for head in model.heads]
     new = [task.name for task in corpus.tasks if task.name not in learned]

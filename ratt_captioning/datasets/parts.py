@@ -2,13 +2,14 @@
 
 import os
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from config import Config
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Parts, Task
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import file_checksum, seed_for
+from ratt_captioning.rules import Rules
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.older import rules_of
 
@@ -25,9 +26,10 @@ def in_parts(
     if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
         first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
         count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
-        say(f"warning: {count}, which inflates scores (the first: {first})")
+        outcome = "and keep the earlier ones" if rules.drawn_parts_stay else "which inflates scores"
+        say(f"warning: {count}, {outcome} (the first: {first})")
     copies = _copies(every) if rules.copies_together else []
-    left_out = _training_copies(copies, given) if rules.drops_parted_copies else set()
+    left_out = _training_copies(copies, given) - drawn.keys() if rules.drops_parted_copies else set()
     copies = [[path for path in paths if path not in left_out] for paths in copies]
     by_group = _by(groups, lambda path: groups[path])
     _tell_of(copies, "copies of a photo", given)
@@ -36,6 +38,8 @@ def in_parts(
     split = []
     for name, images in tasks.items():
         images = [image for image in images if image.path not in left_out]
+        if rules.drawn_parts_stay:
+            given = {path: drawn.get(path, part) for path, part in given.items()}
         own = {image.path for image in images}  # a later task's photos tie none of these together
         named = [[f"group {groups[paths[0]]}", *(path for path in paths if path in own)] for paths in by_group]
         ties = [*copies, *(tie for tie in named if len(tie) > 1)]  # a group's name is drawn too, for --from
@@ -48,9 +52,7 @@ def in_parts(
             raise UserError(
                 f"task {name!r} has fewer than 3 groups; to leave that column unread, give --columns group="
             )
-        split.append(Task(name, _draw(name, images, drawn, given, leaders)))
-        if rules.subjects_together:  # a photo that was drawn for a lacking part stays there in later tasks
-            given = {path: drawn[path] if path in own else part for path, part in given.items()}
+        split.append(Task(name, _draw(name, images, drawn, given, leaders, rules)))
     return Dataset(split, drawn=drawn)
 
 
@@ -135,7 +137,12 @@ def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
 
 
 def _draw(
-    name: str, images: Sequence[Image], drawn: dict[str, str], given: Mapping[str, str], leaders: Mapping[str, str]
+    name: str,
+    images: Sequence[Image],
+    drawn: dict[str, str],
+    given: Mapping[str, str],
+    leaders: Mapping[str, str],
+    rules: Rules,
 ) -> Parts:
     """Split a task's images, adding to `drawn`. A photo that an earlier task has keeps its part."""
     photos = list(dict.fromkeys(leaders.get(image.path, image.path) for image in images))
@@ -145,10 +152,25 @@ def _draw(
     lacking = [part for part in ("test", "val") if part not in present]
     pool = [photo for photo in new if drawn[photo] == "train"]
     random.Random(seed_for("split", name)).shuffle(pool)
-    tenth = max(1, round(len(pool) / 10)) if len(pool) > len(lacking) else 0
-    for place, part in enumerate(lacking):
-        drawn |= dict.fromkeys(pool[place * tenth : (place + 1) * tenth], part)
-        if given and tenth:
-            say(f"task {name!r} has no {part} images in the table, so {tenth} of its training images become those")
+    followers = Counter(leaders.get(image.path, image.path) for image in images)
+    sizes = {photo: followers[photo] if rules.subjects_together else 1 for photo in pool}
+    tenth = max(1, round(sum(sizes.values()) / 10))
+    for part in lacking if len(pool) > len(lacking) else ():
+        taken = _about(tenth, {photo: size for photo, size in sizes.items() if drawn[photo] == "train"})
+        drawn |= dict.fromkeys(taken, part)
+        if given:
+            count = sum(sizes[photo] for photo in taken)
+            say(f"task {name!r} has no {part} images in the table, so {count} of its training images become those")
     drawn |= {follower: drawn[leader] for follower, leader in leaders.items() if leader in drawn}
     return {part: [image for image in images if drawn[image.path] == part] for part in PARTS}
+
+
+def _about(count: int, sizes: Mapping[str, int]) -> list[str]:
+    """The first leaders that have about `count` photos together. A group that would double that is passed over."""
+    taken = []
+    total = 0
+    for leader, size in sizes.items():
+        if total < count and total + size <= 2 * count:
+            taken.append(leader)
+            total += size
+    return taken or [min(sizes, key=lambda leader: sizes[leader])]

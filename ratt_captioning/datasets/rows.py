@@ -220,7 +220,7 @@ def json_records(path: Path, content: str, keep: frozenset[str] | None = None) -
         elif _has(value, "image") and _has(value, "caption"):
             value = _by_row(path, value)
         else:
-            return dict(_under_keys(str(path), value, ()))
+            return _without_metadata(path, dict(_under_keys(str(path), value, ())))
     if not isinstance(value, list):
         raise UserError(f"{path} holds no records")
     return {f"{path}, record {number}": record for number, record in enumerate(value, 1)}
@@ -234,6 +234,22 @@ def _by_row(path: Path, columns: dict[str, Any]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
 
 
+class _Key(str):
+    """A JSON key that is taken for a photo's name."""
+
+
+def _without_metadata(path: Path, records: dict[str, Any]) -> dict[str, Any]:
+    """Beside records or names of files, an entry such as "version": "1.0" is no photo with its caption."""
+    names = {where: record.get("image") for where, record in records.items()}
+    doubtful = [w for w, name in names.items() if isinstance(name, _Key) and not name.lower().endswith(PHOTO_SUFFIXES)]
+    if not 0 < len(doubtful) < len(records):
+        return records
+    say(f"{path}: passing over {len(doubtful)} entries that name no photo (the first: {names[doubtful[0]]})")
+    for where in doubtful:
+        del records[where]
+    return records
+
+
 def _under_keys(where: str, value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Records under a class or a part keep those keys as their folder. The last key above bare captions is a photo."""
     if isinstance(value, dict) and not (keys and _has(value, "caption")):
@@ -245,7 +261,7 @@ def _under_keys(where: str, value: Any, keys: tuple[str, ...]) -> Iterator[tuple
         if _has(record, "image") and not keys[-1].lower().endswith(PHOTO_SUFFIXES):
             yield f"{where}, record {number}", record | {KEY: "/".join(keys)}
         else:
-            yield f"{where}, record {number}", record | {"image": keys[-1], KEY: "/".join(keys[:-1])}
+            yield f"{where}, record {number}", record | {"image": _Key(keys[-1]), KEY: "/".join(keys[:-1])}
 
 
 def _has(record: Mapping[str, Any], role: str) -> bool:

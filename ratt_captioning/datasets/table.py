@@ -65,7 +65,8 @@ class _Rows:
             names[where] = {role: text_in(cells[at[0]], where) for role, at in columns.items() if role != "caption"}
         folders = defaultdict(set)
         for row in names.values():
-            folders[row["image"]].add(row.get("folder"))
+            is_only_a_key = KEY in sheet.header and os.path.isfile(self.folder / _as_path(row["image"]))
+            folders[row["image"]].add(None if is_only_a_key else row.get("folder"))
         self.names_repeat = any(len(own) > 1 for own in folders.values())
         lists_of_words = []
         for where, cells in sheet.rows.items():
@@ -75,7 +76,7 @@ class _Rows:
             self._add(where, {"task": "all"} | names[where], texts or [""])
             if len(texts) > 2 and all(len(text.split()) == 1 for text in texts):
                 lists_of_words.append(where)
-        if self.rules.part_folders and "split" not in columns:
+        if self.rules.part_folders and "split" not in columns | sheet.columns:  # also not turned off
             self.given = _parts_by_folder(self.path, self.folders)
         if lists_of_words:
             say(
@@ -122,7 +123,8 @@ class _Rows:
                 raise UserError(f"{where}: {image} fits both {fitting[0]} and {fitting[1]}; write its whole name")
             self.photos[image] = photo = (fitting or places)[0]
             place = Path(photo).relative_to(self.folder) if Path(photo).is_relative_to(self.folder) else Path(photo)
-            self.folders[photo] = [*place.parts[:-1], *folder.split("/")]
+            self.folders[photo] = list(place.parts[:-1])
+        self.folders[self.photos[image]] += folder.split("/")
         return image
 
     def tasks(self) -> dict[str, list[Image]]:
@@ -160,15 +162,19 @@ def _roles(path: Path, sheet: Sheet, rules: Rules) -> Columns:
     columns = dict(sheet.columns)
     if not rules.several_caption_columns and "caption" in header:
         columns["caption"] = [header.index("caption")]
-    if not rules.subjects_together:
+
+    def holds_parts(place: int) -> bool:
+        parts = sum(clean(str(cells[place])[:20]).casefold() in PART_NAMES for cells in sheet.rows.values())
+        return 2 * parts > len(sheet.rows)
+
+    if not rules.subjects_together or any(map(holds_parts, columns.get("group", []))):
         columns.pop("group", None)
     if KEY in header:
         columns["folder"] = [header.index(KEY)]
     others = [place for place in range(len(header)) if not any(place in places for places in columns.values())]
     for place in list(others):
-        parts = sum(clean(str(cells[place])[:20]).casefold() in PART_NAMES for cells in sheet.rows.values())
         names = plain_name(header[place]), plain_name(header[columns["image"][0]])
-        if rules.split_of_any_name and "split" not in columns and 2 * parts > len(sheet.rows):
+        if rules.split_of_any_name and "split" not in columns and holds_parts(place):
             columns["split"] = [others.pop(others.index(place))]
         elif rules.folder_column and names == ("filepath", "filename"):
             columns["folder"] = [others.pop(others.index(place))]

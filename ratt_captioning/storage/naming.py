@@ -73,4 +73,6 @@ def _is_same_place(stored: Config, config: Config, name: str) -> bool:
     """The checkout or the cache may have moved since. `RunFolder.check` compares the data itself."""
     then, now = getattr(stored, name), getattr(config, name)
     portable = _portable(config, name)
-    return then == now or (portable != now and Path(then).as_posix().endswith(f"/{portable}"))
+    is_ours = Path(now).parent in (INPUTS, download_folder(config.dataset).parent)
+    has_moved = portable != now and (is_ours or not Path(then).exists())
+    return then == now or (has_moved and Path(then).as_posix().endswith(f"/{portable}"))

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from config import INPUTS, SETTINGS, VERSION, Config, Values, download_folder
+from config import INPUTS, SETTINGS, VERSION, Config, Values, defaults_for, download_folder, method_of
 from evaluate import VISIBLE, References
+from ratt_captioning.errors import UserError
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.settings import settings_of
@@ -21,6 +22,7 @@ _EDITION_3 = _EDITION_4._replace(
     cuts_unspaced=False,
     decodes_entities=False,
     subjects_together=False,
+    drawn_parts_stay=False,
     part_folders=False,
     drops_parted_copies=False,
     searches_subfolders=False,
@@ -147,10 +149,14 @@ def whole_decoding(decoding: Sequence[int]) -> list[int]:
     return [*decoding, True][:3]
 
 
-def with_masks_rounded(saved: dict[str, Any]) -> dict[str, Any]:
+def with_masks_rounded(saved: dict[str, Any], going_on: Config) -> dict[str, Any]:
     """A model for --from, which follows today's rules. Masks that were rounded must be 0 or 1 under those too."""
     config = config_from(saved["config"])
-    if config.masks == "hard" and not rules_of(config).masks_keep_values:
+    kept_values = rules_of(config).masks_keep_values
+    has_hard_masks = config.masks == "hard" and "masks" in method_of(config.strategy).reads
+    if has_hard_masks and kept_values and not rules_of(going_on).masks_keep_values:
+        raise UserError(f"--tokens {going_on.tokens} would round the old tasks' masks and change their captions")
+    if config.masks == "hard" and not kept_values:
         for own in (head["own"] for head in saved["heads"] if "attention" in head["own"]):
             own["attention"] = (own["attention"] > 0) * 2 * _SATURATED - _SATURATED
     return saved
@@ -171,7 +177,10 @@ def is_earlier(version: str) -> bool:
 
 def with_lacked_settings(asked: Config, stored: Config) -> Config:
     """`asked` as the version that began `stored` would have read it: some of today's values did not exist."""
-    lacked = {"tokens", "photo_rules", "unk"} | ({"max_words"} if asked.max_words == 0 else set())
+    lacked = {"tokens", "photo_rules", "unk"}
+    on_coco = defaults_for(replace(asked, dataset="coco")).get("max_words", Config.max_words)
+    if asked.max_words == 0 and stored.max_words == on_coco:  # which was a table's too
+        lacked.add("max_words")
     return replace(asked, **{name: getattr(stored, name) for name in lacked - asked.given_by_flags})
 
 

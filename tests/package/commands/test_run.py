@@ -267,3 +267,9 @@ def test_the_advice_after_a_stop_fits_the_command(error, advice, tmp_path, monke
     monkeypatch.setattr(train, "learn", stop)
     assert ratt.main([*as_flags(QUICK), "--fresh", "--out", str(tmp_path)]) != 0
     assert advice in capsys.readouterr().err
+
+
+def test_going_on_takes_another_presets_lambda_and_never_rounds_masks_that_kept_their_values(trained, tmp_path):
+    assert make_config(dict(from_=trained(strategy="lwf"), preset="small")).lambda_ == 1
+    with pytest.raises(UserError, match="would round the old tasks' masks"):
+        ratt.fit(tmp_path, from_=trained(), tokens=3)

@@ -93,3 +93,28 @@ def test_a_table_that_follows_an_older_run_is_read_by_todays_rules():
     ratt.fit("new", from_="old", data=write_table("b.csv", rows, ("image", "caption")), device="cpu")
     first, second = read("new/data.json")["tasks"]["all"]["test"]
     assert first["captions"][0] == second["captions"][0] + " copy" and "{" not in first["captions"][0]
+
+
+def test_a_column_called_group_may_be_the_split_and_a_large_group_stays_in_training():
+    meant = {f"{n}.png": "train" if n < 30 else "val" if n < 36 else "test" for n in range(40)}
+    assert parts([(image, image, part) for image, part in meant.items()], ("image", "caption", "group")) == meant
+    groups = [(image, image, part.upper() + "s") for image, part in meant.items()]
+    assert Counter(parts(groups, ("image", "caption", "group")).values())["train"] == 30
+
+
+def test_an_empty_split_column_turns_the_folders_off():
+    rows = photos_in("bus", "testing", count=10)
+    assert parts(rows, columns="split=") == parts(rows, tokens=3) != parts(rows)
+
+
+def test_a_part_that_was_drawn_stays_for_a_copy_in_a_later_task_and_under_from():
+    header = ("image", "caption", "task", "split")
+    for number in range(12):
+        noise(number).save(f"a{number}.png")
+        shutil.copy(f"a{number}.png", f"b{number}.png")
+    rows = [(f"{t}{n}.png", f"{t} {n}", t, "val" if n < 2 else "train") for t in "ab" for n in range(12)]
+    found = parts(rows, header)
+    assert [found[f"a{n}.png"] for n in range(12)] == [found[f"b{n}.png"] for n in range(12)]
+    ratt.fit("a", **QUICK, data=write_table("a.csv", rows[:12], header), encoder="pixels")
+    results = ratt.fit("b", from_="a", data=write_table("b.csv", rows, header), device="cpu")
+    assert None not in results["test"]["Bleu_4"][-1]

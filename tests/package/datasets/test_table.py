@@ -299,3 +299,9 @@ def test_a_file_of_pixel_features_gets_the_defaults_of_that_encoder():
     assert ratt.main(["features", "--data", "plain.csv", "--encoder", "pixels", "--out", "f.npz"]) == 0
     from_file, direct = configure(data="plain.csv", features="f.npz"), configure(data="plain.csv", encoder="pixels")
     assert differences(from_file, direct).keys() == {"encoder", "features"}
+
+
+def test_a_photo_may_stand_under_two_keys_and_metadata_is_no_photo(folder, capsys):
+    content = {"version": "1.0", "info": {"author": "A"}, "a": RECORDS[:9], "b": RECORDS[9:]}
+    (folder / "t.json").write_text(json.dumps(content))
+    assert parts_of("t.json") == parts_of("plain.csv") and "passing over 2 entries" in capsys.readouterr().err

@@ -27,11 +27,12 @@ import ratt
 from config import Config, configure
 from ratt_captioning import text
 from ratt_captioning.commands.caption import load_models
+from ratt_captioning.commands.flags import make_config, parsed
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
 from ratt_captioning.hardware import choose
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.storage import older
+from ratt_captioning.storage import naming, older
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training import corpus, scorecard
 
@@ -122,6 +123,7 @@ def test_a_released_run_captions_as_it_did_also_after_a_further_task(released):
     assert ratt.main(["--from", "runs/ratt", "--data", "own/three.csv", "--out", "later", "--device", "cpu"]) == 0
     for run in ("runs/ratt", "later"):
         found = ratt.load(run, precision="fp32").caption(photos)
+        assert "fits_no_task" not in found[0]  # that version kept nothing to tell it by
         assert [(row["task"], row["caption"]) for row in found] == [
             (row["task"], row["caption"].replace(" .", ".")) for row in released["captions"]
         ]
@@ -173,3 +175,15 @@ def test_masks_that_a_release_rounded_stay_rounded_under_from(released):
     for run in ("runs/ratt", "later"):
         [model] = load_models(run, choose("cpu"))
         assert model.strategy.units(model.heads[0])["x"][:2].tolist() == [1, 0]
+
+
+def test_a_folder_is_not_taken_for_that_of_another_table_or_another_longest_caption(released, tmp_path, monkeypatch):
+    monkeypatch.setattr(naming, "INPUTS", Path.cwd() / "inputs")
+    folder = RunFolder(next(Path("runs").glob("table-*")))
+    asked = make_config(parsed(released["commands"]["ewc"] + " --seed 1"))
+    begun = folder.read("run.json")
+    begun["config"] |= {"data": "/gone/own/two.csv", "features": asked.features}
+    other = shutil.copytree("own", tmp_path / "own")
+    for change, is_found in (({}, True), ({"max_words": 4}, False), ({"data": str(other / "two.csv")}, False)):
+        folder.write("run.json", begun | {"config": begun["config"] | change})
+        assert (naming.default_folder(asked, Path("runs")) == folder.path) == is_found
