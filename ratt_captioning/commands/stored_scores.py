@@ -60,6 +60,8 @@ def caption_sketch(corpus: Corpus) -> list[int]:
 def compared_settings(run: Run) -> Values:
     """A run's settings, but for what the tolerance covers: seed, device, precision and the edition of --tokens."""
     covered = {"precision", "tokens", "photo_rules", *idle_settings(run.config)}
+    if run.config.dataset == "toy":  # which has no rare word
+        covered.add("unk")
     settings = {name: value for name, value in run.experiment.items() if name not in covered}
     if run.config.from_:
         settings["from_"] = True
