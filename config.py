@@ -3,6 +3,7 @@
 `configure` lays the flags over the tables of this file, and those over the defaults in `Config`.
 """
 
+import math
 from collections.abc import Collection
 from dataclasses import Field, dataclass, field, fields
 from pathlib import Path
@@ -117,7 +118,7 @@ class Config:
 
     epochs: int = setting(20, "epochs for every task", least=1, group="training and decoding", limit=10**9)
     first_epochs: int = setting(30, "epochs for the first task", least=1, limit=10**9)
-    batch: int = setting(128, "captions per step", least=1, limit=10**9)
+    batch: int = setting(128, "captions per step; 0 for a 25th of a task's, and at most 64", limit=10**9)
     lr: float = setting(4e-4, "Adam's learning rate")
     schedule: str = setting("constant", "decay: in each task, the rate warms up and falls to 0", "constant", "decay")
     clip: float = setting(0.0, "largest gradient norm; 0 for no limit")
@@ -142,6 +143,10 @@ class Config:
             check_value(name, getattr(self, name), spec)
         if unknown := set(self.own.split(",")) - {*OWN_PARTS, ""}:
             raise UserError(f"--own {min(unknown)}: choose from {', '.join(OWN_PARTS)}")
+
+    def batch_for(self, captions: int) -> int:
+        """A small task needs small batches: with a few steps an epoch, it stops before it has learned."""
+        return self.batch or min(64, math.ceil(captions / 25))
 
     if TYPE_CHECKING:
 
@@ -168,7 +173,7 @@ PRESETS: dict[str, Values] = {  # where each departs from `Config`
         centre="task", decoder="lstm-rt2", min_count=1, select="loss", unk=False,
     ),
     "own": dict(
-        embedding=128, hidden=256, factors=256, tags=300, lr=3e-3, batch=64, epochs=40, first_epochs=40,
+        embedding=128, hidden=256, factors=256, tags=300, lr=3e-3, batch=0, epochs=40, first_epochs=40,
         centre="task", decoder="lstm-rt2", min_count=1, select="loss", unk=False,
         dropout=0.5, patience=2, beam=10, neighbours=12, curves="own",
     ),

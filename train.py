@@ -185,11 +185,12 @@ class Trainer:
 
     def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
         """Each batch's source and captions, with the sources interleaved."""
+        size = self.model.config.batch_for(sum(len(source.examples) for source in self.lesson.sources))
         batches = [
             (number, captions)
             for number, source in enumerate(self.lesson.sources)
             for _ in range(source.passes)
-            for captions in source.examples.shuffled(self.model.config.batch, rng)
+            for captions in source.examples.shuffled(size, rng)
         ]
         return [batches[place] for place in rng.permutation(len(batches))]
 

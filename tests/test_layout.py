@@ -39,7 +39,7 @@ def test_each_folder_says_its_job_in_a_line():
 
 def test_the_wheel_has_the_seven_files_and_the_inputs_but_no_file_of_a_users(installed):
     assert {path.name for path in installed.iterdir()} == {"ratt_captioning", f"ratt_captioning-{VERSION}.dist-info"}
-    names = {path.stem for path in (installed / "ratt_captioning").iterdir()}
+    names = {path.stem for path in (installed / "ratt_captioning").iterdir()} - {"__pycache__"}
     assert names == {*LAYERS, "inputs"} - {"wheel_hook"}
 
 

@@ -72,7 +72,8 @@ def test_a_task_that_takes_almost_no_new_units_is_warned_of(strategy, first, sec
 
 @pytest.mark.parametrize("dataset, warned", [("table", True), ("coco", False)])
 def test_a_tables_task_needs_more_new_units(dataset, warned, capsys):
-    model = Captioner(configure(dataset=dataset, data="d", embedding=40, hidden=60), choose("cpu"), 3)
+    config = configure(dataset=dataset, data="d", preset="paper", strategy="ratt", embedding=40, hidden=60)
+    model = Captioner(config, choose("cpu"), 3)
     head = model.add_head("only", SPECIALS, [])
     head.own["attention"] = 5.5 - torch.arange(100)
     warn_if_starved(model)

@@ -76,7 +76,7 @@ class AuthorsEWC(EWC):
         new_words = ~lesson.old["word"]
         slots, weighted_slots = 0, 0
         rng = np.random.default_rng(seed_for(self.config.seed, "fisher", len(lesson.earlier)))
-        for captions in examples.shuffled(self.config.batch, rng):
+        for captions in examples.shuffled(self.config.batch_for(len(examples)), rng):
             batch = examples.batch(captions)
             count = int(batch.real.sum())
             for name, gradient in self._sampled_gradient(lesson, batch).items():

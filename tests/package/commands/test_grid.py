@@ -132,9 +132,9 @@ def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_
 ):
     scores = corpus.TaskData.scores
 
-    def opposed(self, part, captions, recipe):
+    def opposed(self, part, captions, *recipe):
         """What is best on test data is worst on validation data."""
-        found = scores(self, part, captions, recipe)
+        found = scores(self, part, captions, *recipe)
         return {key: 1 - value for key, value in found.items()} if part is self.val else found
 
     monkeypatch.setattr(corpus.TaskData, "scores", opposed)

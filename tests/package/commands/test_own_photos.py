@@ -8,6 +8,7 @@ import pytest
 from helpers import QUICK, as_flags, noise, read, rows_of, toy_rows, write_table
 
 import ratt
+import train
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import cache_folder
 from ratt_captioning.reports import report
@@ -46,6 +47,16 @@ def test_each_task_may_write_captions_as_long_as_its_own_also_one_that_is_added_
     assert written("b", "long", "long") == [long] and "--max-words" not in capsys.readouterr().err
     ratt.fit("c", from_="a", data=later, max_words=26, device="cpu")
     assert "--max-words 40 fits them all" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("copies, flags, largest", [(1, {}, 2), (60, {}, 64), (1, dict(batch=7), 7)])
+def test_a_small_task_takes_smaller_batches_unless_a_flag_gives_their_size(copies, flags, largest, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(train.Trainer, "step", lambda self, shape, data: sizes.append(shape.sizes[0]) or 0.0)
+    photos = dict.fromkeys(image for image, *_ in toy_rows(["blocks"], 50))
+    rows = [(image, f"Shape {n} {k}.", "all") for n, image in enumerate(photos) for k in range(copies)]
+    ratt.fit("run", data=write_table("t.csv", rows), encoder="pixels", epochs=1, device="cpu", **flags)
+    assert max(sizes) == largest
 
 
 def test_chinese_is_learned_by_characters_and_written_without_spaces():

@@ -67,7 +67,8 @@ def test_each_claim_is_computed_from_the_soft_runs_and_can_fail(trained, change,
     runs += [Scripted(trained(), ends[name], masks="soft", mask_layers=name) for name in MASK_LAYERS]
     hard = Scripted(trained(), 0.1, masks="hard")
     assert verdicts([*runs, hard]) == [others.get(place, "held") for place in range(5)]
-    assert set(verdicts([hard])) == {"not tested"}
+    assert verdicts(runs[:2]).count("not tested") == 4
+    assert not ratt_paper.claims(ratt_paper.Study(group_runs([hard])))
 
 
 def test_a_baselines_settings_are_chosen_on_validation_scores(trained):

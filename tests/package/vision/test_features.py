@@ -16,6 +16,7 @@ from PIL import ImageCms
 import data
 import ratt
 from config import configure
+from ratt_captioning import hardware
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError
@@ -289,7 +290,8 @@ def test_two_photos_never_share_one_npy_file(tmp_path):
     assert read_npy_folder(tmp_path, images).of(images).tolist() == [[0], [1]]
 
 
-def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights(tmp_path, capsys):
+def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
     transformers = pytest.importorskip("transformers")
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32)
     processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.1, 0.2, 0.3])
@@ -299,9 +301,12 @@ def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights
         model.save_pretrained(tmp_path / name), processor.save_pretrained(tmp_path / name)
         output = model(**processor(PIL.open(rows[0][0]), return_tensors="pt"))
         expected = output.pooler_output if pools else output.last_hidden_state[:, 0]
-        encoder = make_encoder(str(tmp_path / name), configure(), CPU)
-        found = features.extract(encoder, [Image(0, rows[0][0])], False).matrix
-        np.testing.assert_allclose(found, expected.detach(), rtol=2e-3, atol=1e-4)
+        found = {}
+        for precision in ("fp32", "auto"):
+            encoder = make_encoder(str(tmp_path / name), configure(precision=precision), CPU)
+            found[precision] = features.extract(encoder, [Image(0, rows[0][0])], False).matrix
+        np.testing.assert_allclose(found["fp32"], expected.detach(), rtol=2e-3, atol=1e-4)
+        assert 0 < np.abs(found["auto"] - found["fp32"]).max() < 0.05  # bf16 has 8 bits, and these reach about 2
     flags = dict(dataset="table", data=write_table(tmp_path / "t.csv", rows), encoder=tmp_path / "a/vit")
     assert ratt.main(as_flags(QUICK | flags | dict(out=tmp_path / "run"))) == 0
     moved = shutil.move(tmp_path / "a/vit", tmp_path / "elsewhere")
