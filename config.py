@@ -15,7 +15,7 @@ from ratt_captioning.declaring import Method, check_value, flag, setting, settin
 from ratt_captioning.errors import UserError, nearest
 from ratt_captioning.files import cache_folder, named_encoder
 
-VERSION = "0.3.0"
+VERSION = "0.4.0"
 INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
 TABLE_ENCODER = "google/siglip-base-patch16-224"

@@ -30,6 +30,7 @@ from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, exit_status, say
 from ratt_captioning.reports.overview import run_summary
 from ratt_captioning.reports.page import Table
+from ratt_captioning.reports.records import write_records
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.settings import DATA_SETTINGS, idle_settings, settings_of
 from ratt_captioning.storage.folder import RunFolder
@@ -127,7 +128,11 @@ def grid_command(argv: Sequence[str]) -> None:
         return
     from ratt_captioning.commands import grid
 
-    options = grid.Options(args.kind, args.out, args.jobs, fresh=args.fresh, stored=args.stored, flags=given(args))
+    if args.stage == "set-aside":
+        grid.set_aside(planned, args.out)
+        return
+    fresh = args.fresh and args.stage != "train"
+    options = grid.Options(args.kind, args.out, args.jobs, fresh=fresh, stored=args.stored, flags=given(args))
     options.report = {"against": args.against, "plain": args.plain}
     # A worker repeats this program's command line, and so has whatever a user's script defines.
     if sys.argv[1:] == ["grid", *argv] and Path(sys.argv[0]).is_file():
@@ -136,9 +141,9 @@ def grid_command(argv: Sequence[str]) -> None:
 
 
 def report_command(argv: Sequence[str]) -> None:
-    """make tables, figures and a page from run folders"""
+    """make tables, figures and a page from run folders and records"""
     parser = Parser("report", report_command.__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, a record or a folder of records")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     parser.add_argument("--kind", choices=REPORTS, help="which tables and figures; by default, what suits the runs")
     parser.add_argument(
@@ -149,6 +154,15 @@ def report_command(argv: Sequence[str]) -> None:
     from ratt_captioning.reports import report
 
     print(report.write(args.runs, args.out, args.kind, against=args.against, plain=args.plain, labels=dict(args.label)))
+
+
+def record_command(argv: Sequence[str]) -> None:
+    """keep what a report needs of each run, as one small file"""
+    parser = Parser("record", record_command.__doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    args = parser.read(argv)
+    print(*write_records(args.runs, args.out), sep="\n")
 
 
 def caption_command(argv: Sequence[str]) -> None:
@@ -263,6 +277,7 @@ def fingerprints_command(argv: Sequence[str]) -> None:
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "grid": grid_command,
     "report": report_command,
+    "record": record_command,
     "caption": caption_command,
     "split": split_command,
     "features": features_command,

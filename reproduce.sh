@@ -3,6 +3,7 @@
 #
 #   bash reproduce.sh TARGET [--jobs N] [--seeds N] [--only ratt-soft] [--dry-run] [flags passed on to every run]
 #
+#   tables     every report from the records in results/, with no training; checks the manual's tables against them
 #   smoke      every method and decoder against its stored losses, and both papers' reports on toy data
 #   test       the tests, but for the long ones (flags go to pytest; -m "" runs all)
 #   lite       the RATT paper's schedule on a quarter of MS-COCO, with no photos; checked against stored scores
@@ -122,7 +123,8 @@ run_target() {
     fi
     case " $* " in *" --dry-run "*) "$target" "$@"; return ;; esac
     "$python" "$here/ratt.py" fingerprints
-    "$target" "$@"
+    case " $* " in *" --fresh "*) "$target" "$@" --stage set-aside ;; esac
+    "$target" "$@" --stage train
     if [ "$target" = smoke ]; then
         echo "The install works. Toy shapes say nothing about the papers' claims: for those, run reproduce.sh lite."
     fi
@@ -190,12 +192,13 @@ setup() {
 
 target=${1:-}
 case $target in
-    smoke | test | lite | coco | flickr30k | scn | video | beyond | all | setup) shift ;;
-    *) sed -n '2,15s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
+    tables | smoke | test | lite | coco | flickr30k | scn | video | beyond | all | setup) shift ;;
+    *) sed -n '2,16s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
 esac
 setup
 case $target in
     setup) echo "$python" ;;
+    tables) "$python" "$here/tests/tables.py" "$@" ;;
     test) cd "$here"; exec "$python" -m pytest -m "not whole" "$@" ;;
     *) run_target "$@" ;;
 esac

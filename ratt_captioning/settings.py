@@ -47,6 +47,15 @@ def settings_of(config: Config) -> Values:
     return {name: getattr(config, name) for name in SETTINGS} | dict(config.added)
 
 
+def without_folder(value: Any) -> Any:
+    """An absolute path is cut to its last name, for what users pass on to others. Any other value stays."""
+    return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def without_folders(values: Values) -> Values:
+    return {name: without_folder(value) for name, value in values.items()}
+
+
 def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:
     ours, theirs = settings_of(one), settings_of(other)
     return {name: (ours.get(name), theirs.get(name)) for name in ours | theirs if ours.get(name) != theirs.get(name)}

@@ -46,7 +46,7 @@ def reproduce(*words, launcher=(), checkout=ROOT):
 
 
 def copy_of_the_checkout(folder):
-    for name in ("inputs", "ratt_captioning"):
+    for name in ("inputs", "results", "ratt_captioning"):
         shutil.copytree(ROOT / name, folder / name)
     for name in [*(f"{module}.py" for module in TOP), "reproduce.sh", "pyproject.toml", "README.md"]:
         shutil.copy(ROOT / name, folder)

@@ -3,18 +3,18 @@
 import re
 import shlex
 import shutil
+from contextlib import nullcontext
 
-import numpy as np
 import pytest
-from helpers import QUICK, ROOT, as_flags, read, toy_rows, write_table
+import tables
+from helpers import QUICK, ROOT, as_flags, read, reproduce, rows_of, toy_rows, write_table
 
 import config
 import data
 import ratt
-from config import INPUTS
 from ratt_captioning.datasets import toy
-from ratt_captioning.reports import ratt_paper, report
-from ratt_captioning.reports.scores import mean, number
+from ratt_captioning.errors import UserError
+from ratt_captioning.reports import report
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -49,40 +49,45 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
     assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
 
 
-def lite_rows():
-    """Each method's means over the tasks, as the stored scores and the published ones give them."""
-    keys = {"Bleu_4_paper": 3, "CIDEr": 3, "forgetting": 1}  # with their digits
-    stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"]["preset"] == "lite"]
-    by_task = {run["label"]: run["by task"] for run in stored}
-    for column, method in enumerate(["FT", "EWC", "LwF", "RATT"]):
-        published = ratt_paper.PUBLISHED["coco"]
-        by_task[f"{method}, published"] = {key: [task[column] for task in published[key]] for key in keys}
-    return {
-        label: [number(mean(np.array(own.get(key, [np.nan]))), digits) for key, digits in keys.items()]
-        for label, own in by_task.items()
+@pytest.mark.whole
+def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_path):
+    done = reproduce("tables", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert all(list((tmp_path / "tables" / name).glob("*heatmaps.png")) for name in tables.REPORTS)
+    assert tables.check([ROOT / "README.md"], tmp_path / "tables") == 1
+    drawn = {
+        path for patterns, *_ in tables.REPORTS.values() for one in patterns for path in ROOT.glob(f"results/{one}")
     }
+    assert set(ROOT.glob("results/*")) <= drawn
 
 
-def rows_under(header, page):
-    lines = (ROOT / page).read_text("utf-8").split(f"\n{header}")[1].split("\n\n")[0].splitlines()[2:]
-    cells = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
-    return {label: figures for label, *figures in cells}
+@pytest.mark.parametrize(
+    "first, row, fault",
+    [
+        ('[x](results/x "x/table")', "FT | −0.120", None),
+        ('[x](results/x "x/table")', "FT | 0.120", "FT, gap: it has 0.120, and x/table has -0.120"),
+        ('[x](results/x "x/table")', "EWC | −0.120", "no such cell"),
+        ("x", "FT | 0.120", "neither names its records nor says that it has no record"),
+        ("x (no record)", "FT | 0.120", None),
+    ],
+)
+def test_a_table_of_the_manual_must_be_an_excerpt_of_a_report_or_say_that_it_has_no_record(first, row, fault, tmp_path):
+    (tmp_path / "x").mkdir()
+    write_table(tmp_path / "x/table.csv", [["FT", "3", "-0.120"]], ["method", "seeds", "gap"])
+    (tmp_path / "page.md").write_text(f"Text.\n\n| {first} | gap |\n|---|---:|\n| {row} |\n\nMore.", "utf-8")
+    with pytest.raises(UserError, match=fault) if fault else nullcontext():
+        tables.check([tmp_path / "page.md"], tmp_path)
 
 
-def test_the_lite_table_holds_the_stored_scores_and_no_others():
-    assert rows_under("| `lite` | BLEU-4 |", "docs/results.md") == lite_rows()
-
-
-def test_the_readmes_table_is_the_mean_over_the_seeds():
-    stored = {
-        r["label"]: r["figures"] for r in read(INPUTS / "scores.json")["runs"] if r["settings"]["preset"] == "lite"
-    }
-    second = re.findall(r"([\d.]+) and ([\d.]+)% for (\w+)", (ROOT / "docs/results.md").read_text("utf-8"))
-    for label, row in rows_under("| `lite` | seeds |", "README.md").items():
-        seeds = [[stored[label][figure][0] for figure in ("BLEU-4", "forgetting %")]]
-        seeds += [[float(bleu), float(lost)] for bleu, lost, name in second if name == label]
-        bleu, lost = np.mean(seeds, 0)
-        assert row == [str(len(seeds)), number(bleu), number(lost, 1), lite_rows()[f"{label}, published"][2]]
+def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):
+    """The record of SI stands in for the reader's run, which takes minutes and needs COCO's captions."""
+    _, command = blocks("bash")[1].replace("\\\n", "").splitlines()
+    mine = str(min(ROOT.glob("results/examples/*-si-*")))
+    places = {"runs/anchor": mine, "results/small": str(ROOT / "results/small"), "report": str(tmp_path)}
+    _, _, name, *words = shlex.split(command)
+    assert ratt.main([name, *(places.get(word, word) for word in words)]) == 0
+    _, first, *others = rows_of(tmp_path / "table_against.csv")
+    assert first[0] == "SI" and "[" in first[1] and len(others) >= 6
 
 
 @pytest.mark.whole
@@ -108,7 +113,7 @@ def test_links_and_named_tests_exist():
     tests = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/**/*.py"))
     for page in PAGES:
         text = page.read_text("utf-8")
-        for target, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        for target, section in re.findall(r"\]\((?!http)([^)# ]*)#?([^) ]*)", text):
             linked = page.parent / target if target else page
             assert linked.exists(), f"{page.name}: {target}"
             if section:

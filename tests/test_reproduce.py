@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from helpers import QUICK, ROOT, as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
@@ -17,6 +18,7 @@ from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import locked
+from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.storage.naming import run_name
 from strategies import STRATEGIES
@@ -186,7 +188,7 @@ def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_
 @pytest.mark.whole
 def test_other_captions_with_the_same_counts_are_no_match(compared, tmp_path, monkeypatch):
     other = shutil.copytree(toy.folder(), tmp_path / "other")
-    path = other / "annotations/captions_train2014.json"
+    path = other / "annotations/captions_val2014.json"
     path.write_text(path.read_text().replace("floor", "ground"))
     monkeypatch.setattr(toy, "folder", lambda: other)
     status, line = compared()
@@ -200,7 +202,7 @@ def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
     with locked(held / "lock"):
         status, line = compared()
     assert status == 1 and "nothing was compared" in line
-    stored = read(INPUTS / "scores.json")
+    stored = read(INPUTS / "scores.json") | {"records": []}
     stored["runs"][0]["figures"] = {}
     (tmp_path / "empty.json").write_text(json.dumps(stored))
     status, line = compared(stored=tmp_path / "empty.json")
@@ -210,26 +212,63 @@ def test_a_locked_run_or_an_entry_with_no_figures_fails(compared, tmp_path):
 def test_a_claim_that_is_stored_as_held_fails_the_check_if_it_is_contradicted(trained):
     folder = trained(masks="soft", s_max=1, epochs=6, lr=0.05)  # masks as flat as these protect nothing
     run = Run(folder)
-    entry = dict(label="RATT", settings=stored_scores.compared_settings(run), images=stored_scores.image_counts(run))
-    stored = {"runs": [entry | {"figures": {"BLEU-4": [0, 1]}}], "held": {}}
-    stored_scores.compare_with_stored({folder: []}, stored, flags=[])
+    stored = {"runs": [stored_scores.stored_run([run], {"BLEU-4": 1})], "held": {}}
+    del stored["runs"][0]["figures"]["forgetting %"]
+    stored_scores.compare_with_stored([folder], stored, flags=[])
     stored["held"][stored_scores.claims_key(run.config)] = ["RATT does not forget"]
     with pytest.raises(UserError, match="contradicted: RATT does not forget"):
-        stored_scores.compare_with_stored({folder: []}, stored, flags=[])
+        stored_scores.compare_with_stored([folder], stored, flags=[])
+
+
+@pytest.fixture(scope="module")
+def stored():
+    return stored_scores.read_stored(INPUTS / "scores.json")
 
 
 @pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors"])
-def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags):
-    stored = [run for run in read(INPUTS / "scores.json")["runs"] if run["settings"].get("dataset") == "coco"]
+def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags, stored):
+    runs = [run for run in stored["runs"] if run["settings"]["dataset"] == "coco"]
     paths = dict(dataset="coco", data=config.download_folder("coco"), images=INPUTS / "lite_images.txt")
     joint = {"paper": 30, "lite": 30, "small": 5}  # it ignores --first-epochs, so that is not stored
-    whole = [{"first_epochs": joint[run["settings"]["preset"]]} | run["settings"] for run in stored]
+    whole = [{"first_epochs": joint[run["settings"]["preset"]]} | run["settings"] for run in runs]
     names = {run_name(configure(**settings | paths)) for settings in whole}
     listed = reproduce("lite", *flags.split(), "--dry-run").stdout
     assert listed and set(re.findall(r"runs/(\S+)", listed)) <= names
-    for run in stored:
+    for run in runs:
         tolerances = [round(tolerance, 3) for _, tolerance in run["figures"].values()]
         assert tolerances in ([0.025, 0.068], [0.025, 0.068, 14.849], [0.025, 0.068, 2])
+
+
+def test_the_records_give_the_stored_scores_and_claims(stored):
+    seeds = [run for run in open_runs([ROOT / "results/small"]) if run.config.strategy == "ewc"]
+    [entry] = [run for run in stored["runs"] if run["settings"] == stored_scores.compared_settings(seeds[0])]
+    cider = np.mean([run.results["test"]["CIDEr"][-1] for run in seeds])
+    assert len(seeds) == 3 and entry["figures"]["CIDEr"][0] == pytest.approx(cider)
+    assert "RATT does not forget" in stored["held"]["coco, small, ours"]
+
+
+def test_on_the_toy_data_no_baseline_passes_for_ratt(compared, monkeypatch):
+    ewc = configure(strategy="ewc")
+
+    class Impostor(strategies.EWC):
+        def __init__(self, config, *others):
+            super().__init__(ewc, *others)
+
+    monkeypatch.setitem(STRATEGIES, "ratt", Impostor)
+    status, line = compared()
+    assert status == 1 and "the results are not the stored ones (RATT: " in line
+
+
+@pytest.mark.whole
+def test_fresh_sets_a_targets_runs_aside_once_though_its_grids_share_them(tmp_path):
+    checkout = copy_of_the_checkout(tmp_path / "checkout")
+    change(checkout / "reproduce.sh", '"$python" "$here/ratt.py" fingerprints', ":")
+    flags = as_flags(QUICK | dict(dataset="toy", preset="toy", epochs=1, jobs=1, only="joint", out=tmp_path / "runs"))
+    for more in ([], ["--fresh"]):
+        done = reproduce("all", *flags, *more, checkout=checkout)
+        assert done.returncode == 0, done.stderr
+        assert done.stderr.count("all 1/1") == 1 and done.stderr.count("is finished") == 2
+    assert [path.suffix for path in sorted(tmp_path.glob("runs/toy-*"))] == ["", ".old1"]
 
 
 def test_a_clone_that_asks_for_crlf_still_gets_a_script_that_bash_runs(tmp_path):

@@ -1,6 +1,7 @@
 """From command-line words to settings: each field of `Config` is a flag."""
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Collection, Sequence
@@ -106,7 +107,7 @@ def make_config(flags: Values) -> Config:
     earlier = Run(flags["from_"])
     config = going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
     if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
-        raise UserError(f"{earlier.folder.path} read features of an unnamed encoder; give --features or --encoder")
+        raise UserError(f"{earlier.path} read features of an unnamed encoder; give --features or --encoder")
     return config
 
 
@@ -129,9 +130,9 @@ def add_report_flags(parser: Parser) -> None:
 def run_and_label(text: str) -> tuple[Path, str]:
     """Either side may hold an = of its own."""
     for place, letter in enumerate(text):
-        if letter == "=" and Path(text[:place]).is_dir() and text[:place] and text[place + 1 :].strip():
+        if letter == "=" and os.path.exists(text[:place]) and text[:place] and text[place + 1 :].strip():
             return Path(text[:place]), text[place + 1 :].strip()
-    raise argparse.ArgumentTypeError("write it as RUN=TEXT, where RUN is a run's folder")
+    raise argparse.ArgumentTypeError("write it as RUN=TEXT, where RUN is a run's folder or record")
 
 
 def tag_pair(text: str) -> tuple[str, str]:

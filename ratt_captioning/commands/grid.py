@@ -147,9 +147,9 @@ class Options:
 
 def run_plan(plan: Plan, options: Options) -> None:
     """Train the runs, then the further seeds of each sweep's winner, and report on them."""
-    expected = stored_scores.read_stored(options.stored) if options.stored else None
+    expected = stored_scores.read_stored(options.stored) if options.stored and not is_launched() else None
     if options.fresh and not is_launched():
-        _set_aside(plan, options.root)
+        set_aside(plan, options.root)
     grid = _Grid(plan, options.root)
     rankings = []
     if plan.sweeps:
@@ -164,11 +164,11 @@ def run_plan(plan: Plan, options: Options) -> None:
         ranking.tell()
     _report(grid, options, rankings)
     if expected is not None:
-        sketches = {path: stored_scores.caption_sketch(grid.corpus(config)) for path, config in grid.runs.items()}
-        stored_scores.compare_with_stored(sketches, expected, options.flags)
+        stored_scores.compare_with_stored(list(grid.runs), expected, options.flags)
 
 
-def _set_aside(plan: Plan, root: Path) -> None:
+def set_aside(plan: Plan, root: Path) -> None:
+    """For --fresh: every run that the plan may come to, and its ensembles."""
     _, workers = worker()
     if workers > 1:
         raise UserError("--fresh would set aside what other workers have begun; give it to one process, with --jobs")
@@ -242,12 +242,19 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     with locked(out):
         ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
         print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
-        on_coco = first.split == "karpathy" and first.dataset in ("coco", "toy")
-        if ensembles and on_coco and not (out / "test_server.zip").exists():
-            try:
-                submit(ensembles[-1], out / "test_server.zip", device=first.device)
-            except (UserError, FileNotFoundError) as error:
-                say(f"no zip for the test server ({error}); `ratt.py submit {ensembles[-1]}` makes one later")
+        if ensembles and first.split == "karpathy" and first.dataset in ("coco", "toy"):
+            _write_zip(ensembles[-1], out / "test_server.zip", first.device)
+
+
+def _write_zip(run: Path, archive: Path, device: str) -> None:
+    """For COCO's test server. A zip that is older than the run holds the captions of one that was set aside."""
+    if archive.exists() and archive.stat().st_mtime >= (run / "results.json").stat().st_mtime:
+        return
+    archive.unlink(missing_ok=True)
+    try:
+        submit(run, archive, device=device)
+    except (UserError, FileNotFoundError) as error:
+        say(f"no zip for the test server ({error}); `ratt.py submit {run}` makes one later")
 
 
 def _ensembles_folder(first_member: Path) -> Path:

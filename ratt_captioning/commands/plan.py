@@ -70,6 +70,7 @@ def grid_parser() -> Parser:
     for_targets("--needs", default="")  # flags; the grid is left out if others contradict them
     for_targets("--shared", action="store_true")  # the flags go to several datasets, so one's paths are refused
     for_targets("--part", action="store_true")  # one of several grids, so it may be left with no run
+    for_targets("--stage", choices=["set-aside", "train"])  # one half of --fresh, since a target's grids share runs
     return parser
 
 

@@ -1,60 +1,74 @@
-"""The check after a target of reproduce.sh, that its scores are the stored ones."""
+"""The check after a target of reproduce.sh, that its scores are those of our records or of inputs/scores.json."""
 
-import heapq
 import math
-import re
-import zlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
+
+import numpy as np
 
 from config import INPUTS, Config, Values
 from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import read_json
 from ratt_captioning.reports import ratt_paper
-from ratt_captioning.reports.groups import group_runs
+from ratt_captioning.reports.groups import group_runs, method_name
 from ratt_captioning.reports.page import Table
-from ratt_captioning.reports.scores import Run, headline_figures, number
+from ratt_captioning.reports.records import open_runs
+from ratt_captioning.reports.scores import Run, headline_figures, number, sketches_agree
 from ratt_captioning.settings import PLACES, idle_settings, settings_of
 from ratt_captioning.storage.layouts import check_format, check_layout
-from ratt_captioning.training.corpus import Corpus
-
-_SKETCH = 100  # captions that stand for a dataset
-_SKETCH_MATCH = 98  # of those, how many another copy of the data must have; public copies differ in a few captions
 
 
 class StoredRun(TypedDict):
     label: str
     settings: Values
-    images: dict[str, list[int]]  # by task: train, val and test
-    captions: NotRequired[list[int]]  # `caption_sketch`
+    images: dict[str, list[int]]  # `Run.image_counts`
+    sketch: list[int]  # of its test captions
     figures: dict[str, list[float]]  # the stored value and its tolerance
 
 
 class StoredScores(TypedDict):
     """inputs/scores.json, which tests/store_scores.py writes."""
 
-    runs: list[StoredRun]
-    held: NotRequired[dict[str, list[str]]]  # the paper's claims that held, by `claims_key`
+    records: list[str]  # folders of records, from the file's own folder
+    tolerances: dict[str, float]  # of the records' figures
+    runs: list[StoredRun]  # those that have no record
+    held: dict[str, list[str]]  # the paper's claims that held in them, by `claims_key`
 
 
 def read_stored(path: Path) -> StoredScores:
+    """The file's content, with the runs and the claims that its records add."""
     content = read_json(path)
     check_format(content, path)
     check_layout(content, StoredScores, path)
     for run in content["runs"]:
         if not run["figures"] or any(len(pair) != 2 for pair in run["figures"].values()):
             raise UserError(f"{path}: {run['label']} needs figures, each with its tolerance; restore the file")
+    for folder in content["records"]:
+        records = open_runs([path.parent / folder])
+        groups = group_runs(records)
+        content["runs"] += [stored_run(group.runs, content["tolerances"]) for group in groups]
+        verdicts = ratt_paper.verdicts(ratt_paper.Study(groups))
+        held = [claim for claim, finding in verdicts.items() if finding.verdict == "held"]
+        content["held"][claims_key(records[0].config)] = held
     return content
 
 
-def caption_sketch(corpus: Corpus) -> list[int]:
-    """The smallest checksums of an image's id with one of its captions. Case, punctuation and order do not count."""
-    images = [image for task in corpus.tasks for part in (task.train, task.val, task.test) for image in part.images]
-    lines = (str(image.id) + re.sub(r"\W", "", caption.lower()) for image in images for caption in image.captions)
-    return heapq.nsmallest(_SKETCH, {zlib.crc32(line.encode()) for line in lines})
+def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredRun:
+    """The means over some seeds of one experiment. A method that should not forget is held to that."""
+    first = seeds[0]
+    if first.config.strategy in ("ratt", "ratt+") and first.config.mask_layers == "all":
+        tolerances = {**tolerances, "forgetting %": ratt_paper.NO_FORGETTING}
+    means = {name: float(np.mean([headline_figures(run)[name] for run in seeds])) for name in tolerances}
+    return StoredRun(
+        label=method_name(first.config),
+        settings=compared_settings(first),
+        images=first.image_counts,
+        sketch=first.test_set["sketch"],
+        figures={name: [value, tolerances[name]] for name, value in means.items() if math.isfinite(value)},
+    )
 
 
 def compared_settings(run: Run) -> Values:
@@ -66,10 +80,6 @@ def compared_settings(run: Run) -> Values:
     if run.config.from_:
         settings["from_"] = True
     return settings
-
-
-def image_counts(run: Run) -> dict[str, list[int]]:
-    return {task: list(run.data["tasks"][task]["images"].values()) for task in run.tasks}
 
 
 def claims_key(config: Config) -> str:
@@ -88,13 +98,13 @@ def _distance(run: Run, stored: StoredRun) -> tuple[bool, int]:
     return "strategy" in other, len(other)
 
 
-def _has_same_data(run: Run, sketch: Sequence[int], stored: StoredRun) -> bool:
-    counts = image_counts(run)
+def _has_same_data(run: Run, stored: StoredRun) -> bool:
+    counts = run.image_counts
     if list(counts) != list(stored["images"]):
         return False
     pairs = [pair for task in counts for pair in zip(counts[task], stored["images"][task], strict=True)]
-    lacking = set(stored.get("captions", ())) - set(sketch)
-    return all(math.isclose(*pair, rel_tol=0.01) for pair in pairs) and len(lacking) <= _SKETCH - _SKETCH_MATCH
+    same_sizes = all(math.isclose(*pair, rel_tol=0.01) for pair in pairs)
+    return same_sizes and sketches_agree(stored["sketch"], run.test_set["sketch"])
 
 
 def _as_flags(names: Collection[str], values: Mapping[str, Any]) -> str:
@@ -113,9 +123,7 @@ def _flags_in_the_way(run: Run, nearest: StoredRun, flags: Collection[str]) -> s
         blamed = [name for name in sources if Path(str(values[name])).parent != INPUTS]
         cause = "other images or captions than the stored run"
     if not blamed:
-        raise UserError(
-            f"{run.folder.path} cannot be compared, and no flag explains it: it has {cause}; undo that change"
-        )
+        raise UserError(f"{run.path} cannot be compared, and no flag explains it: it has {cause}; undo that change")
     return _as_flags(blamed, values)
 
 
@@ -140,17 +148,16 @@ def _contradicted(runs: Sequence[Run], held: Mapping[str, Sequence[str]]) -> lis
     return found
 
 
-def compare_with_stored(sketches: Mapping[Path, Sequence[int]], stored: StoredScores, flags: Collection[str]) -> None:
-    """`sketches` has each run folder's `caption_sketch`, and `flags` the settings that the command line gave."""
+def compare_with_stored(folders: Sequence[Path], stored: StoredScores, flags: Collection[str]) -> None:
+    """`flags` are the settings that the command line gave."""
     if not stored["runs"]:
         raise UserError("the file of stored scores holds no run, so nothing was compared; restore it")
     rows = []
     compared = []
     obstacles = []
-    for folder, sketch in sketches.items():
-        run = Run(folder)
+    for run in map(Run, folders):
         nearest = min(stored["runs"], key=partial(_distance, run))
-        if _other_settings(run, nearest) or not _has_same_data(run, sketch, nearest):
+        if _other_settings(run, nearest) or not _has_same_data(run, nearest):
             obstacles.append(_flags_in_the_way(run, nearest, flags))
         else:
             compared.append(run)
@@ -160,7 +167,7 @@ def compare_with_stored(sketches: Mapping[Path, Sequence[int]], stored: StoredSc
     if obstacles:
         print(f"Not compared: {len(obstacles)} run(s). No scores are stored for {'; '.join(dict.fromkeys(obstacles))}.")
     faults = [f"{label}: {name}" for label, name, *_, verdict in rows if verdict != "ok"]
-    faults += _contradicted(compared, stored.get("held", {}))
+    faults += _contradicted(compared, stored["held"])
     if faults:
         raise UserError(f"the results are not the stored ones ({'; '.join(faults)})")
     if rows:

@@ -3,16 +3,13 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from ratt_captioning.errors import UserError, say
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.overview import older_scores_note, overview
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ratt_paper import methods_heatmaps, units_taken
 from ratt_captioning.reports.scores import Run, mean, number, percent, with_mean
-from ratt_captioning.text import SPECIALS, UNKNOWN
 
 KEYS = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}
 
@@ -81,41 +78,13 @@ def transfer(groups: Sequence[Group]) -> Table:
     return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note, best)
 
 
-def _bytes(value: object) -> int:
-    if isinstance(value, dict | list | tuple):
-        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, str):
-        return len(value.encode())
-    return getattr(value, "nbytes", 8)  # a tensor or an array; otherwise a number
-
-
-def kept_bytes(run: Run) -> np.ndarray:
-    """The shared weights; then, per task, the columns of `costs`. NaN where the checkpoint cannot be read."""
-    try:
-        saved = run.folder.load("checkpoint.pt", torch.device("cpu"))
-    except (UserError, FileNotFoundError) as error:
-        say(f"warning: the table of costs leaves out this run's bytes: {error}")
-        return np.full(7, np.nan)
-    models = [saved["model"], *saved["others"]]
-    heads = [head for model in models for head in model["heads"]]
-    parts = [
-        [[head["own"], head["mean"]] if head["mean"] is not None else head["own"] for head in heads],
-        [[model["memory"], model["neighbours"]] for model in models],
-        [head["tagger"] for head in heads],
-        [[model["guesser"], model["held_out"]] for model in models],
-        [[head["vocabulary"], head["tags"], head["picks"]] for head in heads],
-    ]
-    each = [_bytes(part) / len(run.tasks) for part in parts]
-    return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])
-
-
 def costs(groups: Sequence[Group]) -> Table:
     def minutes(run: Run) -> float:
         return sum(sum(point["seconds"].values()) for point in run.results["curves"]) / 60 or np.nan
 
     rows = []
     for group in groups:
-        kilobytes = [number(count / 1e3, digits=0) for count in kept_bytes(group.first)]
+        kilobytes = [number(count / 1e3, digits=0) for count in group.first.kept_bytes]
         rows.append([group.label, *group.cells(minutes, digits=1), *kilobytes])
     header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
     note = (
@@ -127,13 +96,8 @@ def costs(groups: Sequence[Group]) -> Table:
 
 
 def variety(groups: Sequence[Group]) -> Table:
-    def shares(run: Run) -> np.ndarray:
-        written = [captions for captions in map(run.captions, run.tasks) if captions]
-        each = [[len(set(w)) / len(w), np.mean([SPECIALS[UNKNOWN] in c.split() for c in w])] for w in written]
-        return 100 * np.array(each or [[np.nan] * 2]).mean(0)
-
     header = ["method", "% distinct", "% with <unk>"]
-    rows = [[g.label, *g.cells(shares, digits=1)] for g in groups]
+    rows = [[g.label, *g.cells(lambda run: run.variety, digits=1)] for g in groups]
     return Table("table_variety", "The final test captions", header, rows, "Means over the tasks.")
 
 

@@ -14,7 +14,10 @@ from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.scores import Run, mean, number, with_mean
 
-SCORES_HEADER = ["run", "method", "seed", "part", "after", "task", "metric", "value"]
+CSV_HEADERS = {  # of the files of plain numbers
+    "scores.csv": ["run", "method", "seed", "part", "after", "task", "metric", "value"],
+    "cider_by_image.csv": ["run", "method", "seed", "task", "number", "image", "CIDEr"],
+}
 
 
 def _named(groups: Sequence[Group], wanted: str) -> Group:
@@ -76,7 +79,7 @@ def seen_so_far(groups: Sequence[Group]) -> Picture:
 
 def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
     """The sweeps' validation scores. Each line of the figure holds a run's other swept settings at their best."""
-    labels = {run.folder.path: group.label for group in groups for run in group.runs}
+    labels = {run.path: group.label for group in groups for run in group.runs}
     rows = []
     panels: dict[str, dict[str, list[tuple[float | str, float]]]] = {}
     for ranking in rankings:
@@ -102,12 +105,26 @@ def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
 
 def scores_csv(groups: Sequence[Group]) -> str:
     """Every score of every run, one a row."""
-    rows: list[Sequence[object]] = [SCORES_HEADER]
+    rows: list[Sequence[object]] = [CSV_HEADERS["scores.csv"]]
     for group in groups:
         for run in group.runs:
-            who = [run.folder.path.name, group.label, run.config.seed]
+            who = [run.name, group.label, run.config.seed]
             for part, metric in product(("val", "test", "test_auto"), run.results["test"]):
                 for (row, column), value in np.ndenumerate(run.matrix(metric, part)):
                     if np.isfinite(value):
                         rows.append([*who, part, run.results["after"][row], run.tasks[column], metric, float(value)])
+    return csv_text(rows)
+
+
+def cider_by_image_csv(groups: Sequence[Group]) -> str:
+    """Each test image's final CIDEr. `number` counts within the task; `image` is its id, where the run has that."""
+    rows: list[Sequence[object]] = [CSV_HEADERS["cider_by_image.csv"]]
+    for group in groups:
+        for run in group.runs:
+            for task, scored in zip(run.tasks, run.per_image, strict=True):
+                if not scored or len(scored.cider) == 1:  # a single image has no CIDEr
+                    continue
+                ids = run.test_set["ids"].get(task, [""] * len(scored.cider))
+                for place, (image, cider) in enumerate(zip(ids, scored.cider.tolist(), strict=True), 1):
+                    rows.append([run.name, group.label, run.config.seed, task, place, image, cider])
     return csv_text(rows)

@@ -8,12 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from config import METHODS, PRESETS, Config, defaults_for, method_of, unread_settings
+from config import METHODS, PRESETS, Config, method_of, unread_settings
+from data import facts_of
 from ratt_captioning.declaring import flag, shown
-from ratt_captioning.errors import UserError
+from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest
-from ratt_captioning.reports.scores import Run, number, resampled, with_mean
-from ratt_captioning.settings import idle_settings, settings_of, varied_settings
+from ratt_captioning.reports.scores import Run, number, resampled, sketches_agree, with_mean
+from ratt_captioning.settings import idle_settings, varied_settings
+
+_OF_FINAL_CAPTIONS: dict[str, Callable[[Run], np.ndarray]] = {  # the scores that results.json does not hold
+    "METEOR": lambda run: run.meteor.scores,
+    "METEOR_paper": lambda run: run.authors_meteor.scores,
+    "CIDEr_paper": lambda run: run.authors_cider,
+}
 
 
 def _with_spread(values: np.ndarray, digits: int) -> str:
@@ -41,6 +48,11 @@ class Group:
     def config(self) -> Config:
         return self.first.config
 
+    @property
+    def with_captions(self) -> Run | None:
+        """The run whose captions stand as examples. A record has none."""
+        return next((run for run in self.runs if run.has_captions), None)
+
     def average(self, measure: Callable[[Run], Any]) -> np.ndarray:
         return np.mean([measure(run) for run in self.runs], 0)
 
@@ -58,8 +70,8 @@ class Group:
 
     def score_cells(self, key: str) -> list[str]:
         """Final test scores per task, then their mean. A single run gets a 95% bootstrap interval."""
-        if key == "METEOR":
-            return self.cells(lambda run: with_mean(run.meteor.scores))
+        if key in _OF_FINAL_CAPTIONS:
+            return self.cells(lambda run: with_mean(_OF_FINAL_CAPTIONS[key](run)))
         cells = self.cells(lambda run: with_mean(run.final(key)))
         if len(self.runs) > 1 or key not in ("Bleu_4", "CIDEr"):
             return cells
@@ -74,9 +86,10 @@ def colours_of(groups: Iterable[Group]) -> dict[str, int]:
     return {group.label: group.place for group in groups}
 
 
-def without_meteor(groups: Iterable[Group]) -> str:
+def without_meteor(groups: Iterable[Group], as_authors: bool = False) -> str:
     """A sentence on why some runs have no METEOR; empty if they have."""
-    why = next((run.meteor.obstacle for group in groups for run in group.runs if run.meteor.obstacle), "")
+    found = (run.authors_meteor if as_authors else run.meteor for group in groups for run in group.runs)
+    why = next((meteor.obstacle for meteor in found if meteor.obstacle), "")
     return why and f"METEOR is left out: {why}."
 
 
@@ -93,12 +106,11 @@ def recipe_note(recipe: str) -> str:
 
 def _origin(run: Run) -> dict[str, str]:
     """What tells runs apart besides their settings: by content, as the files may have moved or changed."""
-    begun = run.folder.read("run.json")["data"]
-    results = run.results
     return {
-        "features": digest(sorted(zip(begun.get("tasks", []), begun.get("features", []), strict=False))),
-        "from_": results["lineage"] or run.config.from_,
-        "members": digest(results["members"], results["differing"]),
+        "captions": digest(_fingerprints(run)),
+        "features": run.origin["features"],
+        "from_": run.origin["earlier_run"],
+        "members": digest(run.results["members"], run.differing),
     }
 
 
@@ -109,19 +121,18 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
         key = digest(run.experiment | {"order": ""}, _origin(run))
         group = by_key.setdefault(key, Group([], place=len(by_key)))
         if twin := [r for r in group.runs if (r.config.seed, r.tasks) == (run.config.seed, run.tasks)]:
-            raise UserError(f"{twin[0].folder.path} and {run.folder.path} have the same settings and seed; name one")
+            raise UserError(f"{twin[0].path} and {run.path} have the same settings and seed; name one")
         group.runs.append(run)
     groups = list(by_key.values())
     for group in groups:
-        if len({run.folder.read("run.json")["code"] for run in group.runs} - {None}) > 1:
-            raise UserError(f"the seeds of {group.first.folder.path} were made with different code; train them again")
+        if len({run.origin["code"] for run in group.runs} - {None}) > 1:
+            raise UserError(f"the seeds of {group.first.path} were made with different code; train them again")
         group.details = _details(group.first, [other.first for other in groups])
         group.label = ", ".join([_method_label(group.first), *group.details.values()])
     counts = Counter(group.label for group in groups)
     for group in groups:
         if counts[group.label] > 1:
-            path = group.first.folder.path
-            group.label += f" ({path.parent.name}/{path.name})"
+            group.label += f" ({group.first.path.parent.name}/{group.first.name})"
     return groups
 
 
@@ -134,9 +145,8 @@ def _method_label(run: Run) -> str:
 
 def _details(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
     """The parts of a run's label after its method, by setting."""
-    values = settings_of(run.config)
-    found = {name: shown(values.get(name)) for name in _telling_settings(run.config, everyone)}
-    for name, members_values in run.results["differing"].items():
+    found = {name: shown(run.settings.get(name)) for name in _telling_settings(run, everyone)}
+    for name, members_values in run.differing.items():
         found[name] = " + ".join(members_values)
     found |= _telling_origin(run, everyone)
     details = {name: f"{flag(name).removeprefix('--')} {value}" for name, value in found.items() if value}
@@ -145,8 +155,9 @@ def _details(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
     return details
 
 
-def _telling_settings(config: Config, everyone: Sequence[Run]) -> list[str]:
+def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
     """A common setting tells if any runs of one recipe differ in it; a method's own, if runs of that method do."""
+    config = one.config
     same_recipe = [run.experiment for run in everyone if run.config.recipe == config.recipe]
     same_method = [run.experiment for run in everyone if method_name(run.config) == method_name(config)]
     same_network = [other for other in same_method if other["decoder"] == config.decoder]
@@ -155,7 +166,7 @@ def _telling_settings(config: Config, everyone: Sequence[Run]) -> list[str]:
     telling |= set(varied_settings(same_method)) - added
     telling |= set(varied_settings(same_network))
     if "preset" in telling:  # it stands for its values
-        usual = settings_of(Config()) | defaults_for(config)
+        usual = one.defaults()
         by_preset = {name for values in PRESETS.values() for name in values} | {"lambda_"}
         telling -= {name for name in by_preset if usual[name] == getattr(config, name)}
     return sorted(telling - {"strategy", "order"} - idle_settings(config).keys())
@@ -177,20 +188,33 @@ def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
 def check_comparable(runs: Sequence[Run]) -> None:
     first = runs[0]
     without_unk = [run for run in runs if not run.config.unk]
-    if without_unk and (with_unk := [run for run in runs if run.config.unk and run.wrote_unk()]):
+    if without_unk and (with_unk := [run for run in runs if run.config.unk and run.wrote_unk]):
         raise UserError(
-            f"cannot compare scores that were decoded under two rules: {with_unk[0].folder.path} wrote <unk>, and "
-            f"{without_unk[0].folder.path} may not; report on each alone, or train that one with --unk"
+            f"cannot compare scores that were decoded under two rules: {with_unk[0].path} wrote <unk>, and "
+            f"{without_unk[0].path} may not; report on each alone, or train that one with --unk"
         )
     for run in runs[1:]:
         if sorted(run.tasks) != sorted(first.tasks):
             raise UserError(
-                f"cannot compare runs on different tasks: {first.folder.path} has {first.tasks}, "
-                f"{run.folder.path} has {run.tasks}; report on each alone"
+                f"cannot compare runs on different tasks: {first.path} has {first.tasks}, "
+                f"{run.path} has {run.tasks}; report on each alone"
             )
-        for task in run.tasks:
-            if run.data["tasks"][task]["fingerprint"] != first.data["tasks"][task]["fingerprint"]:
-                raise UserError(
-                    f"cannot compare runs on different tasks: {task!r} has other images or captions "
-                    f"in {run.folder.path} than in {first.folder.path}"
-                )
+        other = [task for task in run.tasks if _fingerprints(run)[task] != _fingerprints(first)[task]]
+        if other and not _has_a_copy_of_the_data(run, first):
+            raise UserError(
+                f"cannot compare runs on different tasks: {other[0]!r} has other images or captions "
+                f"in {run.path} than in {first.path}"
+            )
+    if any(_fingerprints(run) != _fingerprints(first) for run in runs):
+        say("note: the runs have the same test images, but their copies of the dataset differ in some captions")
+
+
+def _fingerprints(run: Run) -> dict[str, str]:
+    return {task: run.data["tasks"][task]["fingerprint"] for task in run.tasks}
+
+
+def _has_a_copy_of_the_data(run: Run, other: Run) -> bool:
+    """Copies of a public dataset differ in their captions' order and case, and in a few captions."""
+    is_public = run.config.dataset == other.config.dataset and facts_of(run.config.dataset).downloads is not None
+    same_images = run.image_counts == other.image_counts and run.test_set["checksum"] == other.test_set["checksum"]
+    return is_public and same_images and sketches_agree(run.test_set["sketch"], other.test_set["sketch"])

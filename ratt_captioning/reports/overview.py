@@ -65,4 +65,4 @@ def run_summary(run: Run) -> str:
         lines.append(
             f"tagger of {task}, on validation data: " + ", ".join(f"{k} {v:.3f}" for k, v in parts["val"].items())
         )
-    return "\n".join([*lines, f"run folder: {run.folder.path}"])
+    return "\n".join([*lines, f"run folder: {run.path}"])

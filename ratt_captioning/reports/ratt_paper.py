@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from config import MASK_LAYERS, METHODS, PAPER_METHODS, Config, defaults_for
+from config import MASK_LAYERS, METHODS, PAPER_METHODS
 from data import facts_of
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.claims import Finding, betters, claims_table, judged, together
@@ -19,25 +19,26 @@ from ratt_captioning.reports.scores import Run, mean, number, with_mean
 from ratt_captioning.settings import varied_settings
 
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
+_AS_AUTHORS = "The references keep their punctuation, and their rare words become the unknown token."
 # Test scores after the last task, a row per task: FT, EWC, LwF, RATT.
 PUBLISHED = {
     "coco": {
         "Bleu_4_paper": [[.0928, .1559, .1277, .2126], [.0816, .1545, .1050, .2468], [.0980, .2182, .1491, .3161],
                          [.1510, .1416, .1623, .2169], [.2712, .2107, .2537, .2727]],
-        "METEOR": [[.1472, .1919, .1708, .2169], [.1396, .1779, .1577, .2349], [.1639, .2209, .1918, .2707],
-                   [.1768, .1597, .1962, .2110], [.2351, .1967, .2286, .2257]],
-        "CIDEr": [[.2067, .4273, .3187, .6349], [.1480, .4043, .2158, .7249], [.1680, .5146, .3277, .8085],
-                  [.2668, .2523, .3816, .5195], [.6979, .4878, .6554, .6536]],
+        "METEOR_paper": [[.1472, .1919, .1708, .2169], [.1396, .1779, .1577, .2349], [.1639, .2209, .1918, .2707],
+                         [.1768, .1597, .1962, .2110], [.2351, .1967, .2286, .2257]],
+        "CIDEr_paper": [[.2067, .4273, .3187, .6349], [.1480, .4043, .2158, .7249], [.1680, .5146, .3277, .8085],
+                        [.2668, .2523, .3816, .5195], [.6979, .4878, .6554, .6536]],
         "forgetting": [[59.1, 31.2, 43.7, 0], [67.5, 33.8, 45.0, 0], [68.9, 23.6, 45.0, 0], [32.8, 14.6, 16.5, 0],
                        [np.nan] * 4],
     },
     "flickr30k": {
         "Bleu_4_paper": [[.1074, .1370, .1504, .1548], [.1255, .1381, .1384, .1921], [.1083, .1332, .1450, .1724],
                          [.1909, .2313, .1862, .2386]],
-        "METEOR": [[.1570, .1722, .1851, .1710], [.2046, .1833, .1954, .2107], [.1625, .1770, .1847, .1750],
-                   [.1933, .1714, .1876, .1782]],
-        "CIDEr": [[.1222, .1688, .2402, .2766], [.2460, .2755, .2756, .4708], [.1586, .1315, .1748, .2988],
-                  [.2525, .2611, .2822, .2329]],
+        "METEOR_paper": [[.1570, .1722, .1851, .1710], [.2046, .1833, .1954, .2107], [.1625, .1770, .1847, .1750],
+                         [.1933, .1714, .1876, .1782]],
+        "CIDEr_paper": [[.1222, .1688, .2402, .2766], [.2460, .2755, .2756, .4708], [.1586, .1315, .1748, .2988],
+                        [.2525, .2611, .2822, .2329]],
         "forgetting": [[31.1, 11.3, 2.7, -2.5], [38.7, 19.2, -15.1, 0], [35.6, 4.9, -1.5, 0], [np.nan] * 4],
     },
 }  # fmt: skip
@@ -47,7 +48,7 @@ def _published_ratt(groups: Sequence[Group]) -> Group | None:
     """Of the groups with soft masks, the nearest to the paper's settings."""
 
     def closeness(group: Group) -> tuple[bool, int, bool]:
-        usual = defaults_for(group.config).get("s_max", Config.s_max)
+        usual = group.first.defaults()["s_max"]
         return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
 
     soft = [group for group in groups if (group.config.strategy, group.config.masks) == ("ratt", "soft")]
@@ -118,6 +119,10 @@ class Study:
                 self.main[group.label] = group
         self.sequential = {label: group for label, group in self.main.items() if group in stepwise}
 
+    def is_the_papers(self, group: Group) -> bool:
+        """Whether a group stands for one of the paper's methods, under either recipe."""
+        return self.by_recipe.get(group.config.recipe, {}).get(group.config.strategy) is group
+
     def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
         """An ablation's groups after FT, each cut to the one seed that all of them have."""
         baseline = {"FT": self.methods["ft"]} if "ft" in self.methods else {}
@@ -164,18 +169,17 @@ def claims(study: Study) -> list[Item]:
 
 
 def task_tables(run: Run) -> list[Item]:
-    about = run.data["tasks"]
-    known = {task: set(about[task]["vocabulary"]) for task in run.tasks}
-    counts = [[task, *(f"{n:,}" for n in (*about[task]["images"].values(), len(known[task])))] for task in run.tasks]
-    overlaps = [
-        [a, *(f"{len(known[a] & known[b]):,} ({len(known[a] & known[b]) / len(known[a]):.1%})" for b in known)]
-        for a in known
-    ]
+    counts = []
+    overlaps = []
+    for place, (task, shared) in enumerate(zip(run.tasks, run.shared_words, strict=True)):
+        size = shared[place]
+        counts.append([task, *(f"{n:,}" for n in (*run.image_counts[task], size))])
+        overlaps.append([task, *(f"{n:,} ({n / size:.1%})" for n in shared)])
     header = ["task", "train", "val", "test", "words"]
     notes = "Words include the four special tokens."
     items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
     notes = "Percentages are of the row's task."
-    items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *known], overlaps, notes))
+    items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *run.tasks], overlaps, notes))
     if counts_of_pairs := run.data["together"]:
         items.append(
             Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(counts_of_pairs))
@@ -186,48 +190,71 @@ def task_tables(run: Run) -> list[Item]:
 def main_tables(study: Study) -> list[Item]:
     titles = {
         "Bleu_4": "BLEU-4",
-        "Bleu_4_paper": "BLEU-4 as the authors computed it",
-        "METEOR": "METEOR",
         "CIDEr": "CIDEr",
+        "Bleu_4_paper": "BLEU-4 as the authors computed it",
+        "METEOR_paper": "METEOR as the authors computed it",
+        "CIDEr_paper": "CIDEr as the authors computed it",
         "forgetting": "Forgetting in %",
     }
-    notes = {
-        "Bleu_4": "Against the raw references. The paper's BLEU-4 is another quantity: see the next table.",
-        "Bleu_4_paper": "The references keep their punctuation, and their rare words become the unknown token.",
+    notes = dict.fromkeys(titles, _AS_AUTHORS) | {
+        "Bleu_4": "Against the raw references. The paper's scores are other quantities, and have tables of their own.",
+        "CIDEr": "Against the raw references.",
         "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task). "
         "The authors' recipe takes their BLEU-4 for it.",
     }
     tables: list[Item] = []
     for key, title in titles.items():
-        if key == "METEOR" and (why := without_meteor(study.main.values())):
-            notes["CIDEr"] = why
+        if key == "METEOR_paper" and (why := without_meteor(study.main.values(), as_authors=True)):
+            notes["CIDEr_paper"] += f" {why}"
             continue
         header = ["method", *study.tasks, "mean"]
         best = dict.fromkeys(header[1:], "lowest" if key == "forgetting" else "highest")
         title += ", on test data after the last task"
-        note = f"{notes.get(key, '')} {SPREAD}".strip()
-        tables.append(Table(f"table_main_{key.lower()}", title, header, _main_rows(study, key), note, best))
+        name = "meteor" if key == "METEOR_paper" else key.lower()
+        rows = _main_rows(study, key)
+        tables.append(Table(f"table_main_{name}", title, header, rows, f"{notes[key]} {SPREAD}", best))
     return tables
+
+
+def _published(study: Study, key: str, strategy: str) -> list[str]:
+    """A method's published figure on each task, and their mean."""
+    theirs = with_mean(np.array(study.published[key])[:, PAPER_METHODS.index(strategy)], mean)
+    return [number(value, digits=1 if key == "forgetting" else 3) for value in theirs]
+
+
+def beside_published(study: Study) -> list[Item]:
+    if not study.published:
+        return []
+    names = {"Bleu_4_paper": "BLEU-4", "CIDEr_paper": "CIDEr", "forgetting": "forgetting %"}
+    rows = []
+    for label, group in study.main.items():
+        row = [label, str(len(group.runs))]
+        for key in names:
+            theirs = _published(study, key, group.config.strategy)[-1] if study.is_the_papers(group) else "–"
+            row += [_main_cells(group, key)[-1], theirs]
+        rows.append(row)
+    header = ["method", "seeds"]
+    for key, name in names.items():
+        header += [name if key == "forgetting" else f"{name}, their way", f"published {name}"]
+    note = f"Means over the tasks' test data, with BLEU-4 and CIDEr as the authors computed them. {_AS_AUTHORS}"
+    return [Table("table_published", "Beside the published figures", header, rows, note)]
+
+
+def _main_cells(group: Group, key: str) -> list[str]:
+    if key == "forgetting":
+        return group.cells(lambda run: with_mean(run.forgetting(), mean), digits=1)
+    return group.score_cells(key)
 
 
 def _main_rows(study: Study, key: str) -> list[list[str]]:
     """Each method's rows together: under our recipe, under the authors', and as published."""
-    digits = 1 if key == "forgetting" else 3
     by_method: dict[str, list[list[str]]] = {}
     for label, group in study.main.items():
-        strategy = group.config.strategy
-        stands_for_it = study.by_recipe.get(group.config.recipe, {}).get(strategy) is group
-        if key == "forgetting":
-            cells = group.cells(lambda run: with_mean(run.forgetting(), mean), digits)
-        else:
-            cells = group.score_cells(key)
-        by_method.setdefault(strategy if stands_for_it else f"other {label}", []).append([label, *cells])
-    for column, strategy in enumerate(PAPER_METHODS):
+        method = group.config.strategy if study.is_the_papers(group) else f"other {label}"
+        by_method.setdefault(method, []).append([label, *_main_cells(group, key)])
+    for strategy in PAPER_METHODS:
         if strategy in by_method and key in study.published:
-            theirs = with_mean(np.array(study.published[key])[:, column], mean)
-            by_method[strategy].append(
-                [f"{METHODS[strategy].label}, published", *(number(value, digits) for value in theirs)]
-            )
+            by_method[strategy].append([f"{METHODS[strategy].label}, published", *_published(study, key, strategy)])
     return [row for rows in by_method.values() for row in rows]
 
 
@@ -294,11 +321,14 @@ def ablations(study: Study) -> list[Item]:
 
 
 def caption_examples(study: Study) -> list[Item]:
-    shown = {label: group.first for label, group in study.sequential.items()}
+    shown = {label: group.with_captions for label, group in study.sequential.items() if group.with_captions}
+    if not shown:
+        return []
+    test_images = next(iter(shown.values())).test_images
     last = study.tasks[-1]
 
     def example(task: str, place: int, afters: Sequence[str]) -> figures.Example:
-        image = study.run.test_images(task)[place]
+        image = test_images(task)[place]
         columns = [[("References", ""), *(("", caption) for caption in image["captions"][:5])]]
         for after in afters:
             written = {label: run.captions(task, after) for label, run in shown.items()}
@@ -309,20 +339,23 @@ def caption_examples(study: Study) -> list[Item]:
     items: list[Item] = []
     rows = []
     for task in study.tasks[:-1]:
-        images = study.run.test_images(task)
+        images = test_images(task)
         with_photo = [place for place, image in enumerate(images) if image["photo"]]
         rows.append(example(task, random.Random(task).choice(with_photo or range(len(images))), [task, last]))
     if rows:
         figure = 11 if study.like_flickr else 10
         note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
-        if left_out := [label for label in study.main if label not in shown]:
+        if left_out := [label for label in study.main if label not in study.sequential]:
             note += f" Left out, as they did not learn task after task: {'; '.join(left_out)}."
+        if left_out := [label for label in study.sequential if label not in shown]:
+            note += f" Left out, as a record holds no captions: {'; '.join(left_out)}."
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
-    if "ft" in study.methods and "ratt" in study.methods:
-        ft, ratt = (study.methods[name].first.per_image[-1] for name in ("ft", "ratt"))
+    rivals = [study.methods[name].with_captions for name in ("ft", "ratt") if name in study.methods]
+    if len(scored := [run.per_image[-1] for run in rivals if run]) == 2:
+        ft, ratt = scored
         if ft and ratt:
-            gap = ft[1] - ratt[1]  # in each image's CIDEr
+            gap = ft.cider - ratt.cider
             widest = np.argsort(-gap, kind="stable")[:3]
             drawn = figures.examples([example(last, int(place), [last]) for place in widest])
             note = (
@@ -357,7 +390,8 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
 def items(groups: Sequence[Group]) -> list[Item]:
     study = Study(groups)
     found = claims(study)
-    found += [overview([Group(g.runs, label) for label, g in study.main.items()]), *main_tables(study)]
+    found.append(overview([Group(g.runs, label) for label, g in study.main.items()]))
+    found += beside_published(study) + main_tables(study)
     found += task_tables(study.run) + ablations(study)
     if study.sequential:
         curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them

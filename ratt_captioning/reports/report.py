@@ -1,4 +1,4 @@
-"""Run folders to a report: a page, and each table and figure as files."""
+"""Run folders and records to a report: a page, and each table and figure as files."""
 
 import re
 import warnings
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import matplotlib
 
-from config import DECODERS, PAPER_ENCODER, PAPER_METHODS, PATHS, Config, defaults_for, unread_settings
+from config import DECODERS, PAPER_ENCODER, PAPER_METHODS, PATHS, unread_settings
 from data import FACTS, facts_of
 from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import UserError, say
@@ -18,8 +18,8 @@ from ratt_captioning.reports.groups import SPREAD, Group, check_comparable, grou
 from ratt_captioning.reports.overview import older_scores_note, overview, task_by_task
 from ratt_captioning.reports.page import Item, Table, own_files, write_page
 from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.settings import settings_of
 
 TITLES = {
     "paper": "RATT",
@@ -64,8 +64,8 @@ def departures(run: Run, kind: str) -> list[str]:
         found.append(f"{Path(config.video_encoder).name} stands in for C3D")
     if config.preset != preset:
         found.append(f"--preset {config.preset}")
-    values = settings_of(config)
-    usual = [settings_of(Config()) | defaults_for(replace(config, preset=name)) for name in (config.preset, preset)]
+    values = run.settings
+    usual = [run.defaults(), run.defaults(preset)]
     changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
     changed -= NOT_A_DEPARTURE | _EXPERIMENT | run.unread
     if config.s_max in facts.s_max_ablation:  # the paper's ablation
@@ -107,12 +107,11 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     special = unread_settings("ft")
     special |= {name for run in runs for name, _ in run.config.added}
     facts = [
-        run.results["environment"] | {"encoder": run.data["encoder"], "feature width": run.data["width"]}
+        run.results["environment"]
+        | {"our version": run.origin["version"], "encoder": run.encoder, "feature width": run.data["width"]}
         for run in runs
     ]
-    settings = [
-        {flag(name): value for name, value in settings_of(run.config).items() if name not in special} for run in runs
-    ]
+    settings = [{flag(name): value for name, value in run.settings.items() if name not in special} for run in runs]
     rows = [
         [name, ", ".join(dict.fromkeys(shown(one[name]) for one in table))]
         for table in (facts, settings)
@@ -121,11 +120,11 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     ]
     listed = []
     for group in groups:
-        own = [name for name in settings_of(group.config) if name in special - group.first.unread]
-        flags = " ".join(f"{flag(name)} {shown(settings_of(group.config).get(name))}" for name in own)
-        listed += [[group.label, flags, run.folder.path.name] for run in group.runs]
+        own = [name for name in group.first.settings if name in special - group.first.unread]
+        flags = " ".join(f"{flag(name)} {shown(group.first.settings[name])}" for name in own)
+        listed += [[group.label, flags, run.name] for run in group.runs]
     return [
-        Table("table_runs", "The runs", ["method", "its settings", "folder"], listed),
+        Table("table_runs", "The runs", ["method", "its settings", "folder or record"], listed),
         Table("table_settings", "Hardware, versions, data and settings", ["what", "value"], rows),
     ]
 
@@ -156,7 +155,7 @@ def _named_groups(runs: Sequence[Run], labels: Mapping[Path, str], plain: bool) 
     if plain:
         for group in groups:
             group.label = group.label.replace(_OURS_MARK, "")
-    holders = {run.folder.path: group for group in groups for run in group.runs}
+    holders = {run.path: group for group in groups for run in group.runs}
     for path, label in labels.items():
         if path.resolve() not in holders:
             raise UserError(f"--label {path}: that is not one of the report's runs")
@@ -200,7 +199,7 @@ def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[
 
 
 def write(
-    folders: Sequence[Path],
+    paths: Sequence[Path],
     out: Path,
     kind: str | None = None,
     *,
@@ -210,15 +209,15 @@ def write(
     rankings: Sequence[Ranking] = (),
 ) -> str:
     """Write the report into `out`; return its headline tables as text."""
-    runs = [Run(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    runs = open_runs(paths)
     check_comparable(runs)
     groups = _named_groups(runs, labels, plain)
     kind = kind or suited_kind(runs)
     first = runs[0].config
     if kind == "scn" and len(runs[0].tasks) > 1:
         raise UserError("the poster's tables need runs on one task; use --split karpathy, or another --kind")
-    if first.data and out.resolve().is_relative_to(first.data):
-        raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
+    for run in runs:
+        run.check_outside_data(out)
     _check_out(out)
     disclaimer = "" if plain else _disclaimer(runs, kind)
     say(f"writing the report to {out}")
@@ -235,6 +234,7 @@ def write(
             opening=sum(map(_opens, items)),
         )
     write_whole(out / "scores.csv", comparisons.scores_csv(groups).encode())
+    write_whole(out / "cider_by_image.csv", comparisons.cider_by_image_csv(groups).encode())
 
     printed = {*_HEADLINES, "table_against", "table_sweep"}
     tables = [item.text() for item in items if isinstance(item, Table) and item.name in printed]
@@ -244,7 +244,7 @@ def write(
 def _check_out(out: Path) -> None:
     """A report replaces an earlier report's files, and no others."""
     has_report = bool(own_files(out))
-    scores = out / "scores.csv"
-    header = ",".join(comparisons.SCORES_HEADER).encode()
-    if scores.exists() and not (has_report and scores.read_bytes().startswith(header)):
-        raise UserError(f"{scores} was not written by this command; give another --out")
+    for name, header in comparisons.CSV_HEADERS.items():
+        file = out / name
+        if file.exists() and not (has_report and file.read_bytes().startswith(",".join(header).encode())):
+            raise UserError(f"{file} was not written by this command; give another --out")

@@ -143,5 +143,8 @@ def items(groups: Sequence[Group]) -> list[Item]:
     if tagged := [
         single[decoder] for decoder in DECODERS if decoder in single and single[decoder].first.results["tagger"]
     ]:
-        found += [tagger_table(tagged[-1]), *panels(tagged[-1].first, {d: g.first for d, g in single.items()})]
+        found.append(tagger_table(tagged[-1]))
+    with_captions = {decoder: group.with_captions for decoder, group in single.items() if group.with_captions}
+    if shown := [with_captions[group.config.decoder] for group in tagged if group.with_captions]:
+        found += panels(shown[-1], with_captions)
     return found

@@ -1,24 +1,30 @@
 """A finished run read back: its scores, their bootstrap, and how numbers are printed."""
 
-from collections.abc import Callable
+import heapq
+import re
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from config import METHODS, Values, unread_settings
+from config import METHODS, Config, Values, defaults_for, unread_settings
 from evaluate import AUTHORS_REFERENCES, VISIBLE, References, bleu_of_totals
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import seed_for
+from ratt_captioning.files import digest, seed_for
 from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
-from ratt_captioning.scoring.treebank import words
-from ratt_captioning.settings import experiment_of
+from ratt_captioning.scoring.treebank import Sentence, words
+from ratt_captioning.settings import experiment_of, settings_of, without_folder, without_folders
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import DataFile, TestImage, config_from
+from ratt_captioning.storage.layouts import DataFile, Origin, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
 from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 
+_SKETCH = 100  # captions that stand for a dataset
+_SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions
 BOOTSTRAP_DRAWS = 1000
 _say_once = cache(say)
 
@@ -35,33 +41,57 @@ def _references(captions: tuple[tuple[str, ...], ...]) -> References:
     return References.of(captions)
 
 
-class _Meteor(NamedTuple):
+def caption_sketch(images: Iterable[tuple[object, Sequence[str]]]) -> list[int]:
+    """The smallest checksums of an image's id with one of its captions. Case, punctuation and order do not count."""
+    lines = (str(image) + re.sub(r"\W", "", caption.lower()) for image, captions in images for caption in captions)
+    return heapq.nsmallest(_SKETCH, {zlib.crc32(line.encode()) for line in lines})
+
+
+def sketches_agree(one: Sequence[int], other: Sequence[int]) -> bool:
+    return len(set(one) - set(other)) <= _SKETCH_MISSES
+
+
+def _bytes(value: object) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_bytes, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, str):
+        return len(value.encode())
+    return getattr(value, "nbytes", 8)  # a tensor or an array; otherwise a number
+
+
+class Meteor(NamedTuple):
     scores: np.ndarray  # by task
     obstacle: str = ""
 
 
+class Scored(NamedTuple):
+    """The numbers of each test image, from which the bootstrap draws."""
+
+    counts: np.ndarray  # (images, 10), from `References.bleu_counts`
+    cider: np.ndarray  # (images,)
+    authors_counts: np.ndarray | None = None  # behind `Bleu_4_paper`, under --recipe authors
+
+
 class Run:
+    """A run's folder. `records.Record` answers the same questions from one small file."""
+
+    has_captions = True
+
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(path)
+        self.path = self.folder.path
+        self.name = self.path.name
         self.results = self.folder.results()
         self.config = config_from(self.results["config"])
         self.tasks: list[str] = self.results["tasks"]
         self.has_older_scores = score_results_again(self.results, lambda: self.data["tasks"], self.folder.test_captions)
         if self.has_older_scores:
             _say_once(
-                f"note: {self.folder.path} was scored by older rules, so its test captions are scored again; "
+                f"note: {self.path} was scored by older rules, so its test captions are scored again; "
                 "its validation scores, and those without the task label, are as stored"
             )
 
-    @cached_property
-    def data(self) -> DataFile:
-        data = cast(DataFile, self.folder.read("data.json"))
-        if lacking := set(self.tasks) - data["tasks"].keys():
-            raise UserError(f"{self.folder.path / 'data.json'} is damaged: it lacks task {min(lacking)!r}; restore it")
-        return data
-
-    def test_images(self, task: str) -> list[TestImage]:
-        return self.data["tasks"][task]["test"]
+    # What a folder and a record both hold.
 
     def matrix(self, key: str, part: str = "test") -> np.ndarray:
         """[after task i, on task j]; NaN where a task was not scored."""
@@ -109,65 +139,60 @@ class Run:
 
     @property
     def experiment(self) -> Values:
-        return {name: value for name, value in experiment_of(self.config).items() if name not in self.unread}
+        return {name: self.settings[name] for name in experiment_of(self.config) if name not in self.unread}
 
-    def captions(self, task: str, after: str | None = None) -> list[str]:
-        """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
-        return self.folder.test_captions(after or self.results["after"][-1], task, len(self.test_images(task)))
+    @property
+    def settings(self) -> Values:
+        """As a report shows them: a path by its last name alone."""
+        return without_folders(settings_of(self.config))
 
-    def wrote_unk(self) -> bool:
-        written = (self.captions(task, after) for task in self.tasks for after in self.results["after"])
-        return any(SPECIALS[UNKNOWN] in caption for captions in written for caption in captions)
+    @property
+    def encoder(self) -> str:
+        return without_folder(self.data["encoder"])
 
-    def scored(self, task: str, after: str | None = None) -> tuple[np.ndarray, np.ndarray] | None:
-        results = [words(caption) for caption in self.captions(task, after)]
-        references = _references(tuple(tuple(image["captions"]) for image in self.test_images(task)))
-        return (references.bleu_counts(results), references.cider(results)) if results else None
+    @property
+    def image_counts(self) -> dict[str, list[int]]:
+        """By task: train, val and test."""
+        return {task: list(self.data["tasks"][task]["images"].values()) for task in self.tasks}
 
-    def _authors_counts(self, task: str, after: str | None) -> np.ndarray:
-        """The counts behind `Bleu_4_paper` under --recipe authors."""
-        captions = [image["captions"][:AUTHORS_REFERENCES] for image in self.test_images(task)]
-        references = References.as_authors(captions, self.data["tasks"][task]["vocabulary"], rules_of(self.config))
-        return references.bleu_counts([written_tokens(c, rules_of(self.config)) for c in self.captions(task, after)])
+    @property
+    def differing(self) -> dict[str, list[str]]:
+        """The settings that an ensemble's members do not share, with their values."""
+        return {name: list(map(without_folder, values)) for name, values in self.results["differing"].items()}
+
+    def check_outside_data(self, out: Path) -> None:
+        if self.config.data and out.resolve().is_relative_to(self.config.data):
+            raise UserError(f"{out} lies inside the runs' --data, which is never written to; give another --out")
+
+    def defaults(self, preset: str = "") -> Values:
+        """The settings that it would have with no flags but its data's and method's, under its preset or another."""
+        config = replace(self.config, preset=preset or self.config.preset, encoder=self.data["encoder"], features="")
+        return settings_of(Config()) | defaults_for(config)
 
     @cached_property
-    def per_image(self) -> list[tuple[np.ndarray, np.ndarray] | None]:
-        """For each task, the BLEU counts and the CIDEr of each final test caption."""
-        return [self.scored(task) for task in self.tasks]
+    def per_image(self) -> list[Scored | None]:
+        """For each task, the numbers of each final test caption."""
+        return [self.scored(task, self.results["after"][-1]) for task in self.tasks]
 
     @cached_property
-    def meteor(self) -> _Meteor:
-        scores = np.full(len(self.tasks), np.nan)
-        if self.config.dataset == "toy":
-            return _Meteor(scores, "it takes longer than a toy run, and says nothing of one")
-        if meteor_obstacle():
-            return _Meteor(scores, "it needs Java and pycocoevalcap")
-        try:
-            for place, task in enumerate(self.tasks):
-                references = [[words(c) for c in image["captions"]] for image in self.test_images(task)]
-                if results := [words(caption) for caption in self.captions(task)]:
-                    scores[place] = meteor(references, results)
-        except (UserError, OSError) as error:
-            _say_once(f"warning: {error}; going on without METEOR")
-            return _Meteor(scores, str(error))
-        return _Meteor(scores)
+    def fresh_per_image(self) -> list[Scored | None]:
+        """The same, right after the task was learned."""
+        return [self.scored(task, after=task) for task in self.tasks]
 
     def bootstrap(self, key: str, fresh: bool = False) -> np.ndarray:
         """(draws, tasks) final or fresh test scores, with each task's images drawn again with replacement."""
         draws = np.full((BOOTSTRAP_DRAWS, len(self.tasks)), np.nan)
-        for place, task in enumerate(self.tasks):
-            scored = self.scored(task, after=task) if fresh else self.per_image[place]
+        for place, scored in enumerate(self.fresh_per_image if fresh else self.per_image):
             if not scored:
                 continue
-            counts, cider = scored
-            times = resampled(task, len(cider))
+            images = len(scored.cider)
+            times = resampled(self.tasks[place], images)
             if key == "CIDEr":
-                draws[:, place] = times @ cider / len(cider) if len(cider) > 1 else np.nan
+                draws[:, place] = times @ scored.cider / images if images > 1 else np.nan
                 continue
-            if key == "Bleu_4_paper":
-                counts = self._authors_counts(task, after=task if fresh else None)
+            counts = scored.authors_counts if key == "Bleu_4_paper" else scored.counts
             n = int(key.split("_")[1])
-            draws[:, place] = bleu_of_totals(times @ counts)[:, n - 1]
+            draws[:, place] = bleu_of_totals(np.dot(times, cast(np.ndarray, counts)))[:, n - 1]
         return draws
 
     def draws(self, measure: str) -> np.ndarray:
@@ -180,6 +205,145 @@ class Run:
             return np.vstack([self.points_lost(), lost * self.followed])
         kept = percent(self.bootstrap(self.forgetting_key), self.bootstrap(self.forgetting_key, fresh=True))
         return np.vstack([self.forgetting(), (100 - kept) * self.followed])
+
+    # What needs the folder's other files. A record keeps the answers.
+
+    @cached_property
+    def data(self) -> DataFile:
+        data = cast(DataFile, self.folder.read("data.json"))
+        if lacking := set(self.tasks) - data["tasks"].keys():
+            raise UserError(f"{self.path / 'data.json'} is damaged: it lacks task {min(lacking)!r}; restore it")
+        return data
+
+    def test_images(self, task: str) -> list[TestImage]:
+        return self.data["tasks"][task]["test"]
+
+    def captions(self, task: str, after: str | None = None) -> list[str]:
+        """In the order of `test_images`; by default after the last task. Empty if the task was not at hand."""
+        return self.folder.test_captions(after or self.results["after"][-1], task, len(self.test_images(task)))
+
+    def _to_score(self, task: str, after: str | None, as_authors: bool) -> tuple[References, list[Sentence]]:
+        """A task's test references, and the words of the captions written for them."""
+        captions = tuple(tuple(image["captions"]) for image in self.test_images(task))
+        if not as_authors:
+            return _references(captions), [words(caption) for caption in self.captions(task, after)]
+        rules = rules_of(self.config)
+        count = AUTHORS_REFERENCES if self.config.recipe == "authors" else None
+        vocabulary = self.data["tasks"][task]["vocabulary"]
+        references = References.as_authors([group[:count] for group in captions], vocabulary, rules)
+        return references, [written_tokens(caption, rules) for caption in self.captions(task, after)]
+
+    def scored(self, task: str, after: str) -> Scored | None:
+        references, results = self._to_score(task, after, as_authors=False)
+        if not results:
+            return None
+        scored = Scored(references.bleu_counts(results), references.cider(results).round(6))  # as a record has it
+        if self.config.recipe == "authors":
+            references, results = self._to_score(task, after, as_authors=True)
+            scored = scored._replace(authors_counts=references.bleu_counts(results))
+        return scored
+
+    @cached_property
+    def authors_cider(self) -> np.ndarray:
+        """Each task's final CIDEr as the RATT authors computed it: against the references of `Bleu_4_paper`."""
+        pairs = [self._to_score(task, None, as_authors=True) for task in self.tasks]
+        return np.array([known.cider(results).mean() if len(results) > 1 else np.nan for known, results in pairs])
+
+    @cached_property
+    def meteor(self) -> Meteor:
+        return self._meteor(as_authors=False)
+
+    @cached_property
+    def authors_meteor(self) -> Meteor:
+        return self._meteor(as_authors=True)
+
+    def _meteor(self, as_authors: bool) -> Meteor:
+        scores = np.full(len(self.tasks), np.nan)
+        if self.config.dataset == "toy":
+            return Meteor(scores, "it takes longer than a toy run, and says nothing of one")
+        if meteor_obstacle():
+            return Meteor(scores, "it needs Java, pycocoevalcap and a run's folder")
+        try:
+            for place, task in enumerate(self.tasks):
+                references, results = self._to_score(task, None, as_authors)
+                if results:
+                    scores[place] = meteor(references.references, results)
+        except (UserError, OSError) as error:
+            _say_once(f"warning: {error}; going on without METEOR")
+            return Meteor(scores, "its Java process failed")
+        return Meteor(scores)
+
+    @cached_property
+    def origin(self) -> Origin:
+        begun = self.folder.read("run.json")
+        data = begun["data"]
+        return Origin(
+            version=begun["version"],
+            code=begun["code"],
+            edits=begun["edits"],
+            features=digest(sorted(zip(data.get("tasks", []), data.get("features", []), strict=False))),
+            earlier_run=digest(self.results["lineage"] or self.config.from_),
+        )
+
+    @cached_property
+    def test_set(self) -> TestSet:
+        ids = {task: [str(image["id"]) for image in self.test_images(task)] for task in self.tasks}
+        images = (image for task in self.tasks for image in self.test_images(task))
+        return TestSet(
+            checksum=digest(ids),
+            sketch=caption_sketch((image["id"], image["captions"]) for image in images),
+            ids=ids,
+        )
+
+    @cached_property
+    def shared_words(self) -> list[list[int]]:
+        """[task i][task j]: the number of words that both vocabularies have."""
+        known = [set(self.data["tasks"][task]["vocabulary"]) for task in self.tasks]
+        return [[len(one & other) for other in known] for one in known]
+
+    @cached_property
+    def wrote_unk(self) -> bool:
+        written = (self.captions(task, after) for task in self.tasks for after in self.results["after"])
+        return any(SPECIALS[UNKNOWN] in caption for captions in written for caption in captions)
+
+    @cached_property
+    def variety(self) -> np.ndarray:
+        """The percentages of final test captions that are distinct, and that hold <unk>, as means over the tasks."""
+        written = [captions for captions in map(self.captions, self.tasks) if captions]
+        each = [[len(set(w)) / len(w), np.mean([SPECIALS[UNKNOWN] in c.split() for c in w])] for w in written]
+        return 100 * np.array(each or [[np.nan] * 2]).mean(0)
+
+    @cached_property
+    def kept_bytes(self) -> np.ndarray:
+        """The shared weights; then, per task, the columns of the table of costs. NaN without a checkpoint."""
+        import torch  # a report on records does without it
+
+        try:
+            saved = self.folder.load("checkpoint.pt", torch.device("cpu"))
+        except (UserError, FileNotFoundError) as error:
+            say(f"warning: the table of costs leaves out this run's bytes: {error}")
+            return np.full(7, np.nan)
+        models = [saved["model"], *saved["others"]]
+        heads = [head for model in models for head in model["heads"]]
+        parts = [
+            [[head["own"], head["mean"]] if head["mean"] is not None else head["own"] for head in heads],
+            [[model["memory"], model["neighbours"]] for model in models],
+            [head["tagger"] for head in heads],
+            [[model["guesser"], model["held_out"]] for model in models],
+            [[head["vocabulary"], head["tags"], head["picks"]] for head in heads],
+        ]
+        each = [_bytes(part) / len(self.tasks) for part in parts]
+        return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])
+
+    @cached_property
+    def warnings(self) -> list[str]:
+        """What it said about its data, without the folders that the data lay in."""
+        paths = [Path(value) for value in settings_of(self.config).values() if isinstance(value, str)]
+        folders = {str(folder) for path in paths if path.is_absolute() for folder in path.parents[:-1]}
+        lines = self.data["warnings"]
+        for folder in sorted(folders, key=len, reverse=True):
+            lines = [line.replace(f"{folder}/", "") for line in lines]
+        return lines
 
 
 def headline_figures(run: Run) -> dict[str, float]:

@@ -14,7 +14,7 @@ def nearest_row(run: Run, key: str) -> list[list[str]]:
     about = [run.data["tasks"][task] for task in run.tasks]
     if not all("nearest" in task for task in about):
         return []
-    scores = [np.nan if key == "CIDEr" and len(task["test"]) == 1 else task["nearest"][key] for task in about]
+    scores = [np.nan if key == "CIDEr" and task["images"]["test"] == 1 else task["nearest"][key] for task in about]
     return [["the nearest training photo's caption", *map(number, with_mean(np.array(scores)))]]
 
 
@@ -30,13 +30,13 @@ def guessed_rows(groups: Sequence[Group], key: str) -> list[list[str]]:
 def data_tables(groups: Sequence[Group]) -> list[Item]:
     run = groups[0].first
     rows = [
-        [task, f"{len(about['test']):,}", number(100 * about.get("seen", np.nan), digits=1)]
+        [task, f"{about['images']['test']:,}", number(100 * about.get("seen", np.nan), digits=1)]
         for task, about in run.data["tasks"].items()
     ]
     note = "A score from a few images is mostly chance, and a test caption that training holds can be copied."
     header = ["task", "test images", "% of test captions that occur in training"]
     tables: list[Item] = [Table("table_trust", "How far the scores can be trusted", header, rows, note)]
-    if said := dict.fromkeys(line for group in groups for one in group.runs for line in one.data["warnings"]):
+    if said := dict.fromkeys(line for group in groups for one in group.runs for line in one.warnings):
         lines = [[line.removeprefix("warning: ")] for line in said]
         tables.append(Table("table_warnings", "What the runs said about their data", ["message"], lines))
     return tables

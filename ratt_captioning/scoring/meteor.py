@@ -23,9 +23,9 @@ def meteor_obstacle() -> str | None:
 
 
 def meteor(references: Sequence[Sequence[Sentence]], results: Sequence[Sentence]) -> float:
-    """METEOR 1.5 by pycocoevalcap. Scored words hold neither of its separators, newline and |||."""
+    """METEOR 1.5 by pycocoevalcap. ||| is the separator of its protocol, so no sentence may hold that."""
     scorer = meteor_process()
-    theirs = {i: [" ".join(sentence) for sentence in group] for i, group in enumerate(references)}
+    theirs = {i: [" ".join(sentence).replace("|||", "") for sentence in group] for i, group in enumerate(references)}
     try:
         return scorer.compute_score(theirs, {i: [" ".join(s)] for i, s in enumerate(results)})[0]
     except (OSError, ValueError) as error:

@@ -106,6 +106,7 @@ class RunFile(TypedDict):
     data: dict[str, Any]  # `Corpus.identity`
     version: str  # of the program that began it
     code: str | None  # a checksum of a user's strategy and decoder, where it is known
+    edits: str  # a checksum of our own code, if that was not as released
 
 
 class DataFile(TypedDict):
@@ -142,10 +143,52 @@ class Results(TypedDict):
     differing: dict[str, list[str]]
 
 
+class Origin(TypedDict):
+    """What made a run, besides its settings."""
+
+    version: str  # of the program that began it
+    code: str | None  # this and `edits` are as in `RunFile`
+    edits: str
+    features: str  # a checksum
+    earlier_run: str  # a checksum of what it went on from
+
+
+class TestSet(TypedDict):
+    """The images that a run was scored on."""
+
+    checksum: str  # of each task's ids, in order
+    sketch: list[int]  # of their references, by `scores.caption_sketch`
+    ids: dict[str, list[str]]  # by task; a record has them only if all are numbers, since a table's are paths
+
+
+class RecordFile(TypedDict):
+    """A finished run as one file of gzipped JSON. A number that is undefined is null.
+
+    The keys after `data` are named after the properties of `scores.Run` whose values they hold.
+    """
+
+    format: int
+    checksum: str  # of all other keys
+    results: Results  # with no `tag_examples`, and each path cut to its last name
+    data: DataFile  # with no vocabularies, test images or `drawn`
+    has_older_scores: bool
+    origin: Origin
+    test_set: TestSet
+    per_image: list[dict[str, Any] | None]  # by task, the fields of `scores.Scored`; counts have a row for each kind
+    fresh_per_image: list[dict[str, Any] | None]
+    authors_cider: list[float | None]
+    meteor: dict[str, Any]  # the fields of `scores.Meteor`
+    authors_meteor: dict[str, Any]
+    shared_words: list[list[int]]
+    wrote_unk: bool
+    variety: list[float | None]
+    kept_bytes: list[float | None]
+
+
 def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
     """Refuse JSON that does not fit one of the types above."""
     outer = get_origin(kind) or (dict if is_typeddict(kind) else kind)
-    allowed = get_args(kind) if outer is UnionType else (outer,)
+    allowed = tuple(get_origin(one) or one for one in get_args(kind)) if outer is UnionType else (outer,)
     if float in allowed:
         allowed += (int,)
     if kind is not Any and not isinstance(value, allowed):

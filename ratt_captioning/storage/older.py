@@ -111,7 +111,7 @@ def whole_settings(saved: Values) -> Values:
 
 
 def _run(content: dict[str, Any]) -> dict[str, Any]:
-    return {"version": "0.1.0", "code": None} | content | {"config": whole_settings(content["config"])}
+    return {"version": "0.1.0", "code": None, "edits": ""} | content | {"config": whole_settings(content["config"])}
 
 
 def _results(content: dict[str, Any]) -> dict[str, Any]:

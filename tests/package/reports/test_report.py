@@ -121,7 +121,7 @@ def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path)
     ]
     assert (tmp_path / "table_overview_order2.md").exists()
     run = Run(folders[0])
-    width, (shared, _, memory, _, guesser, _, _) = run.data["width"], additions.kept_bytes(run)
+    width, (shared, _, memory, _, guesser, _, _) = run.data["width"], run.kept_bytes
     held_out = sum(task["images"]["val"] for task in run.data["tasks"].values())
     assert shared == 4 * run.results["parameters"]["shared"]
     assert guesser == pytest.approx(4 * (width**2 / 3 + width + 1) + 2 * width * held_out / 3)
