@@ -14,7 +14,7 @@ from itertools import combinations, product
 from pathlib import Path
 from typing import NamedTuple
 
-from config import Config, download_folder
+from config import Config
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.choosing import in_order, read_task_file
 from ratt_captioning.datasets.coco_files import read_coco_categories, read_coco_images
@@ -25,18 +25,19 @@ from ratt_captioning.datasets.table import read_table
 from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, Parts, Task, cleaned, listed_ids
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import decode, expecting, read_text, seed_for
+from ratt_captioning.resolving import download_folder
 from ratt_captioning.storage.older import rules_of
 
 
 def disjoint(categories: Collection[str], tasks: Mapping[str, Sequence[str]]) -> str | None:
     """The one task that has a category of the image; none if there are several (eq. 1)."""
-    candidates = [name for name, own in tasks.items() if not set(categories).isdisjoint(own)]
+    candidates = [name for name, chosen in tasks.items() if not set(categories).isdisjoint(chosen)]
     return candidates[0] if len(candidates) == 1 else None
 
 
 def incremental(categories: Collection[str], tasks: Mapping[str, Sequence[str]]) -> str | None:
     """The last task that has a category of the image (eq. 2)."""
-    candidates = [name for name, own in tasks.items() if not set(categories).isdisjoint(own)]
+    candidates = [name for name, chosen in tasks.items() if not set(categories).isdisjoint(chosen)]
     return candidates[-1] if candidates else None
 
 
@@ -45,10 +46,10 @@ def split_by_category(parts: Parts, known: Collection[str], config: Config) -> l
     rule = disjoint if config.split == "disjoint" else incremental
     label_sets = {image.categories for images in parts.values() for image in images}
     owner = {categories: rule(categories, wanted) for categories in label_sets}
-    for name, own in wanted.items():
+    for name, chosen in wanted.items():
         if name not in owner.values():
             why = "no image has any of its categories"
-            if any(not categories.isdisjoint(own) for categories in label_sets):
+            if any(not categories.isdisjoint(chosen) for categories in label_sets):
                 other = "another" if rule is disjoint else "a later"
                 why = f"all that have its categories have one of {other} task too"
             raise UserError(f"the {config.split} split leaves task {name!r} no images: {why}")
@@ -248,8 +249,8 @@ def read_msvd(root: Path, config: Config) -> Dataset:
                 raise UserError(f"{path}, line {number}: {video!r} is no vidN of {mapping.name}")
             captions[video].append(caption)
         parts[part] = [
-            Image(int(v[3:]), str(videos.get(clips[v], root / "YouTubeClips" / f"{clips[v]}.avi")), own)
-            for v, own in captions.items()
+            Image(int(v[3:]), str(videos.get(clips[v], root / "YouTubeClips" / f"{clips[v]}.avi")), texts)
+            for v, texts in captions.items()
         ]
     for one, other in combinations(PARTS, 2):
         if both := {clip.path for clip in parts[one]} & {clip.path for clip in parts[other]}:

@@ -1,4 +1,4 @@
-"""Captions to scores: BLEU-1 to 4, ROUGE-L and CIDEr-D, as pycocoevalcap defines them.
+"""The RATT paper's forgetting, and BLEU-1 to 4, ROUGE-L and CIDEr-D as pycocoevalcap defines them.
 
 python evaluate.py REFERENCES.json RESULTS.json [--meteor]
 """
@@ -26,6 +26,16 @@ AUTHORS_REFERENCES = 5  # --recipe authors scores against an image's first five
 VISIBLE = 0.0005  # the least score, or change in one, that three decimals show
 _CIDER_SIGMA = 6  # words: the width of the penalty on a difference in length
 _CIDER_SCALE = 10
+
+
+def forgetting(fresh: np.ndarray, final: np.ndarray) -> np.ndarray:
+    """The percentage of a task's score, right after it was learned, that is lost after the last task."""
+    return 100 - percent(final, of=fresh)
+
+
+def percent(score: np.ndarray | float, of: np.ndarray | float) -> np.ndarray:
+    """Undefined where `of` is printed as 0. BLEU is smoothed, so with no match it is tiny but never 0."""
+    return 100 * (score / np.where(of >= VISIBLE, of, np.nan))
 
 
 def bleu(counts: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from config import INPUTS, VERSION, configure
+from config import INPUTS, VERSION
 from data import FACTS, fetch
 from ratt_captioning.commands import plan
 from ratt_captioning.commands.count import count_tasks
@@ -32,6 +32,7 @@ from ratt_captioning.reports.overview import run_summary
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import write_records
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.settings import DATA_SETTINGS, idle_settings, settings_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import Results, config_from

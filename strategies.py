@@ -1,236 +1,23 @@
-"""Fine-tuning, joint training, EWC, LwF and RATT: what changes from one method to the next.
+"""EWC, LwF, RATT and joint training. Equation numbers are those of the RATT supplement.
 
-Equation numbers are those of the RATT supplement.
+Each overrides some hooks of `Strategy`, which is fine-tuning and lies in ratt_captioning/hooks.py. A task calls
+`begin`, then `loss` and `adjust` at each step, and then `end`. A `Lesson` is its captions and the weights in training.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from config import METHODS, Config, declare
-from models import Decoder, Weights, cast, word_loss
-from ratt_captioning.declaring import Method, extending
+from config import METHODS, Config
 from ratt_captioning.errors import UserError
 from ratt_captioning.fast.batches import Batch, Examples, Shape
+from ratt_captioning.fast.decoder import Decoder, Weights, cast
 from ratt_captioning.hardware import Hardware, Replayed
-from ratt_captioning.storage.older import rules_of
+from ratt_captioning.hooks import Head, Lesson, Strategy, gradients
 from ratt_captioning.text import PAD
-
-_FIRST_MASK = 0.6  # RATT's A starts at this value's logit, plus noise
-_MOST_PARTS = 256  # of a loss
-_CLOSED = 0.01  # a hard mask below this is exactly 0
-_COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
-
-
-@dataclass
-class Head:
-    """All that belongs to one task."""
-
-    name: str
-    vocabulary: list[str]
-    tags: list[str]
-    picks: dict[str, Tensor]  # "word" and "tag": their places in the shared weights, ascending
-    tagger: Weights
-    own: Weights  # the strategy's parameters for this task alone
-    mean: Tensor | None = None  # (feature width,) under --centre, what is taken off a feature before the decoder
-    parent: "Head | None" = None  # under ratt+, the earlier task whose changes this one builds on
-    max_words: int = 0  # of a caption, unless --max-words gives another
-
-    def centred(self, features: Tensor) -> Tensor:
-        return features if self.mean is None else features - self.mean
-
-
-@dataclass
-class Source:
-    """Captions to train on."""
-
-    head: Head
-    examples: Examples
-    captions: Sequence[Sequence[str]]  # each image's, as written
-    passes: int = 1  # per epoch
-
-    def __post_init__(self) -> None:
-        self.examples.mean = self.head.mean
-
-
-@dataclass
-class Lesson:
-    """The learning of one task (of all, under joint training).
-
-    A word has three numbers. Say a task with "dog" is replayed beside a new one with "bus":
-
-        shared weights    a  dog  cat  bus  red     rows 0 to 4
-        Head.picks        0   1                     the old task's rows; the new task's are [0, 3, 4]
-        Lesson.picks      0   1        3    4       the rows copied into `weights`: no task here has "cat"
-        Lesson.within     0   1                     the old task's rows in that copy; the new task's are [0, 2, 3]
-
-    A batch counts words within its own task, so "bus" is its word 1.
-    """
-
-    sources: list[Source]  # the new task's first
-    earlier: list[Head]
-    picks: dict[str, Tensor]  # the words and tags in training, as places in the shared weights
-    old: dict[str, Tensor]  # for each of those, whether an earlier task has it
-    weights: Weights  # what Adam trains: a copy of the shared weights, cut to `picks`
-    within: list[dict[str, Tensor]] = field(init=False)  # each source's places in that copy, unless it has all
-
-    def __post_init__(self) -> None:
-        self.within = [self._places_of(source.head) for source in self.sources]
-
-    def _places_of(self, head: Head) -> dict[str, Tensor]:
-        return {
-            kind: torch.isin(picked, head.picks[kind]).nonzero()[:, 0]
-            for kind, picked in self.picks.items()
-            if len(picked) > len(head.picks[kind])
-        }
-
-    @property
-    def head(self) -> Head:
-        return self.sources[0].head
-
-
-class Strategy:
-    """Fine-tuning. Every other method overrides some of these hooks, listed in the order they are called.
-
-    On a GPU `loss`, `adjust` and `stepped` are recorded once and replayed, so they may change only tensors,
-    in place, and may not read a tensor's value in Python, unless `graphs` is off.
-    """
-
-    method: ClassVar[Method] = METHODS["ft"]  # a class that sets this is ready for --strategy
-    all_at_once = False
-    graphs = True
-    forgets_nothing = False  # if True, each run checks that the old tasks' logits stay as they were
-    rolls_back = True  # whether `memory` goes back to the best epoch, as the weights do
-
-    def __init_subclass__(cls) -> None:
-        if "method" in vars(cls):
-            if cls.method is not METHODS.get(cls.method.name):  # ours are declared whole
-                cls.method = extending(cls.method, _methods_above(cls))
-                declare(cls.method, METHODS)
-            STRATEGIES[cls.method.name] = cls
-
-    def __init__(self, config: Config, decoder: Decoder, hardware: Hardware) -> None:
-        self.config, self.decoder, self.hardware = config, decoder, hardware
-        self.memory: dict[str, Any] = {}  # tensors, numbers and text; saved and restored with the weights
-        self.logged_parts: list[str] = []  # the names that `log_part` was given
-        self.logged_sums = torch.zeros(_MOST_PARTS, device=hardware.device)  # a recorded step must not make its own
-
-    def new_own(self, earlier: list[Head], weights: Weights, picks: dict[str, Tensor]) -> Weights:
-        """A new task's own parameters. Those that require a gradient are trained."""
-        return {}
-
-    def rehearsal(self, earlier: list[Head]) -> list[Source]:
-        """Captions to train on besides the new task's."""
-        return []
-
-    def trained_words(self, needed: Tensor, known: int) -> Tensor:
-        """The rows of the embedding and classifier to train. The first `known` are earlier tasks' words."""
-        return needed
-
-    def begin(self, lesson: Lesson) -> None:
-        """Before a task's first step; also before going on with an interrupted one, from the same state."""
-
-    def phase_epochs(self, lesson: Lesson, epochs: int) -> Sequence[int]:
-        """The epochs of each phase of a task. A later phase starts from the best of the one before, with a new Adam."""
-        return [epochs]
-
-    def begin_epoch(self, lesson: Lesson, epoch: int, phase: int) -> None:
-        """Before each epoch. Both count from 0, and `epoch` goes on counting through the phases."""
-
-    def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        """To add a penalty, add it to `super().loss`."""
-        return self.network_loss(lesson, batch)
-
-    def network_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        """The part of the loss that runs the decoder. Two methods that each replace it cannot be combined."""
-        return self.caption_loss(self.task_weights(lesson, batch), batch)
-
-    def adjust(self, lesson: Lesson, batch: Batch) -> None:
-        """Change the gradients before Adam sees them."""
-
-    def stepped(self, lesson: Lesson) -> None:
-        """After Adam's step, while the gradients are still there."""
-
-    def end(self, lesson: Lesson, weights: Weights) -> None:
-        """Once the best epoch is restored. `weights` are the shared weights, whole. Changes to either are kept."""
-
-    def personalise(self, weights: Weights, head: Head) -> Weights:
-        """The weights that caption a task, from the shared ones cut to its words and tags."""
-        return weights
-
-    def units(self, head: Head) -> dict[str, Tensor]:
-        """The masks of a finished task, for methods that have them."""
-        return {}
-
-    def task_weights(self, lesson: Lesson, batch: Batch) -> Weights:
-        """The weights in training, cut to the words of the batch's task."""
-        return cast(self.decoder.cut(lesson.weights, lesson.within[batch.source]), self.hardware.dtype)
-
-    def caption_loss(self, w: Weights, batch: Batch) -> Tensor:
-        """Mean cross-entropy per token, with some weights cut to the batch's task."""
-        return self.log_part("caption loss", word_loss(self.decoder.logits(w, batch, training=True), batch))
-
-    def log_part(self, name: str, part: Tensor) -> Tensor:
-        """Note one part of the loss, and return it. Its mean over the epoch's steps is printed and stored."""
-        if name not in self.logged_parts:
-            self.logged_parts.append(name)
-        self.logged_sums[self.logged_parts.index(name)].add_(part.detach())
-        return part
-
-    def recall(self, lesson: Lesson, key: str = "") -> Weights:
-        """What `keep` has under `key`, in the shapes of `lesson.weights`; 0 wherever nothing was kept."""
-        return self.recall_for(lesson.weights, lesson.picks, key)
-
-    def recall_for(self, weights: Weights, picks: dict[str, Tensor], key: str = "") -> Weights:
-        """`recall` outside a lesson, in the shapes of some weights that are cut to `picks`."""
-        return self.decoder.cut(self._whole(weights, picks, key), picks)
-
-    def keep(self, lesson: Lesson, values: Weights, key: str = "") -> None:
-        """Remember a tensor per weight. The rows of words that this lesson lacks stay as they were."""
-        pasted = self.decoder.paste(self._whole(lesson.weights, lesson.picks, key), values, lesson.picks)
-        self.memory |= {key + name: tensor for name, tensor in pasted.items()}
-
-    def _whole(self, weights: Weights, picks: dict[str, Tensor], key: str) -> Weights:
-        whole = {name: self.memory.get(key + name, torch.zeros_like(w)) for name, w in weights.items()}
-        for name, dim, index in self.decoder.picked(picks):
-            shape = list(whole[name].shape)
-            shape[dim] = max(shape[dim], int(index.max()) + 1)
-            whole[name] = grown(whole[name], torch.empty(shape, device="meta"))
-        return whole
-
-
-def _methods_above(kind: type) -> list[Method]:
-    """The nearest declared method along each of a class's bases."""
-    return [
-        method
-        for base in kind.__bases__
-        for method in ([vars(base)["method"]] if "method" in vars(base) else _methods_above(base))
-    ]
-
-
-STRATEGIES: dict[str, type[Strategy]] = {"ft": Strategy}  # each class with a `method` adds itself
-
-
-class Joint(Strategy):
-    """The upper bound: all tasks at once, their batches interleaved."""
-
-    method = METHODS["joint"]
-    all_at_once = True
-
-
-def gradients(weights: Weights) -> list[Tensor]:
-    return [weight.grad for weight in weights.values() if weight.grad is not None]
-
-
-def grown(old: Tensor, like: Tensor) -> Tensor:
-    """`old` with zeros for the words and tags that have come since."""
-    return F.pad(old, (0, like.shape[-1] - old.shape[-1], 0, like.shape[-2] - old.shape[-2]))
 
 
 class EWC(Strategy):
@@ -244,7 +31,10 @@ class EWC(Strategy):
         self.stiffness = [self.config.lambda_ * fisher for fisher in self.recall(lesson).values()]  # λ F
 
     def penalty(self, lesson: Lesson) -> Tensor:
-        """What the loss gains: λ/2 · Σ_i F_i (θ_i − θ*_i)². Training needs only its gradient, below."""
+        """What the loss gains: λ/2 · Σ_i F_i (θ_i − θ*_i)².
+
+        This is for reading, and no run calls it. What trains is its gradient in `adjust`; a test holds the two equal.
+        """
         terms = zip(self.stiffness, lesson.weights.values(), self.anchor, strict=True)
         return torch.stack([(stiffness * (w - anchor) ** 2).sum() for stiffness, w, anchor in terms]).sum() / 2
 
@@ -260,10 +50,10 @@ class EWC(Strategy):
         super().end(lesson, weights)
         examples = lesson.sources[0].examples
         drawn = torch.randperm(len(examples))[: self.config.fisher_captions].numpy()
-        own_words = lesson.within[0]  # with replay, the lesson has other tasks' words too
-        fisher = self.fisher(self.decoder.cut(lesson.weights, own_words), examples, drawn)
+        task_words = lesson.places[0]  # with replay, the lesson has other tasks' words too
+        fisher = self.fisher(self.decoder.cut(lesson.weights, task_words), examples, drawn)
         before = self.recall(lesson)
-        fisher = self.decoder.paste({name: torch.zeros_like(f) for name, f in before.items()}, fisher, own_words)
+        fisher = self.decoder.paste({name: torch.zeros_like(f) for name, f in before.items()}, fisher, task_words)
         self.keep(lesson, {name: before[name] + fisher[name] for name in before})
 
     def fisher(self, weights: Weights, examples: Examples, captions: np.ndarray) -> Weights:
@@ -311,8 +101,8 @@ class LwF(Strategy):
         self.first = len(lesson.picks["word"]) - len(lesson.head.vocabulary)  # and the task's words begin at this
         self.task_rows: slice | Tensor = slice(self.first, None)
         if len(lesson.sources) > 1 and self.first:  # replayed tasks' words lie among them
-            self.task_rows = lesson.within[0]["word"]
-        self.task_tags = {kind: places for kind, places in lesson.within[0].items() if kind == "tag"}
+            self.task_rows = lesson.places[0]["word"]
+        self.task_tags = {kind: places for kind, places in lesson.places[0].items() if kind == "tag"}
         teacher = {name: w.detach().clone() for name, w in self.decoder.cut(lesson.weights, self.task_tags).items()}
         self.teacher = cast(teacher, self.hardware.dtype)
         for name in ("classifier", "classifier_bias"):
@@ -356,6 +146,13 @@ class LwF(Strategy):
         super().adjust(lesson, batch)
         [embed] = gradients({"embed": lesson.weights["embed"]})
         embed[: self.known] = 0
+
+
+# RATT.
+
+_FIRST_MASK = 0.6  # A starts at this value's logit, plus noise
+_CLOSED = 0.01  # a hard mask below this is exactly 0
+_COSH_LIMIT = 50  # on s A in eq. 14, as in the authors' code
 
 
 def annealed(progress: Tensor, s_max: float) -> Tensor:
@@ -417,12 +214,14 @@ class RATT(Strategy):
         return attention.to(self.hardware.device).requires_grad_()
 
     def units(self, head: Head) -> dict[str, Tensor]:
-        """a = σ(s_max A). Hard masks close the smallest. To round the others would change what the task has learned."""
-        attention = head.own["attention"].detach()
-        masks = (self.config.s_max * attention).sigmoid()
-        if self.config.masks == "hard":
-            masks = masks * (masks >= _CLOSED) if rules_of(self.config).masks_keep_values else (attention > 0).float()
-        return self.by_kind(masks)
+        """a = σ(s_max A), for a finished task."""
+        masks = (self.config.s_max * head.own["attention"].detach()).sigmoid()
+        return self.by_kind(self.hardened(masks) if self.config.masks == "hard" else masks)
+
+    @staticmethod
+    def hardened(masks: Tensor) -> Tensor:
+        """Hard masks close the smallest. To round the others would change what the task has learned."""
+        return masks * (masks >= _CLOSED)
 
     def used(self, earlier: list[Head]) -> dict[str, Tensor]:
         """a^{<t}: the element-wise maximum of the earlier tasks' masks. Under hard masks, an open unit is 1."""
@@ -461,7 +260,7 @@ class RATT(Strategy):
         return (self.s * lesson.head.own["attention"]).sigmoid()
 
     def learns_masks(self, lesson: Lesson, batch: Batch) -> bool:
-        """A replayed task's masks are fixed, and so are those that ratt+ allots."""
+        """Whether a batch trains its task's masks. A replayed task's are fixed, and so are those that ratt+ allots."""
         return batch.source == 0 and lesson.head.own["attention"].requires_grad
 
     def loss(self, lesson: Lesson, batch: Batch) -> Tensor:
@@ -479,14 +278,14 @@ class RATT(Strategy):
 
     def masked_weights(self, lesson: Lesson, masks: dict[str, Tensor]) -> Weights:
         """The weights in training with the masks folded in. Closed units add nothing, so they are left out."""
-        open_units = self.decoder.opened(masks)
+        open_units = self.decoder.open_units(masks)
         masks = masks | {kind: masks[kind].index_select(-1, index) for kind, index in open_units.items()}
-        weights = self.decoder.cut(lesson.weights, lesson.within[0] | open_units)
+        weights = self.decoder.cut(lesson.weights, lesson.places[0] | open_units)
         return cast(self.decoder.fold(weights, masks), self.hardware.dtype)
 
     def personal_loss(self, lesson: Lesson, batch: Batch) -> Tensor:
-        """With the weights that would caption the batch's task."""
-        weights = self.decoder.cut(lesson.weights, lesson.within[batch.source])
+        """The caption loss with the weights that would caption the batch's task, whose masks are fixed."""
+        weights = self.decoder.cut(lesson.weights, lesson.places[batch.source])
         personal = self.personalise(weights, lesson.sources[batch.source].head)
         return self.caption_loss(cast(personal, self.hardware.dtype), batch)
 
@@ -502,3 +301,10 @@ class RATT(Strategy):
 
     def personalise(self, weights: Weights, head: Head) -> Weights:
         return self.decoder.fold(super().personalise(weights, head), self.units(head))
+
+
+class Joint(Strategy):
+    """The upper bound: all tasks at once, their batches interleaved."""
+
+    method = METHODS["joint"]
+    all_at_once = True

@@ -13,22 +13,23 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from config import Config
-from models import Weights, word_loss
+from models import word_loss
 from ratt_captioning.captioning import guarantee
-from ratt_captioning.captioning.captioner import Captioner, captions_like, strategy_class
+from ratt_captioning.captioning.captioner import Captioner, stand_in_for, strategy_class
 from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.fast.batches import Shape
+from ratt_captioning.fast.batches import Shape, batch_size
+from ratt_captioning.fast.decoder import Weights
 from ratt_captioning.files import seed_for
 from ratt_captioning.hardware import Replayed, threads_for
+from ratt_captioning.hooks import Lesson, Strategy
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import EpochState, Point
 from ratt_captioning.text import PAD, UNKNOWN
 from ratt_captioning.training import advice
 from ratt_captioning.training.corpus import TaskData
-from ratt_captioning.training.scorecard import Scorecard, log_line, own_bleu
+from ratt_captioning.training.scorecard import Scorecard, current_task_bleu, log_line
 from ratt_captioning.training.sources import new_source, tokens_of
-from strategies import Lesson, Strategy
 
 _WARM_UP = 0.1
 _VALIDATION_SLOTS = 16_384  # in a batch; each has a logit for every word
@@ -85,7 +86,7 @@ def merit(point: Point, config: Config) -> float:
 
     `Progress.add` keeps the best epoch so far, and `_end_on_best` restores it.
     """
-    return -point["val_loss"] if config.select == "loss" else own_bleu(point)
+    return -point["val_loss"] if config.select == "loss" else current_task_bleu(point)
 
 
 def epochs_of(config: Config, position: int) -> int:
@@ -118,8 +119,8 @@ class Trainer:
 
     def __init__(self, model: Captioner, lesson: Lesson) -> None:
         self.model, self.lesson = model, lesson
-        own = [w for head in model.heads[len(lesson.earlier) :] for w in head.own.values() if w.requires_grad]
-        self.parameters = [*lesson.weights.values(), *own]
+        per_task = [w for head in model.heads[len(lesson.earlier) :] for w in head.own.values() if w.requires_grad]
+        self.parameters = [*lesson.weights.values(), *per_task]
         self.moments = [[torch.zeros_like(w) for w in self.parameters] for _ in ("first", "second")]
         self.steps = [w.new_zeros(()) for w in self.parameters]
         self.epochs = epochs_of(model.config, len(lesson.earlier))  # the length of --schedule
@@ -185,7 +186,7 @@ class Trainer:
 
     def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
         """Each batch's source and captions, with the sources interleaved."""
-        size = self.model.config.batch_for(sum(len(source.examples) for source in self.lesson.sources))
+        size = batch_size(self.model.config, sum(len(source.examples) for source in self.lesson.sources))
         batches = [
             (number, captions)
             for number, source in enumerate(self.lesson.sources)
@@ -215,7 +216,7 @@ class Trainer:
     def restore(self, values: Sequence[Tensor]) -> None:
         torch._foreach_copy_(self.parameters, list(values))
 
-    def publish(self) -> None:
+    def write_back(self) -> None:
         """Write the lesson's weights back into the shared ones."""
         self.model.weights = self.model.decoder.paste(self.model.weights, self.lesson.weights, self.lesson.picks)
 
@@ -311,7 +312,7 @@ def _train_and_validate(trainer: Trainer, progress: Progress, tasks: Sequence[Ta
     torch.manual_seed(seed_for(config.seed, "begin", progress.position, epoch))
     model.strategy.begin_epoch(trainer.lesson, epoch, progress.phase)
     loss = trainer.epoch(epoch, trainer.fastest_step())
-    trainer.publish()
+    trainer.write_back()
     trained = time.perf_counter()
     name = "all" if model.strategy.all_at_once else tasks[0].name
     point = Point(task=name, epoch=epoch + 1, loss=loss, parts=trainer.parts, Bleu_4={}, seconds={})
@@ -357,11 +358,11 @@ def _call_end(trainer: Trainer) -> None:
 def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData], card: Scorecard) -> None:
     model = trainer.model
     strategy = trainer.model.strategy
-    if model.config.select == "bleu" and own_bleu(progress.best) < 1e-3:
+    if model.config.select == "bleu" and current_task_bleu(progress.best) < 1e-3:
         name = progress.best["task"]
         say(f"warning: validation BLEU-4 of {name} stayed at 0, so the epoch kept is arbitrary; try --select loss")
     progress.restore_best(trainer)
-    trainer.publish()
+    trainer.write_back()
 
     torch.manual_seed(seed_for(model.config.seed, "end", progress.position))
     before = [w.clone() for w in (*model.weights.values(), *trainer.parameters)]
@@ -369,7 +370,7 @@ def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData]
     unchanged = all(map(torch.equal, before, (*model.weights.values(), *trainer.parameters)))
     is_greedy = model.config.beam == 1 and not model.config.neighbours
     # The best epoch's validation captions need no second decoding, unless something can have changed them.
-    reusable = unchanged and is_greedy and captions_like(type(strategy))
+    reusable = unchanged and is_greedy and stand_in_for(type(strategy))
     card.decoded = progress.best_captions if reusable else {}
 
     for head, task in zip(model.heads[progress.position :], tasks, strict=True):

@@ -3,24 +3,67 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, field
+from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from ratt_captioning.errors import UserError
 
 
+class Trait(Flag):
+    """What the program must know of a setting besides its value. `settings.having` lists those with a trait."""
+
+    PATH = auto()  # It names a file or a folder.
+    MODEL = auto()  # It names a pretrained model, or that model's file or folder.
+    PLACE = auto()  # Like a path, it may change between attempts, since the data is compared by content.
+    DATA = auto()  # It decides the tasks' images and captions. Parsed annotations are cached by these settings.
+    WITH_DATA = auto()  # It describes one --data, so --from drops it when given another.
+    CORPUS = auto()  # It decides tokens or features. Runs share their loaded data only if they agree in it.
+    FIXED = auto()  # The stored weights depend on it, so --from cannot change it.
+    ANEW = auto()  # --from does not take it over.
+    NEUTRAL = auto()  # It says which experiment a run is, or where it ran, so it is no departure from a paper.
+    EDITION = auto()  # Only stored runs need it, so --help leaves it out.
+
+
+_NO_TRAITS = Trait(0)
+
+
 def setting(
     default: Any,
-    text: str,
+    help: str,
     *choices: str,
     least: float = 0,
     most: float = math.inf,
     limit: float = math.inf,
     group: str = "",
+    traits: Trait = _NO_TRAITS,
+    of: str = "",
+    needs: Mapping[str, Any] = {},
+    unless: Mapping[str, Any] = {},
+    follows: str = "",
 ) -> Any:
-    """`limit` bounds a flag alone, so a stored run opens whatever its sizes. `group` starts a section of --help."""
+    """Declare a setting. Its default gives its flag's type.
+
+    limit    bounds a flag alone, so that a stored run opens whatever its sizes
+    group    starts a section of --help
+    of       the only strategies of ours that read it, with commas
+    needs    the values that other settings must have for it to have an effect
+    unless   the values of other settings under which it has none
+    follows  another setting, whose flag sets this one too
+    """
     if type(default) not in (bool, int, float, str):
         raise UserError(f"a setting's default gives its flag's type, so {default!r} must be a number, text or a bool")
-    about = {"help": text, "choices": choices or None, "range": (least, most), "limit": limit, "group": group}
+    about = {
+        "help": f"{of}: {help}" if of else help,
+        "choices": choices or None,
+        "range": (least, most),
+        "limit": limit,
+        "group": group,
+        "traits": traits,
+        "of": of.replace(",", " ").split(),
+        "needs": needs,
+        "unless": unless,
+        "follows": follows,
+    }
     return field(default=default, metadata=about)
 
 

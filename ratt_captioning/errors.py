@@ -81,8 +81,7 @@ def exit_status(command: Callable[[], None], words: Collection[str] = ()) -> int
         say(f"error: {explained(error)}")
         return 1
     except KeyboardInterrupt:
-        fresh = "--ratt-fresh" if "--ratt-fresh" in (offered_flags.get() or ()) else "--fresh"
-        say(f"interrupted: the same command{f', without {fresh},' if fresh in words else ''} goes on from here")
+        say(f"interrupted: the same command{', without --fresh,' if '--fresh' in words else ''} goes on from here")
         return 130
     finally:
         offered_flags.reset(token)

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config import tidied
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.quotas import usable_cores
+from ratt_captioning.resolving import tidied
 
 _OTHER_BUILD = "install the build that https://pytorch.org/get-started/locally/ gives for it, or give --device cpu"
 _THREAD_SETTINGS = {"OMP_NUM_THREADS", "MKL_NUM_THREADS"}

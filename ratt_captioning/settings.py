@@ -4,42 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from config import (
-    DECLARED_DECODERS,
-    LOW_RANK_SETTINGS,
-    PATHS,
-    SETTINGS,
-    Config,
-    Values,
-    completed,
-    decoder_of,
-    defaults_for,
-    tidied,
-    unread_settings,
-)
-from ratt_captioning.declaring import flag, settings_read
+from config import DECLARED_DECODERS, SETTINGS, Config, Values
+from ratt_captioning.declaring import Trait, flag, settings_read, shown
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import completed, decoder_of, defaults_for, having, tidied, unread_settings
 
-PLACES = (*PATHS, "columns", "encoding")  # where the data lies; what it holds is compared by checksums
-DATA_SETTINGS = (
-    "dataset",
-    "data",
-    "photos",
-    "columns",
-    "encoding",
-    "paragraphs",
-    "features",
-    "tasks",
-    "images",
-    "split",
-    "order",
-    "skip_missing",
-)
-# A run that goes on from another cannot change what the stored weights mean.
-FIXED_BY_WEIGHTS = (
-    *("strategy", "recipe", "masks", "s_max", "mask_layers", "own_form", "own_scale"),
-    *("decoder", "centre", "embedding", "hidden", "factors", "photo_rules", "neighbours"),
-)
+PLACES = having(Trait.PATH | Trait.PLACE)  # where the data lies; what it holds is compared by checksums
+DATA_SETTINGS = having(Trait.DATA)
 
 
 def settings_of(config: Config) -> Values:
@@ -72,8 +43,12 @@ def varied_settings(experiments: Sequence[Values]) -> list[str]:
     names = {
         name for one in experiments for other in experiments for name in one if other.get(name, one[name]) != one[name]
     }
-    following = {"epochs": "first_epochs", "tokens": "photo_rules"}  # a flag for one sets the other too
-    return sorted(names - {following.get(name) for name in names})
+    return sorted(without_followers(names))
+
+
+def without_followers(names: set[str]) -> set[str]:
+    """A flag for --epochs sets --first-epochs too, so the first stands for both."""
+    return names - {name for name, spec in SETTINGS.items() if spec.metadata["follows"] in names}
 
 
 def idle_settings(config: Config) -> dict[str, str]:
@@ -84,22 +59,12 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(lacked, f"--decoder {config.decoder}")
     if "tags" in idle:
         idle["tag_folds"] = idle["tags"]
-    if config.recipe == "authors":
-        idle["fisher_captions"] = "--recipe authors"
-    if config.strategy == "joint":
-        idle["first_epochs"] = "--strategy joint"
-    if config.from_:
-        idle["first_epochs"] = "--from"
-    if config.own_form == "rounded":
-        idle = dict.fromkeys(LOW_RANK_SETTINGS, "--own-form rounded") | idle
-    if config.first_share == 1:
-        idle.setdefault("later_share", "--first-share 1")
-    if config.features:
-        idle["video_encoder"] = "--features"
-    if config.dataset != "msvd":
-        idle["video_encoder"] = f"--dataset {config.dataset}"
-    if config.dataset != "table":
-        idle["photos"] = idle["columns"] = idle["encoding"] = idle["paragraphs"] = f"--dataset {config.dataset}"
+    for name, spec in SETTINGS.items():
+        causes = [other for other, value in spec.metadata["needs"].items() if getattr(config, other) != value]
+        causes += [other for other, value in spec.metadata["unless"].items() if getattr(config, other) == value]
+        for other in causes:
+            value = "" if other in PLACES else f" {shown(getattr(config, other))}"
+            idle.setdefault(name, flag(other) + value)
     return idle
 
 
@@ -117,18 +82,18 @@ def going_on(earlier: Config, flags: Values) -> Config:
         values["max_words"] = 0  # each old task keeps its own limit
     config = completed(values | flags, given=flags)
     for name, (was, now) in differences(earlier, config).items():
-        if name in (*FIXED_BY_WEIGHTS, *decoder_of(config.decoder).settings) and name not in idle_settings(config):
+        if name in (*having(Trait.FIXED), *decoder_of(config.decoder).settings) and name not in idle_settings(config):
             raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
     return config
 
 
 def _inherited(earlier: Config, flags: Values) -> Values:
     """The earlier run's settings, but for those that belong to data which the flags replace."""
-    dropped = ["tasks", "order", "device", "tokens"]
+    dropped = having(Trait.ANEW)
     if flags.get("dataset", earlier.dataset) != earlier.dataset:
         dropped += set(DATA_SETTINGS) - {"dataset"}
     if "data" in flags:
-        dropped += ["features", "photos", "columns", "encoding", "paragraphs", "images"]
+        dropped += having(Trait.WITH_DATA)
     if flags.get("features"):
         dropped.append("encoder")
     if "encoder" in flags:
@@ -139,7 +104,7 @@ def _inherited(earlier: Config, flags: Values) -> Values:
 def _departures(values: Values) -> Values:
     """What another --preset changes under --from: where it departs from the paper's values, and weights allow it."""
     asked = Config(**{name: value for name, value in values.items() if name in SETTINGS})
-    changeable = {name: value for name, value in defaults_for(asked).items() if name not in FIXED_BY_WEIGHTS}
+    changeable = {name: value for name, value in defaults_for(asked).items() if name not in having(Trait.FIXED)}
     return {
         name: value for name, value in changeable.items() if name == "lambda_" or value != getattr(Config, name, None)
     }

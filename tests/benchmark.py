@@ -27,12 +27,12 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import models
 import train
-from config import configure
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.search import search
 from ratt_captioning.datasets.tasks import Image, Task
 from ratt_captioning.hardware import Replayed, choose
 from ratt_captioning.quotas import usable_cores
+from ratt_captioning.resolving import configure
 from ratt_captioning.text import SPECIALS
 from ratt_captioning.training.corpus import TaskData
 from ratt_captioning.vision import encoders, features

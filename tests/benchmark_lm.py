@@ -11,9 +11,9 @@ import torch
 
 import models
 import train
-from config import configure
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.datasets.tasks import Image, Task
+from ratt_captioning.resolving import configure
 from ratt_captioning.training.corpus import TaskData
 from ratt_captioning.vision.feature_files import Features
 

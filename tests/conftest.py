@@ -9,13 +9,13 @@ import torch
 from helpers import QUICK, ROOT, copy_of_the_checkout
 
 import config
-import strategies
-from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
+from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.methods import networks
 from ratt_captioning.reports import report
+from ratt_captioning.resolving import configure
 from ratt_captioning.scoring import meteor
 from ratt_captioning.storage.naming import run_name
 
@@ -69,7 +69,7 @@ def no_report(monkeypatch):
 @pytest.fixture
 def registries():
     """Forgets the strategies and decoders that a test defines."""
-    tables = [strategies.STRATEGIES, networks.NETWORKS, config.METHODS, config.DECLARED_DECODERS]
+    tables = [STRATEGIES, networks.NETWORKS, config.METHODS, config.DECLARED_DECODERS]
     before = [dict(table) for table in tables]
 
     def forget():

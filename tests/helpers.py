@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image as PIL
 from safetensors.torch import save_file
@@ -14,12 +15,12 @@ from safetensors.torch import save_file
 import data
 import ratt
 import train
-from config import configure
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands import grid
 from ratt_captioning.commands.plan import Plan
 from ratt_captioning.fast.batches import Examples
 from ratt_captioning.hardware import Replayed, choose
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
 
@@ -28,6 +29,20 @@ TOP = ("ratt", "config", "data", "models", "strategies", "train", "evaluate")
 QUICK = dict(
     epochs=2, embedding=16, hidden=24, factors=8, batch=128, fisher_captions=20, device="cpu", precision="fp32"
 )
+
+
+def pairs(firsts, seconds):
+    """Cases for every pair. Each first is paired with one second by default, and CI runs the other pairs too."""
+    return [
+        pytest.param(first, second, marks=() if i % len(seconds) == j else pytest.mark.whole)
+        for i, first in enumerate(firsts)
+        for j, second in enumerate(seconds)
+    ]
+
+
+def by_default(cases, *kept):
+    """Cases of which only `kept` run by default. CI runs the others too."""
+    return [pytest.param(case, marks=() if case in kept else pytest.mark.whole) for case in cases]
 
 
 def as_flags(settings):
@@ -51,6 +66,12 @@ def copy_of_the_checkout(folder):
     for name in [*(f"{module}.py" for module in TOP), "reproduce.sh", "pyproject.toml", "README.md"]:
         shutil.copy(ROOT / name, folder)
     return folder
+
+
+def change(path, old, new):
+    code = path.read_text("utf-8")
+    assert code.count(old) == 1, old
+    path.write_text(code.replace(old, new), "utf-8")
 
 
 def run_all(configs, kind, root, **options):
@@ -108,7 +129,7 @@ def second_lesson(**flags):
     first = train.Trainer(model, train.prepare(model, tasks[:1]))
     model.strategy.begin_epoch(first.lesson, 0, 0)
     first.epoch(0, first.step)
-    first.publish()
+    first.write_back()
     model.strategy.end(first.lesson, model.weights)
     return model, train.Trainer(model, train.prepare(model, tasks[1:2]))
 
@@ -153,7 +174,7 @@ def logits_after_each_task(**flags):
     for task in tasks:
         trainer = train.Trainer(model, train.prepare(model, [task]))
         trainer.epoch(0, Replayed(trainer.step))
-        trainer.publish()
+        trainer.write_back()
         found.append([])
         for head, old in zip(model.heads, tasks, strict=False):
             member = model.member(head, old.val.features)

@@ -7,7 +7,7 @@ from helpers import ROOT
 
 import config
 import ratt
-from config import configure
+from ratt_captioning.resolving import configure
 from ratt_captioning.settings import differences
 from ratt_captioning.storage.naming import run_name
 
@@ -113,6 +113,16 @@ def test_a_file_is_a_table_with_defaults_of_its_own_and_flags_still_win():
     assert chosen() == ("table", "own", "ratt+", "google/siglip-base-patch16-224")
     assert chosen(preset="few", strategy="ft", encoder="pixels") == ("table", "few", "ft", "pixels")
     assert chosen(masks="soft")[2] == chosen(lambda_=3)[2] == chosen(recipe="authors")[2] == "ratt"
+
+
+def test_help_gives_a_tables_defaults_and_a_switch_of_strategy_is_said(capsys):
+    with pytest.raises(SystemExit):
+        ratt.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "[ratt; for a table ratt+]" in text and "[paper; for a table own]" in text
+    assert "--tokens" not in text and "--photo-rules" not in text
+    assert ratt.main(["--data", __file__, "--lambda", "3", "--dry-run"]) == 0
+    assert "--strategy ratt, and not a table's default, ratt+" in capsys.readouterr().err
 
 
 def test_only_the_papers_presets_may_write_unk():

@@ -14,10 +14,10 @@ from helpers import ROOT, read, tasks_of
 import data
 import evaluate
 import ratt
-from config import configure
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.choosing import read_task_file
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.text import tokenize
 
@@ -25,6 +25,16 @@ from ratt_captioning.text import tokenize
 def counts(capsys, *flags):
     assert ratt.main(["split", "--json", *map(str, flags)]) == 0
     return [(task["train"], task["val"], task["test"]) for task in json.loads(capsys.readouterr().out)["tasks"]]
+
+
+def test_skip_missing_does_not_let_refused_captions_pass_later(coco):
+    file = coco / "annotations/captions_train2014.json"
+    content = read(file)
+    content["annotations"][0]["caption"] = "word " * 2000
+    file.write_text(json.dumps(content))
+    assert tasks_of(dataset="toy", data=coco, skip_missing=True)
+    with pytest.raises(UserError, match="words"):
+        tasks_of(dataset="toy", data=coco)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,6 +15,7 @@ import ratt
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.reports import report
+from ratt_captioning.resolving import configure
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -42,7 +43,7 @@ def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys
 
 def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(data.READERS, "mine", lambda root, _: data.read_coco(root, config.configure()))
+        patch.setitem(data.READERS, "mine", lambda root, _: data.read_coco(root, configure()))
         patch.setitem(config.SPLITS, "mine", ("",))
         flags = QUICK | dict(dataset="mine", data=toy.folder(), encoder="pixels", out=tmp_path / "run")
         assert ratt.main(as_flags(flags)) == 0

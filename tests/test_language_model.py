@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import QUICK, outcome, read, save_tiny_model, some_batch, start, stopped_at_every_save
+from helpers import QUICK, by_default, outcome, read, save_tiny_model, some_batch, start, stopped_at_every_save
 
 import ratt
 import train
@@ -72,7 +72,7 @@ def test_pieces_that_a_task_never_had_do_not_swamp_its_validation_loss(tiny):
     assert usual != train.validation_loss(model, task) == pytest.approx(usual, rel=0.2)
 
 
-@pytest.mark.parametrize("strategy", ["ft", "joint", "ewc", "lwf", "ratt", "ratt+", "replay"])
+@pytest.mark.parametrize("strategy", by_default(["ft", "joint", "ewc", "lwf", "ratt", "ratt+", "replay"], "ratt+"))
 def test_it_learns_under_every_strategy_and_stores_none_of_the_frozen_model(strategy, tiny, tmp_path):
     results = ratt.fit(tmp_path, **QUICK | tiny | dict(strategy=strategy, beam=2, lambda_=0.3))
     losses = [point["parts"]["caption loss"] for point in results["curves"]]

@@ -5,11 +5,12 @@ import ast
 from helpers import ROOT, TOP, command
 
 import models
-from config import DECODERS, VERSION, configure
+from config import DECODERS, VERSION
+from ratt_captioning.resolving import configure
 
 LAYERS = [  # each imports only from itself and from those before it
-    "errors", "quotas", "files", "declaring", "config", "settings", "hardware", "rules", "text",
-    "scoring", "evaluate", "storage", "datasets", "data", "vision", "fast", "models", "strategies",
+    "errors", "quotas", "files", "declaring", "config", "resolving", "settings", "hardware", "rules", "text",
+    "scoring", "evaluate", "storage", "datasets", "data", "vision", "fast", "models", "hooks", "strategies",
     "methods", "captioning", "training", "train", "reports", "commands", "api", "ratt", "__init__", "wheel_hook",
 ]  # fmt: skip
 
@@ -31,10 +32,9 @@ def test_no_import_runs_up_the_layers():
         assert set(imported(path)).isdisjoint(LAYERS[LAYERS.index(layer) + 1 :]), path
 
 
-def test_each_folder_says_its_job_in_a_line():
-    folders = {path.parent for path in ROOT.glob("ratt_captioning/**/*.py")}
-    jobs = [ast.get_docstring(ast.parse((folder / "__init__.py").read_text("utf-8"))) for folder in folders]
-    assert all(job and "\n" not in job for job in jobs)
+def test_the_papers_files_know_nothing_of_older_runs():
+    for name in ("models", "strategies"):
+        assert "storage" not in imported(ROOT / f"{name}.py")
 
 
 def test_the_wheel_has_the_seven_files_and_the_inputs_but_no_file_of_a_users(installed):

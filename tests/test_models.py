@@ -9,13 +9,15 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from config import DECODERS, configure
-from models import cast, detect_tags, fit_tagger, make_decoder, tag_labels, word_loss
+from config import DECODERS
+from models import detect_tags, fit_tagger, make_decoder, tag_labels, word_loss
 from ratt_captioning.captioning.search import Beams, Member, beam_search, search
 from ratt_captioning.captioning.tags import tagger_quality
 from ratt_captioning.errors import UserError
 from ratt_captioning.fast.batches import Examples
+from ratt_captioning.fast.decoder import cast
 from ratt_captioning.hardware import Hardware, choose
+from ratt_captioning.resolving import configure
 from ratt_captioning.text import END, PAD, SPECIALS, START, Tokens
 from ratt_captioning.training.sources import detect_tags_unseen
 

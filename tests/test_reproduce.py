@@ -8,20 +8,21 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import QUICK, ROOT, as_flags, copy_of_the_checkout, read, reproduce, rows_of
+from helpers import QUICK, ROOT, as_flags, change, copy_of_the_checkout, read, reproduce, rows_of
 
 import config
 import ratt
 import strategies
-from config import DECODERS, INPUTS, PAPER_METHODS, configure
+from config import DECODERS, INPUTS, PAPER_METHODS
 from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import locked
+from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure, download_folder
 from ratt_captioning.storage.naming import run_name
-from strategies import STRATEGIES
 
 
 def planned(*words):
@@ -119,12 +120,6 @@ def test_a_lacking_or_broken_loss_is_no_match():
         assert fingerprints.distance(found, stored) > fingerprints.TOLERANCE
 
 
-def change(path, old, new):
-    code = path.read_text("utf-8")
-    assert code.count(old) == 1, old
-    path.write_text(code.replace(old, new), "utf-8")
-
-
 ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's old and new text
     ("ewc", "strategies.py", "self.config.lambda_ * fisher", "0.1 * self.config.lambda_ * fisher"),
     ("ewc", "strategies.py", "before[name] + fisher[name]", "fisher[name]"),
@@ -142,7 +137,7 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("authors' ewc", "authors.py", "running[name] + gradient", "gradient"),
     ("authors' lwf", "authors.py", "self.counts += ", "self.counts |= "),
     ("authors' ratt", "authors.py", "step / (last + 1)", "step / last"),
-    ("scn-lstm", "models.py", 'if "first_step" in context:', "if False:"),
+    ("scn-lstm", "decoder.py", 'if "first_step" in context:', "if False:"),
 ]
 
 
@@ -228,7 +223,7 @@ def stored():
 @pytest.mark.parametrize("flags", ["", "--preset small", "--recipe authors"])
 def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags, stored):
     runs = [run for run in stored["runs"] if run["settings"]["dataset"] == "coco"]
-    paths = dict(dataset="coco", data=config.download_folder("coco"), images=INPUTS / "lite_images.txt")
+    paths = dict(dataset="coco", data=download_folder("coco"), images=INPUTS / "lite_images.txt")
     joint = {"paper": 30, "lite": 30, "small": 5}  # it ignores --first-epochs, so that is not stored
     whole = [{"first_epochs": joint[run["settings"]["preset"]]} | run["settings"] for run in runs]
     names = {run_name(configure(**settings | paths)) for settings in whole}

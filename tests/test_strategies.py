@@ -6,31 +6,29 @@ import numpy as np
 import plain
 import pytest
 import torch
-from helpers import logits_after_each_task, outcome, second_lesson, some_batch, start
+from helpers import logits_after_each_task, outcome, pairs, second_lesson, some_batch, start
 
 import models
 import strategies
 import train
-from config import DECODERS, configure
+from config import DECODERS
 from models import word_loss
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.hardware import Replayed, choose
+from ratt_captioning.resolving import configure
 from ratt_captioning.text import SPECIALS
 from ratt_captioning.training.advice import warn_if_starved
 
+EXACT = [
+    dict(strategy="ratt"),
+    dict(strategy="ratt+", first_share=0.6),
+    dict(strategy="ratt+", first_share=1),
+    dict(strategy="ratt+", first_share=0.6, own_form="rounded"),
+]
 
-@pytest.mark.parametrize(
-    "flags",
-    [
-        dict(strategy="ratt"),
-        dict(strategy="ratt+", first_share=0.6),
-        dict(strategy="ratt+", first_share=1),
-        dict(strategy="ratt+", first_share=0.6, own_form="rounded"),
-    ],
-    ids=lambda flags: "-".join(map(str, flags.values())),
-)
-@pytest.mark.parametrize("decoder", DECODERS)
+
+@pytest.mark.parametrize("decoder, flags", pairs(DECODERS, EXACT))
 def test_old_task_logits_do_not_move_by_a_bit(flags, decoder, machine, monkeypatch):
     monkeypatch.setattr(models, "TAGGER_EPOCHS", 2)
     first, second, third = logits_after_each_task(decoder=decoder, clip=1, dropout=0.1, **flags | machine)
@@ -170,8 +168,7 @@ def test_ratt_step_applies_the_penalty_the_compensation_and_the_gradient_masks()
         torch.testing.assert_close(weight.grad, gradient * (1 - frozen[name]))
 
 
-@pytest.mark.parametrize("masks", ["soft", "hard"])
-@pytest.mark.parametrize("decoder", ["lstm", "lstm-rt2", "scn-lstm"])
+@pytest.mark.parametrize("decoder, masks", pairs(["lstm", "lstm-rt2", "scn-lstm"], ["soft", "hard"]))
 def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decoder, masks, monkeypatch):
     monkeypatch.setattr(models, "TAGGER_EPOCHS", 2)
     model, trainer = second_lesson(decoder=decoder, masks=masks, embedding=40, hidden=50, factors=36, lr=1e-3)
@@ -180,7 +177,7 @@ def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decod
         attention[..., 1::3] = attention[..., 2::3] = -3  # closed
         attention[..., 4] = -0.05  # nearly closed: its gradient is tiny until eq. 14 scales it up
     before, found = trainer.snapshot(), []
-    opened = model.decoder.opened(model.strategy.units(lesson.head))
+    opened = model.decoder.open_units(model.strategy.units(lesson.head))
     assert set(opened) == set(model.decoder.units) and all(len(kept) <= 32 for kept in opened.values())
     for _ in ("open units", "all units"):
         trainer = train.Trainer(model, lesson)
@@ -189,9 +186,9 @@ def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decod
         slopes = torch.autograd.grad(loss, trainer.parameters)
         for step in range(4):
             trainer.step(*examples.pack(np.arange(20) + 20 * step, 0, step, 3))
-        trainer.publish()
+        trainer.write_back()
         found.append((loss, slopes, trainer.snapshot(), model.caption(lesson.head, examples.features[:20], 2)))
-        monkeypatch.setattr(model.decoder, "opened", lambda masks: {})
+        monkeypatch.setattr(model.decoder, "open_units", lambda masks: {})
     (*ours, our_captions), (*full, captions) = found
     torch.testing.assert_close(ours[:2], full[:2], rtol=1e-4, atol=1e-7)
     torch.testing.assert_close(ours[1][-1], full[1][-1], rtol=1e-2, atol=1e-20)
@@ -289,7 +286,7 @@ def test_lwf_loss_and_gradients_equal_equation_4_and_old_embeddings_are_frozen()
     model, trainer = second_lesson(strategy="lwf", lambda_=3, temperature=2)
     lesson, (old, new), teacher = trainer.lesson, model.heads, model.weights
     trainer.epoch(0, trainer.step)
-    trainer.publish()
+    trainer.write_back()
     student, examples = {n: w.requires_grad_() for n, w in model.weights.items()}, lesson.sources[0].examples
     assert torch.equal(student["embed"][old.picks["word"]], teacher["embed"][old.picks["word"]])
     assert not torch.equal(student["embed"], teacher["embed"])

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     QUICK,
+    by_default,
     command,
     outcome,
     read,
@@ -22,18 +23,19 @@ import models
 import ratt
 import strategies
 import train
-from config import DECODERS, configure
+from config import DECODERS
 from models import LSTM
 from ratt_captioning.commands.caption import load_models
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.hardware import choose
+from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.text import END, START, tokenize
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.training.scorecard import Scorecard
-from strategies import STRATEGIES
 
 
 @pytest.mark.whole
@@ -67,7 +69,7 @@ def test_every_strategy_learns_the_toy_tasks_and_only_fine_tuning_loses_them(str
         assert (run.forgetting()[:2].mean() > 70) == (strategy == "ft")
 
 
-@pytest.mark.parametrize("decoder", list(DECODERS)[1:])
+@pytest.mark.parametrize("decoder", by_default(list(DECODERS)[1:], "scn-lstm"))
 def test_every_strategy_keeps_more_of_the_first_task_than_fine_tuning_with_every_decoder(decoder, monkeypatch):
     """A strategy that did nothing would have fine-tuning's loss on it."""
     monkeypatch.setattr(models, "TAGGER_EPOCHS", 1)
@@ -78,7 +80,7 @@ def test_every_strategy_keeps_more_of_the_first_task_than_fine_tuning_with_every
             trainer = train.Trainer(model, train.prepare(model, together))
             for epoch in range(3):
                 trainer.epoch(epoch, trainer.step)
-            trainer.publish()
+            trainer.write_back()
             model.strategy.end(trainer.lesson, model.weights)
         losses[strategy] = train.validation_loss(model, tasks[0])
     assert max(losses[name] for name in ("ewc", "lwf", "joint", "replay")) < 0.9 * losses["ft"], losses
@@ -222,7 +224,7 @@ def test_the_first_task_has_its_own_epochs_and_beam_reaches_the_scores(trained):
 def test_reusing_the_best_epochs_captions_changes_no_score(trained, tmp_path, monkeypatch):
     reused = trained(strategy="ft", epochs=4, lr=0.1)
     assert min(read(reused / "results.json")["best_epochs"]) < 4
-    monkeypatch.setattr(train, "captions_like", lambda kind: "")
+    monkeypatch.setattr(train, "stand_in_for", lambda kind: "")
     train_run(configure(**QUICK | dict(strategy="ft", epochs=4, lr=0.1)), tmp_path)
     assert outcome(tmp_path) == outcome(reused)
 

@@ -11,24 +11,26 @@ from torch import Tensor
 
 from config import DECODERS, Config
 from data import facts_of
-from models import Decoder, Weights, cast, detect_tags
+from models import detect_tags
 from ratt_captioning.captioning import consensus
 from ratt_captioning.captioning.consensus import Neighbours
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.captioning.search import Member, sample, search
 from ratt_captioning.captioning.strategy_memory import refilled, stored
-from ratt_captioning.captioning.usercode import code_checksum
 from ratt_captioning.errors import UserError, nearest
+from ratt_captioning.fast.decoder import Decoder, Weights, cast
 from ratt_captioning.files import file_checksum
 from ratt_captioning.hardware import Hardware
+from ratt_captioning.hooks import STRATEGIES, Head, Strategy
 from ratt_captioning.methods import ratt_plus, replay  # noqa: F401 (their classes add themselves to STRATEGIES)
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
+from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.layouts import config_from, saved_settings
+from ratt_captioning.storage.older import rounded_masks, rules_of
 from ratt_captioning.text import SPECIALS
-from strategies import STRATEGIES, Head, Strategy
 
-_CAPTIONING_HOOKS = ("personalise", "units", "by_kind")
+_CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
 
 
 def strategy_class(name: str) -> type[Strategy]:
@@ -55,15 +57,14 @@ def new_decoder(config: Config, feature_width: int) -> Decoder:
     return RECIPES[config.recipe].make_decoder(config, feature_width)
 
 
-def users_code(config: Config) -> str:
-    """A checksum of the run's strategy and decoder, as far as a user wrote them. An unknown strategy is refused."""
-    if config.decoder in NETWORKS:
-        return code_checksum(_strategy_for(config), NETWORKS[config.decoder])
-    return code_checksum(_strategy_for(config))
+def code_for(config: Config) -> Code:
+    """The code that a run would be made with. An unknown strategy is refused."""
+    networks = [NETWORKS[config.decoder]] if config.decoder in NETWORKS else []
+    return code_of(_strategy_for(config), *networks)
 
 
-def captions_like(kind: type[Strategy]) -> str:
-    """The strategy of ours that gives the same captions from the same weights; empty if none does.
+def stand_in_for(kind: type[Strategy]) -> str:
+    """The name of our strategy that can caption in a class's place, with the same result; empty if none can.
 
     That is an ancestor whose hooks for captioning the class has left as they are.
     """
@@ -83,6 +84,8 @@ class Captioner:
         self.encoder_checksum = ""  # where it is known
         self.decoder = new_decoder(config, width)
         self.strategy = _strategy_for(config)(config, self.decoder, hardware)
+        if not rules_of(config).masks_keep_values:
+            vars(self.strategy)["hardened"] = rounded_masks
         self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
         self.weights: Weights = {}
         self.heads: list[Head] = []
@@ -114,7 +117,7 @@ class Captioner:
         head.own = {key: value.detach() for key, value in head.own.items()}
         self.guesser.add(features, val_features)
         if self.config.neighbours:
-            self.neighbours[head.name] = Neighbours.drawn(features, captions)
+            self.neighbours[head.name] = Neighbours.sampled(features, captions)
 
     def head(self, name: str) -> Head:
         for head in self.heads:
@@ -130,7 +133,7 @@ class Captioner:
     def view(self, head: Head) -> Weights:
         """The weights that caption one task."""
         weights = self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head)
-        open_units = self.decoder.opened(self.strategy.units(head))
+        open_units = self.decoder.open_units(self.strategy.units(head))
         return cast(self.decoder.cut(weights, open_units), self.hardware.dtype)
 
     def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
@@ -171,7 +174,7 @@ class Captioner:
             "width": self.width,
             "encoder": self.encoder,
             "encoder_checksum": self.encoder_checksum,
-            "captions_as": captions_like(type(self.strategy)),
+            "captions_as": stand_in_for(type(self.strategy)),
             "names": self.names,
             "weights": {name: weight for name, weight in self.weights.items() if name not in frozen},
             "heads": [vars(head) | {"parent": head.parent and head.parent.name} for head in self.heads],

@@ -35,7 +35,7 @@ class Neighbours:
         self.features, self.captions = features, captions
 
     @classmethod
-    def drawn(cls, features: Tensor, captions: Sequence[Sequence[str]]) -> "Neighbours":
+    def sampled(cls, features: Tensor, captions: Sequence[Sequence[str]]) -> "Neighbours":
         kept = np.random.default_rng(0).permutation(len(captions))[:KEPT].tolist()
         return cls(features[kept], [list(captions[place]) for place in kept])
 

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from models import Weights
+from ratt_captioning.fast.decoder import Weights
 
 
 class TaskGuesser:

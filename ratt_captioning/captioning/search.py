@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from models import Decoder, State, Weights
+from ratt_captioning.fast.decoder import Decoder, State, Weights
 from ratt_captioning.text import END, START, UNKNOWN
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ratt_captioning.errors import UserError, nearest
-from strategies import Head
+from ratt_captioning.hooks import Head
 
 
 def edit_tags(

@@ -8,7 +8,6 @@ import torch
 from PIL import Image as PIL
 from torch import Tensor
 
-from config import tidied
 from data import facts_of
 from models import detect_tags
 from ratt_captioning.captioning.captioner import Captioner, caption_together
@@ -17,6 +16,7 @@ from ratt_captioning.datasets.tasks import Image, clean
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
 from ratt_captioning.hardware import Hardware, choose
+from ratt_captioning.resolving import tidied
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.text import readable
 from ratt_captioning.vision import features

@@ -16,11 +16,12 @@ from typing import Any
 
 import torch
 
-from config import DECODERS, Config, configure
+from config import DECODERS, Config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import read_json, write_whole
 from ratt_captioning.hardware import choose
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import FORMAT, check_format, check_layout
 from ratt_captioning.training.corpus import Corpus

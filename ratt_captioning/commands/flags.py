@@ -9,11 +9,12 @@ from dataclasses import Field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from config import PRESETS, SETTINGS, Config, Values, all_settings, configure, defaults_for
-from ratt_captioning.declaring import flag, shown
+from config import PRESETS, SETTINGS, TABLE, Config, Values
+from ratt_captioning.declaring import Trait, flag, shown
 from ratt_captioning.errors import UserError, offered_flags, say
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.settings import going_on, idle_settings
+from ratt_captioning.resolving import all_settings, configure, defaults_for, unread_settings
+from ratt_captioning.settings import PLACES, going_on, idle_settings, settings_of
 
 _VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
 
@@ -24,15 +25,19 @@ def _destination(name: str) -> str:
 
 
 def _default_notes() -> dict[str, str]:
-    """For --help: each setting's default for RATT on COCO, with a star where other runs have another."""
-    usual = defaults_for(Config(dataset="coco"))
+    """For --help: each setting's default for RATT on COCO, a star if other runs have another, and a table's."""
+    on_coco = settings_of(configure(dataset="coco"))
+    on_a_table = settings_of(configure(dataset="table", data="captions.csv"))
     others = [defaults_for(Config(dataset="flickr30k", preset=preset)) for preset in PRESETS]
     notes = {}
     for name, spec in all_settings().items():
-        default = usual.get(name, spec.default)
-        if default != "" and default is not False:
-            star = "*" if any(other.get(name, default) != default for other in others) else ""
-            notes[name] = f" [{shown(default)}{star}]"
+        default = spec.default if name in (*PLACES, "dataset") else on_coco.get(name, spec.default)
+        if default == "" or default is False:
+            continue
+        note = shown(default) + ("*" if any(other.get(name, default) != default for other in others) else "")
+        if on_a_table.get(name, default) not in (default, "") and name not in unread_settings(TABLE["strategy"]):
+            note += f"; for a table {shown(on_a_table[name])}" if name != "dataset" else "; table if --data is a file"
+        notes[name] = f" [{note}]"
     return notes
 
 
@@ -46,12 +51,8 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see {self.prog} --help")
 
     def add_argument(self, *names: str, **how: Any) -> argparse.Action:
-        """Where a user's setting has taken a command's flag, such as --fresh, the command's becomes --ratt-fresh."""
-        taken = self._option_string_actions.get(names[0])
-        if taken and taken.dest.startswith("added "):
-            name = names[0].removeprefix("--")
-            how.setdefault("dest", name.replace("-", "_"))
-            names = (f"--ratt-{name}",)
+        if names[0] in self._option_string_actions:
+            raise UserError(f"{names[0]} is a flag of `{self.prog}` already; give your setting another name")
         return super().add_argument(*names, **how)
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
@@ -82,6 +83,8 @@ def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], 
     if kind is not bool:
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
     text = (spec.metadata["help"] + note).replace("%", "%%")
+    if Trait.EDITION in spec.metadata["traits"]:
+        text = argparse.SUPPRESS
     section.add_argument(flag(name), dest=_destination(name), default=argparse.SUPPRESS, help=text, **how)
 
 
@@ -103,7 +106,10 @@ def parsed(line: str) -> Values:
 def make_config(flags: Values) -> Config:
     """`configure`, which under --from starts from the earlier run's settings."""
     if not flags.get("from_"):
-        return configure(**flags)
+        config = configure(**flags)
+        if config.dataset == "table" and config.strategy != flags.get("strategy", TABLE["strategy"]):
+            say(f"note: these flags mean --strategy {config.strategy}, and not a table's default, {TABLE['strategy']}")
+        return config
     earlier = Run(flags["from_"])
     config = going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
     if not (earlier.data["encoder"] or config.features or flags.get("encoder")):

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 
 import train
-from config import SETTINGS, Config, method_of
+from config import SETTINGS, Config
 from data import fetch
-from ratt_captioning.captioning.captioner import strategy_class, users_code
+from ratt_captioning.captioning.captioner import code_for, strategy_class
 from ratt_captioning.commands import stored_scores
 from ratt_captioning.commands.ensemble import ensemble
 from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
@@ -32,6 +32,7 @@ from ratt_captioning.hardware import choose
 from ratt_captioning.reports import report
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.resolving import method_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
 
@@ -72,7 +73,7 @@ class _Grid:
         self.folders = folders_of(plan.every_run(), root)
         self.runs = settled(self.folders)
         for path, config in self.runs.items():
-            RunFolder(path).check(config, code=users_code(config))
+            RunFolder(path).check(config, code=code_for(config))
         rare_words = [config for config in self.runs.values() if config.min_count > 1 and config.dataset != "toy"]
         if len({config.unk for config in rare_words}) > 1:
             raise UserError("some runs may write <unk> and others may not, so none compare; give --unk or --no-unk")
@@ -183,7 +184,10 @@ def set_aside(plan: Plan, root: Path) -> None:
 
 
 def _train(grid: _Grid, options: Options) -> bool:
-    """Whether this process is to go on, with all runs finished. A worker of `launch` never is."""
+    """Train the grid's runs, and return whether this process should write the report.
+
+    It should not if it is a worker that --jobs started, or if other processes still hold some of the runs.
+    """
     if is_launched():
         threading.Thread(target=end_with_parent, daemon=True).start()
         grid.train()

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from config import DECODERS, METHODS, Config, NotInRecipe, Values, tidied
+from config import DECODERS, METHODS, Config, Values
 from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
 from ratt_captioning.commands.sweep import applies, make_sweep, read_range
 from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.reports.ranking import Sweep
+from ratt_captioning.resolving import NotInRecipe, tidied
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import default_folder, run_name
 

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 
 import train
-from config import DECODERS, Config, configure
+from config import DECODERS, Config
 from data import facts_of
 from ratt_captioning.captioning.captioner import Captioner, new_decoder
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.hardware import Hardware, Replayed, choose, unused_gpu
+from ratt_captioning.resolving import configure
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision.features import make_encoder
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from config import Config
-from ratt_captioning.captioning.captioner import Captioner, users_code
+from ratt_captioning.captioning.captioner import Captioner, code_for
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest, write_whole
 from ratt_captioning.hardware import Hardware, choose
@@ -35,10 +35,10 @@ def train_run(
     """
     folder = RunFolder(out or default_folder(config, Path("runs")))
     if fresh:
-        users_code(config)  # refuses a misspelt strategy while the run is still in place
+        code_for(config)  # refuses a misspelt strategy while the run is still in place
         folder.set_aside(config)
     config = folder.settings_for(config)
-    code = users_code(config)
+    code = code_for(config)
     folder.check(config, code=code)
     hardware = choose(config.device, config.precision)
     if corpus is None or corpus.key != Corpus.key_of(config):
@@ -58,6 +58,8 @@ def train_run(
         if folder.has("checkpoint.pt"):
             folder.intact("checkpoint.pt")
         say(f"{folder.path} is finished")
+        if code.users and folder.read("run.json")["code"] is None:
+            say("warning: an earlier version made it, so we cannot tell whether your code has changed; see --fresh")
         return folder.results()
     with folder.claimed(config, identity, code):
         if folder.has("checkpoint.pt"):

@@ -8,8 +8,8 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from config import INPUTS, Config, Values
-from ratt_captioning.declaring import flag, shown
+from config import INPUTS, SETTINGS, Config, Values
+from ratt_captioning.declaring import Trait, flag, shown
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import read_json
 from ratt_captioning.reports import ratt_paper
@@ -17,8 +17,10 @@ from ratt_captioning.reports.groups import group_runs, method_name
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run, headline_figures, number, sketches_agree
+from ratt_captioning.resolving import having
 from ratt_captioning.settings import PLACES, idle_settings, settings_of
 from ratt_captioning.storage.layouts import check_format, check_layout
+from ratt_captioning.storage.older import FORMAT_1_SETTINGS
 
 
 class StoredRun(TypedDict):
@@ -73,7 +75,7 @@ def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredR
 
 def compared_settings(run: Run) -> Values:
     """A run's settings, but for what the tolerance covers: seed, device, precision and the edition of --tokens."""
-    covered = {"precision", "tokens", "photo_rules", *idle_settings(run.config)}
+    covered = {"precision", *having(Trait.EDITION), *idle_settings(run.config)}
     if run.config.dataset == "toy":  # which has no rare word
         covered.add("unk")
     settings = {name: value for name, value in run.experiment.items() if name not in covered}
@@ -87,8 +89,10 @@ def claims_key(config: Config) -> str:
 
 
 def _other_settings(run: Run, stored: StoredRun) -> list[str]:
+    """A setting that was added after the run was stored had its default there."""
     ours = compared_settings(run)
-    theirs = stored["settings"]
+    theirs = {name: SETTINGS[name].default for name in ours.keys() & SETTINGS.keys() - FORMAT_1_SETTINGS}
+    theirs |= stored["settings"]
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 

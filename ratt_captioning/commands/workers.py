@@ -1,12 +1,11 @@
 """A grid's processes: which one this is, how many suit the machine, and starting them."""
 
-import logging
 import os
 import signal
+import subprocess
 import sys
-import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -15,8 +14,7 @@ from ratt_captioning.errors import say
 from ratt_captioning.hardware import choose
 from ratt_captioning.quotas import usable_cores, usable_memory
 
-_OURS = "ratt-jobs"  # torchrun's id for the workers of --jobs
-_PARENT = "RATT_PARENT"  # the variable that gives them the process id of their parent
+_LAUNCHED = "RATT_WORKER"  # the variable that tells a worker of --jobs what it is
 _RUN_MEMORY = 4e9  # bytes, with room to spare at the papers' sizes
 
 
@@ -33,12 +31,11 @@ def worker() -> tuple[int, int]:
 
 
 def end_with_parent() -> None:
-    """A killed parent cannot stop its workers, and would write no report for them. Every finished epoch is saved."""
-    while os.getppid() == int(os.environ[_PARENT]):
-        time.sleep(0.5)
+    """For a thread of a worker. Its input is a pipe that stays silent, and closes when the parent ends."""
+    os.read(0, 1)
     with suppress(OSError):
         say("stopping, as the command that started this worker has ended; run it again to go on")
-    os._exit(1)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def suited_jobs(config: Config) -> int:
@@ -56,40 +53,21 @@ def suited_jobs(config: Config) -> int:
 
 
 def launch(jobs: int, command: Sequence[str]) -> None:
-    """Run a command's workers under torchrun. It runs in this process, so that Ctrl-C reaches them through it."""
-    try:
-        from torch.distributed.elastic.multiprocessing import SignalException
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-        from torch.distributed.run import main as torchrun
-    except ImportError as error:
-        say(f"warning: this torch has no torchrun ({error}); going on with one run at a time")
-        return
-    environment = dict(os.environ)
+    """Run a script with its arguments several times at once, and wait. Each is told its rank as under torchrun."""
     threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // jobs))
-    os.environ |= {"OMP_NUM_THREADS": threads, _PARENT: str(os.getpid())}
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", f"--rdzv-id={_OURS}"]
+    common = os.environ | {"OMP_NUM_THREADS": threads, "WORLD_SIZE": str(jobs), _LAUNCHED: "1"}
     say(f"{jobs} workers, each with {threads} thread(s)")
-    logging.disable(logging.ERROR)
-    try:
-        torchrun([*local, f"--nproc-per-node={jobs}", "--no-python", "--", sys.executable, *command])
-    except SignalException as error:
-        raise KeyboardInterrupt from error
-    except ChildFailedError as error:
-        _, failure = error.get_first_failure()
-        was_killed = failure.exitcode == -signal.SIGKILL
-        cause = "was killed, perhaps for lack of memory" if was_killed else f"ended with status {failure.exitcode}"
-        say(f"warning: a worker {cause}; going on with one run at a time")
-    except Exception as error:  # it needs a local port, and a folder for its logs
-        say(f"warning: torchrun could not start ({error!r}); going on with one run at a time")
-    finally:
-        logging.disable(logging.NOTSET)
-        os.environ.clear()
-        os.environ.update(environment)
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with ExitStack() as pipes:  # however this ends, it closes each worker's input and waits for it to stop
+        workers = []
+        for rank in map(str, range(jobs)):
+            environment = common | {"RANK": rank, "LOCAL_RANK": rank}
+            process = subprocess.Popen([sys.executable, *command], stdin=subprocess.PIPE, env=environment)
+            workers.append(pipes.enter_context(process))
+        for status in filter(None, [process.wait() for process in workers]):
+            cause = "was killed, perhaps for lack of memory" if status < 0 else f"ended with status {status}"
+            say(f"warning: a worker {cause}; what it left is done one run at a time")
 
 
 def is_launched() -> bool:
     """Whether this process is a worker that `launch` started."""
-    return os.environ.get("TORCHELASTIC_RUN_ID") == _OURS
+    return _LAUNCHED in os.environ

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import os
 import pickle
 from collections.abc import Callable
 from contextlib import redirect_stderr
@@ -11,6 +12,7 @@ from config import Config
 from ratt_captioning.datasets.tasks import Dataset
 from ratt_captioning.errors import say
 from ratt_captioning.files import cache_folder, cached, digest, stamp, write_whole
+from ratt_captioning.settings import DATA_SETTINGS
 from ratt_captioning.storage.older import rules_of
 from ratt_captioning.text import Tokens
 
@@ -21,8 +23,9 @@ def parsed_once(reader: Reader) -> Reader:
     def read(root: Path, config: Config) -> Dataset:
         code = [Path(inspect.getfile(reader)), Path(inspect.getfile(Tokens)), *Path(__file__).parent.glob("*.py")]
         files = [*root.glob("*.json"), *root.glob("annotations/*.json"), *code]
-        lists = [path and stamp(path) for path in (config.tasks, config.images)]
-        key = digest(str(root), sorted(map(stamp, files)), config.split, rules_of(config), lists)
+        settings = [getattr(config, name) for name in DATA_SETTINGS]
+        files += [Path(value) for value in settings if isinstance(value, str) and os.path.isfile(value)]
+        key = digest(str(root), sorted(map(stamp, files)), settings, rules_of(config))
         path = cache_folder() / "annotations" / f"{key}.pickle"
 
         def parse() -> None:

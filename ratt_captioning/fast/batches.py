@@ -1,5 +1,6 @@
 """Tokenised captions to batches, laid out time step by time step with no padding."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,10 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from config import Config
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.text import END, PAD, START, Tokens
 
 _NONE = torch.zeros(0, dtype=torch.long)
+
+
+def batch_size(config: Config, captions: int) -> int:
+    """Under --batch 0 a small task gets small batches: with a few steps an epoch, it stops before it has learned."""
+    return config.batch or min(64, math.ceil(captions / 25))
 
 
 class Batch(NamedTuple):

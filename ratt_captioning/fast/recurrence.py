@@ -122,14 +122,14 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, from_input: Tensor, sizes: Sequence[int], kind: type[Plain], *weights: Tensor) -> Tensor:
-        ctx.link = kind(*weights)
+        ctx.recurrent_map = kind(*weights)
         ctx.sizes = sizes
         ctx.weights = weights
         hs: list[Tensor] = []
         cs = [from_input.new_zeros(sizes[0], weights[0].shape[1])]
         ctx.gates = []
         for now in from_input.split(list(sizes)):
-            from_state = ctx.link.forward(hs[-1][: len(now)]) if hs else torch.zeros_like(now)
+            from_state = ctx.recurrent_map.forward(hs[-1][: len(now)]) if hs else torch.zeros_like(now)
             h, c, gates = cell(now, from_state, cs[-1][: len(now)])
             hs.append(h)
             cs.append(c)
@@ -152,11 +152,11 @@ class Recurrence(torch.autograd.Function):
             d_step, dc = cell_backward(dhs[t], dc, cs[t][:n], cs[t + 1], ctx.gates[t])
             steps.append(d_step)
             if t:
-                ctx.link.backward(d_step, dhs[t - 1][:n])
+                ctx.recurrent_map.backward(d_step, dhs[t - 1][:n])
         d_gates = torch.cat(steps[::-1])
         if not any(ctx.needs_input_grad[3:]):  # a teacher's weights
             return d_gates, *[None] * len(ctx.needs_input_grad[1:])
         if len(sizes) == 1:  # a caption with no words: no step has read a state
             return d_gates, None, None, *map(torch.zeros_like, ctx.weights)
         previous = torch.cat([h[:n] for h, n in zip(ctx.hs, sizes[1:], strict=False)])
-        return d_gates, None, None, *ctx.link.gradients(d_gates[sizes[0] :], previous)
+        return d_gates, None, None, *ctx.recurrent_map.gradients(d_gates[sizes[0] :], previous)

@@ -14,11 +14,13 @@ from torch.nn import functional as F
 
 from config import Config
 from evaluate import AUTHORS_REFERENCES
-from models import LSTM, WIRING, Decoder, State, Weights, cast, make_decoder
-from ratt_captioning.fast.batches import Batch, Examples, Shape
+from models import LSTM, WIRING, make_decoder
+from ratt_captioning.fast.batches import Batch, Examples, Shape, batch_size
+from ratt_captioning.fast.decoder import Decoder, State, Weights, cast
 from ratt_captioning.files import seed_for
+from ratt_captioning.hooks import Lesson, Strategy, gradients, grown
 from ratt_captioning.text import START
-from strategies import EWC, RATT, Lesson, LwF, Strategy, gradients, grown, price
+from strategies import EWC, RATT, LwF, price
 
 
 class AuthorsExamples(Examples):
@@ -76,7 +78,7 @@ class AuthorsEWC(EWC):
         new_words = ~lesson.old["word"]
         slots, weighted_slots = 0, 0
         rng = np.random.default_rng(seed_for(self.config.seed, "fisher", len(lesson.earlier)))
-        for captions in examples.shuffled(self.config.batch_for(len(examples)), rng):
+        for captions in examples.shuffled(batch_size(self.config, len(examples)), rng):
             batch = examples.batch(captions)
             count = int(batch.real.sum())
             for name, gradient in self._sampled_gradient(lesson, batch).items():

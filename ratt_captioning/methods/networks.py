@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from config import DECLARED_DECODERS, Config, declare
-from models import Decoder, Role, State, Weights
+from config import DECLARED_DECODERS, Config
 from ratt_captioning.declaring import Method
 from ratt_captioning.errors import UserError
 from ratt_captioning.fast.batches import Batch
+from ratt_captioning.fast.decoder import Decoder, Role, State, Weights
 from ratt_captioning.files import seed_for
+from ratt_captioning.resolving import declare
 from ratt_captioning.storage.older import rules_of
 from ratt_captioning.text import SPECIALS, Tokens
 
@@ -175,7 +176,7 @@ class NetworkDecoder(Decoder):
         return checksum.hexdigest() if frozen else ""
 
     def draw(self, words: int, tags: int) -> Weights:
-        ours = {name: self.drawn(name, words, tags) for name in self.ours}
+        ours = {name: self.draw_weight(name, words, tags) for name in self.ours}
         return ours | {name: weight.clone() for name, weight in self.first.items()}
 
     def given_weights(self, words: Sequence[str], tags: Sequence[str]) -> Weights:
@@ -191,7 +192,7 @@ class NetworkDecoder(Decoder):
         return super().text(words) if type(self.network).text is Network.text else self.network.text(words)
 
     @staticmethod
-    def opened(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def open_units(masks: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A module keeps its shapes, so closed units stay in."""
         return {}
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from config import METHODS, OWN_PARTS, Config
-from models import Decoder, Weights
+from ratt_captioning.fast.decoder import Decoder, Weights
 from ratt_captioning.hardware import Hardware
+from ratt_captioning.hooks import Head, Lesson
 from ratt_captioning.methods.rounding import packed, rounded, unpacked
-from strategies import RATT, Head, Lesson
+from strategies import RATT
 
 
 class RATTPlus(RATT):
@@ -84,8 +85,8 @@ class RATTPlus(RATT):
         if self.config.own_form == "rounded" and lesson.earlier:
             lesson.head.parent = closest(lesson.head, lesson.earlier)
         self.inherited = {
-            source.head.name: self.from_ancestors(self.decoder.cut(lesson.weights, within), source.head)
-            for source, within in zip(lesson.sources, lesson.within, strict=True)
+            source.head.name: self.from_ancestors(self.decoder.cut(lesson.weights, places), source.head)
+            for source, places in zip(lesson.sources, lesson.places, strict=True)
         }
 
     def end(self, lesson: Lesson, weights: Weights) -> None:

@@ -3,9 +3,10 @@
 import torch
 
 from config import METHODS
-from models import Weights, detect_tags
+from models import detect_tags
 from ratt_captioning.fast.batches import Examples
-from strategies import Head, Lesson, Source, Strategy
+from ratt_captioning.fast.decoder import Weights
+from ratt_captioning.hooks import Head, Lesson, Source, Strategy
 
 
 class Replay(Strategy):

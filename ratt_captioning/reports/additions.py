@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from evaluate import percent
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.overview import older_scores_note, overview
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ratt_paper import methods_heatmaps, units_taken
-from ratt_captioning.reports.scores import Run, mean, number, percent, with_mean
+from ratt_captioning.reports.scores import Run, mean, number, with_mean
 
 KEYS = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}
 

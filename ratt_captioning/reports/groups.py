@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from config import METHODS, PRESETS, Config, method_of, unread_settings
+from config import METHODS, PRESETS, Config
 from data import facts_of
 from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest
 from ratt_captioning.reports.scores import Run, number, resampled, sketches_agree, with_mean
+from ratt_captioning.resolving import method_of, unread_settings
 from ratt_captioning.settings import idle_settings, varied_settings
 
 _OF_FINAL_CAPTIONS: dict[str, Callable[[Run], np.ndarray]] = {  # the scores that results.json does not hold
@@ -108,6 +109,7 @@ def _origin(run: Run) -> dict[str, str]:
     """What tells runs apart besides their settings: by content, as the files may have moved or changed."""
     return {
         "captions": digest(_fingerprints(run)),
+        "edits": run.origin["edits"],
         "features": run.origin["features"],
         "from_": run.origin["earlier_run"],
         "members": digest(run.results["members"], run.differing),
@@ -173,12 +175,14 @@ def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
 
 
 def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
-    """The run's feature file and the run that it went on from, where those tell it from the others."""
+    """The run's feature file, its edits to our code and the run that it went on from, where those tell it apart."""
     config = run.config
     alike = [_origin(other) for other in everyone if bool(other.config.from_) == bool(config.from_)]
     found = {}
     if len({origin["features"] for origin in alike}) > 1:
         found["features"] = Path(config.features).name
+    if len({other.origin["edits"] for other in everyone}) > 1:
+        found["edited"] = run.origin["edits"]
     if config.from_:
         several = len({origin["from_"] for origin in alike}) > 1
         found["from_"] = Path(config.from_).name if several else "an earlier run"

@@ -208,7 +208,7 @@ _HEAD = (
 )
 
 
-def own_files(out: Path) -> set[Path]:
+def files_of_report(out: Path) -> set[Path]:
     """Those of an earlier report in `out`, which its page lists. Another program's page is refused."""
     page = (out / "index.html").read_text("utf-8", "replace") if (out / "index.html").exists() else None
     if page is not None and not (page.startswith(_HEAD) and "tr:nth-child(even)" in page):
@@ -239,7 +239,7 @@ def write_page(out: Path, title: str, label: str, items: Sequence[Item], opening
 
     The list of contents follows the first `opening` items.
     """
-    earlier = own_files(out)
+    earlier = files_of_report(out)
     if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
     top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"

@@ -168,18 +168,25 @@ def claims(study: Study) -> list[Item]:
     return claims_table(rows, note)
 
 
-def task_tables(run: Run) -> list[Item]:
-    counts = []
-    overlaps = []
-    for place, (task, shared) in enumerate(zip(run.tasks, run.shared_words, strict=True)):
-        size = shared[place]
-        counts.append([task, *(f"{n:,}" for n in (*run.image_counts[task], size))])
-        overlaps.append([task, *(f"{n:,} ({n / size:.1%})" for n in shared)])
+def task_sizes(run: Run) -> Table:
+    rows = [
+        [task, *(f"{n:,}" for n in (*run.image_counts[task], run.shared_words[place][place]))]
+        for place, task in enumerate(run.tasks)
+    ]
     header = ["task", "train", "val", "test", "words"]
-    notes = "Words include the four special tokens."
-    items: list[Item] = [Table("table_tasks", "Images and vocabulary per task", header, counts, notes)]
-    notes = "Percentages are of the row's task."
-    items.append(Table("table1_word_overlap", "Table 1. Word overlap between tasks", ["", *run.tasks], overlaps, notes))
+    return Table(
+        "table_tasks", "Images and vocabulary per task", header, rows, "Words include the four special tokens."
+    )
+
+
+def task_tables(run: Run) -> list[Item]:
+    overlaps = [
+        [task, *(f"{n:,} ({n / shared[place]:.1%})" for n in shared)]
+        for place, (task, shared) in enumerate(zip(run.tasks, run.shared_words, strict=True))
+    ]
+    title = "Table 1. Word overlap between tasks"
+    note = "Percentages are of the row's task."
+    items: list[Item] = [task_sizes(run), Table("table1_word_overlap", title, ["", *run.tasks], overlaps, note)]
     if counts_of_pairs := run.data["together"]:
         items.append(
             Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(counts_of_pairs))
@@ -320,7 +327,7 @@ def ablations(study: Study) -> list[Item]:
     return items
 
 
-def caption_examples(study: Study) -> list[Item]:
+def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
     shown = {label: group.with_captions for label, group in study.sequential.items() if group.with_captions}
     if not shown:
         return []
@@ -352,7 +359,7 @@ def caption_examples(study: Study) -> list[Item]:
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
     rivals = [study.methods[name].with_captions for name in ("ft", "ratt") if name in study.methods]
-    if len(scored := [run.per_image[-1] for run in rivals if run]) == 2:
+    if with_figure_12 and len(scored := [run.per_image[-1] for run in rivals if run]) == 2:
         ft, ratt = scored
         if ft and ratt:
             gap = ft.cider - ratt.cider
@@ -396,5 +403,5 @@ def items(groups: Sequence[Group]) -> list[Item]:
     if study.sequential:
         curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them
         found += comparison(study, study.sequential, "All methods", curves, heatmaps, name="methods")
-        found += caption_examples(study)
+        found += caption_examples(study, with_figure_12=True)
     return found + units_taken(study.main)

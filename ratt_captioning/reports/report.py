@@ -8,18 +8,20 @@ from pathlib import Path
 
 import matplotlib
 
-from config import DECODERS, PAPER_ENCODER, PAPER_METHODS, PATHS, unread_settings
+from config import DECODERS, PAPER_ENCODER, PAPER_METHODS
 from data import FACTS, facts_of
-from ratt_captioning.declaring import flag, shown
+from ratt_captioning.declaring import Trait, flag, shown
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import write_whole
 from ratt_captioning.reports import additions, comparisons, figures, ratt_paper, scn_poster, trust
 from ratt_captioning.reports.groups import SPREAD, Group, check_comparable, group_runs
 from ratt_captioning.reports.overview import older_scores_note, overview, task_by_task
-from ratt_captioning.reports.page import Item, Table, own_files, write_page
+from ratt_captioning.reports.page import Item, Table, files_of_report, write_page
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import having, unread_settings
+from ratt_captioning.settings import PLACES, without_followers
 
 TITLES = {
     "paper": "RATT",
@@ -27,12 +29,9 @@ TITLES = {
     "beyond": "Beyond the RATT paper",
     "scores": "Captioning",
 }
-NOT_A_DEPARTURE = {*PATHS, "seed", "device", "precision", "encoder", "skip_missing", "preset", "masks", "mask_layers"}
 _HEADLINES = ("table_claims", "table_overview", "table_poster")
 _OURS_MARK = " (ours)"
 _OURS = {"ratt+", "replay"}
-# These say which experiment a run is, and not how it departs from the published one.
-_EXPERIMENT = {"dataset", "split", "strategy", "recipe", "decoder", "tokens", "photo_rules", "columns", "encoding"}
 
 
 def suited_kind(runs: Sequence[Run]) -> str:
@@ -67,12 +66,10 @@ def departures(run: Run, kind: str) -> list[str]:
     values = run.settings
     usual = [run.defaults(), run.defaults(preset)]
     changed = {name for name, value in values.items() if all(value != one.get(name, value) for one in usual)}
-    changed -= NOT_A_DEPARTURE | _EXPERIMENT | run.unread
+    changed -= {*PLACES, *having(Trait.NEUTRAL), *run.unread}
     if config.s_max in facts.s_max_ablation:  # the paper's ablation
         changed.discard("s_max")
-    if "epochs" in changed:
-        changed.discard("first_epochs")
-    return found + [f"{flag(name)} {shown(values[name])}" for name in sorted(changed)]
+    return found + [f"{flag(name)} {shown(values[name])}" for name in sorted(without_followers(changed))]
 
 
 def scores(groups: Sequence[Group]) -> list[Item]:
@@ -85,11 +82,16 @@ def scores(groups: Sequence[Group]) -> list[Item]:
         rows += trust.guessed_rows(groups, key) + trust.nearest_row(study.run, key)
         title = f"{name}, on test data after the last task"
         items.append(Table(f"table_main_{key.lower()}", title, header, rows, SPREAD, dict.fromkeys(header, "highest")))
-    items += trust.data_tables(groups)
-    items += [task_by_task(g.first, f"table_scores_{i}", f"{g.label}, first seed") for i, g in enumerate(groups, 1)]
-    for item in [*ratt_paper.task_tables(study.run), *ratt_paper.caption_examples(study)]:
-        items.append(replace(item, title=re.sub(r"^(Table|Figure) \d+\. ", "", item.title)))  # the RATT paper's numbers
+    items += [*trust.data_tables(groups), _task_by_task(groups), ratt_paper.task_sizes(study.run)]
+    for item in ratt_paper.caption_examples(study):
+        items.append(replace(item, title=re.sub(r"^Figure \d+\. ", "", item.title)))  # the RATT paper's number
     return items
+
+
+def _task_by_task(groups: Sequence[Group]) -> Table:
+    tables = [task_by_task(group.first) for group in groups]
+    rows = [[group.label, *row] for group, table in zip(groups, tables, strict=True) for row in table.rows]
+    return Table("table_scores", "Task by task, first seed", ["method", *tables[0].header], rows)
 
 
 def validation_table(groups: Sequence[Group]) -> Table:
@@ -108,7 +110,8 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     special |= {name for run in runs for name, _ in run.config.added}
     facts = [
         run.results["environment"]
-        | {"our version": run.origin["version"], "encoder": run.encoder, "feature width": run.data["width"]}
+        | {"our version": run.origin["version"], "edited files": run.origin["edits"]}
+        | {"encoder": run.encoder, "feature width": run.data["width"]}
         for run in runs
     ]
     settings = [{flag(name): value for name, value in run.settings.items() if name not in special} for run in runs]
@@ -120,8 +123,8 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     ]
     listed = []
     for group in groups:
-        own = [name for name in group.first.settings if name in special - group.first.unread]
-        flags = " ".join(f"{flag(name)} {shown(group.first.settings[name])}" for name in own)
+        read = [name for name in group.first.settings if name in special - group.first.unread]
+        flags = " ".join(f"{flag(name)} {shown(group.first.settings[name])}" for name in read)
         listed += [[group.label, flags, run.name] for run in group.runs]
     return [
         Table("table_runs", "The runs", ["method", "its settings", "folder or record"], listed),
@@ -137,7 +140,7 @@ def _of_kind(kind: str, runs: Sequence[Run], groups: Sequence[Group]) -> list[It
         return make(groups)
     summary = overview(groups)
     seen = [sorted({orders.index(tuple(run.tasks)) + 1 for run in group.runs}) for group in groups]
-    rows = [[row[0], " ".join(map(str, own)), *row[1:]] for row, own in zip(summary.rows, seen, strict=True)]
+    rows = [[row[0], " ".join(map(str, numbers)), *row[1:]] for row, numbers in zip(summary.rows, seen, strict=True)]
     note = "Test scores. ± is the standard deviation over a method's runs: its orders and seeds."
     items: list[Item] = [
         Table(summary.name, "Over the task orders", ["method", "orders", *summary.header[1:]], rows, note, summary.best)
@@ -187,14 +190,15 @@ def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[
     if rankings:
         compared += comparisons.tuning(rankings, groups)
     compared.append(validation_table(groups))
-    own = _of_kind(kind, runs, groups)
+    of_kind = _of_kind(kind, runs, groups)
     if kind not in ("paper", "scn"):
-        own[0].note += " METEOR is left out: it is slow, so only --kind paper and scn compute it."
+        of_kind[0].note += " METEOR is left out: it is slow, so only --kind paper and scn compute it."
     if runs[0].config.dataset == "toy":  # shapes say nothing about the papers' claims
-        own = [item for item in own if not item.name.startswith("table_claims")]
-    headlines = list(filter(_opens, own))
-    others = [item for item in own if not _opens(item)]
-    measures = [additions.transfer(groups), additions.costs(groups), additions.variety(groups)]
+        of_kind = [item for item in of_kind if not item.name.startswith("table_claims")]
+    headlines = list(filter(_opens, of_kind))
+    others = [item for item in of_kind if not _opens(item)]
+    measures = [additions.transfer(groups)] if len(runs[0].tasks) > 1 else []
+    measures += [additions.costs(groups), additions.variety(groups)]
     return [*headlines, *compared, *others, *measures, *provenance(groups)]
 
 
@@ -243,7 +247,7 @@ def write(
 
 def _check_out(out: Path) -> None:
     """A report replaces an earlier report's files, and no others."""
-    has_report = bool(own_files(out))
+    has_report = bool(files_of_report(out))
     for name, header in comparisons.CSV_HEADERS.items():
         file = out / name
         if file.exists() and not (has_report and file.read_bytes().startswith(",".join(header).encode())):

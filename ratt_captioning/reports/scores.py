@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from config import METHODS, Config, Values, defaults_for, unread_settings
-from evaluate import AUTHORS_REFERENCES, VISIBLE, References, bleu_of_totals
+from config import METHODS, Config, Values
+from evaluate import AUTHORS_REFERENCES, References, bleu_of_totals, forgetting
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest, seed_for
+from ratt_captioning.resolving import defaults_for, unread_settings
 from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
 from ratt_captioning.scoring.treebank import Sentence, words
 from ratt_captioning.settings import experiment_of, settings_of, without_folder, without_folders
@@ -124,8 +125,7 @@ class Run:
 
     def forgetting(self) -> np.ndarray:
         """In percent, per task. Undefined for the last task, for joint training, and for a score of 0."""
-        kept = percent(self.final(self.forgetting_key), self.fresh(self.forgetting_key))
-        return (100 - kept) * self.followed
+        return forgetting(self.fresh(self.forgetting_key), self.final(self.forgetting_key)) * self.followed
 
     def points_lost(self) -> np.ndarray:
         """Per task, 100 × the BLEU-4 lost since it was learned. Unlike `forgetting`, no weak task can dominate it."""
@@ -203,8 +203,8 @@ class Run:
         if measure == "points lost":
             lost = 100 * (self.bootstrap("Bleu_4", fresh=True) - self.bootstrap("Bleu_4"))
             return np.vstack([self.points_lost(), lost * self.followed])
-        kept = percent(self.bootstrap(self.forgetting_key), self.bootstrap(self.forgetting_key, fresh=True))
-        return np.vstack([self.forgetting(), (100 - kept) * self.followed])
+        lost = forgetting(self.bootstrap(self.forgetting_key, fresh=True), self.bootstrap(self.forgetting_key))
+        return np.vstack([self.forgetting(), lost * self.followed])
 
     # What needs the folder's other files. A record keeps the answers.
 
@@ -356,11 +356,6 @@ def mean(values: np.ndarray) -> np.ndarray:
     """Over the last axis, of the values that are there: forgetting has none for the last task."""
     count = np.isfinite(values).sum(-1)
     return np.nansum(values, -1) / np.where(count, count, np.nan)
-
-
-def percent(score: np.ndarray | float, of: np.ndarray | float) -> np.ndarray:
-    """Undefined where `of` is printed as 0. BLEU is smoothed, so with no match it is tiny but never 0."""
-    return 100 * (score / np.where(of >= VISIBLE, of, np.nan))
 
 
 def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = None) -> np.ndarray:

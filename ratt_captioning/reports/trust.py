@@ -35,7 +35,9 @@ def data_tables(groups: Sequence[Group]) -> list[Item]:
     ]
     note = "A score from a few images is mostly chance, and a test caption that training holds can be copied."
     header = ["task", "test images", "% of test captions that occur in training"]
-    tables: list[Item] = [Table("table_trust", "How far the scores can be trusted", header, rows, note)]
+    tables: list[Item] = []
+    if any("seen" in about for about in run.data["tasks"].values()):  # a user's own data
+        tables.append(Table("table_trust", "How far the scores can be trusted", header, rows, note))
     if said := dict.fromkeys(line for group in groups for one in group.runs for line in one.warnings):
         lines = [[line.removeprefix("warning: ")] for line in said]
         tables.append(Table("table_warnings", "What the runs said about their data", ["message"], lines))

@@ -9,12 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from config import VERSION, Config, unread_settings
+from config import VERSION, Config
 from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import file_name, locked, read_json, write_json, write_whole
+from ratt_captioning.resolving import unread_settings
 from ratt_captioning.settings import PLACES, differences, idle_settings
 from ratt_captioning.storage import older
+from ratt_captioning.storage.code import Code, is_stamped
 from ratt_captioning.storage.layouts import (
     FORMAT,
     SCORE_KEYS,
@@ -138,7 +140,7 @@ class RunFolder:
             say(f"{self.path} keeps the settings that an earlier version began it with: {', '.join(listed)}")
         return config
 
-    def check(self, config: Config, data: dict[str, Any] | None = None, code: str | None = None) -> None:
+    def check(self, config: Config, data: dict[str, Any] | None = None, code: Code | None = None) -> None:
         """Refuse a folder that holds anything but this very run. Data counts by content, not by path."""
         self._check_place(config)
         names = {file.name for file in self.path.glob("*")}
@@ -151,23 +153,31 @@ class RunFolder:
             changed += [f"other {name}" for name in older.other_data(self.read("run.json")["data"], data)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
-        if code is not None and self.read("run.json")["code"] not in (None, code):
-            raise UserError(
-                f"{self.path} was made with other code for its strategy or decoder; "
-                "give --fresh to set it aside and start again"
-            )
+        if code is not None:
+            self._check_code(code)
+
+    def _check_code(self, code: Code) -> None:
+        begun = self.read("run.json")
+        how = "give --fresh to set it aside and start again, or give another --out"
+        if begun["code"] not in (None, code.users):
+            raise UserError(f"{self.path} was made with other code for its strategy or decoder; {how}")
+        may_be_upgrade = self.is_of_earlier_version and not begun["edits"] and not is_stamped()
+        changed = {*begun["edits"].split(", ")} ^ {*code.edits.split(", ")}
+        if changed and not may_be_upgrade:
+            files = sorted({entry.rpartition(" ")[0] for entry in changed if entry})
+            raise UserError(f"{self.path} was made with other code in {', '.join(files)}; {how}")
 
     @contextmanager
-    def claimed(self, config: Config, data: dict[str, Any], code: str | None = None) -> Iterator[None]:
+    def claimed(self, config: Config, data: dict[str, Any], code: Code | None = None) -> Iterator[None]:
         """Hold the folder for this run."""
         self.check(config, data, code)
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / "lock", wait=False):
             self.check(config, data, code)
             if not self.has("run.json"):
-                self.write(
-                    "run.json", {"config": saved_settings(config), "data": data, "version": VERSION, "code": code or ""}
-                )
+                users, edits = code or Code()
+                begun = RunFile(config=saved_settings(config), data=data, version=VERSION, code=users, edits=edits)
+                self.write("run.json", begun)
             yield
 
     def set_aside(self, config: Config) -> None:

@@ -106,7 +106,7 @@ class RunFile(TypedDict):
     data: dict[str, Any]  # `Corpus.identity`
     version: str  # of the program that began it
     code: str | None  # a checksum of a user's strategy and decoder, where it is known
-    edits: str  # a checksum of our own code, if that was not as released
+    edits: str  # our files that were not as released, with their checksums
 
 
 class DataFile(TypedDict):

@@ -4,19 +4,24 @@ import re
 from collections.abc import Container
 from pathlib import Path
 
-from config import INPUTS, PATHS, Config, Values, download_folder, method_of, unread_settings
+from config import INPUTS, SETTINGS, Config, Values
+from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import digest, file_name
+from ratt_captioning.resolving import download_folder, having, method_of, unread_settings
 from ratt_captioning.settings import settings_of
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.older import with_lacked_settings
+from ratt_captioning.storage.older import FORMAT_1_SETTINGS, with_lacked_settings
 
-_PLACED = (*PATHS, "encoder", "video_encoder")  # the settings that may be paths
+_PLACED = having(Trait.PATH | Trait.MODEL)  # the settings that may be paths
 
 
 def run_name(config: Config) -> str:
     """Readable, and different whenever a setting is. It depends neither on the device nor on where we are installed."""
     settings = _deciding(config) | {name: _portable(config, name) for name in _PLACED}
+    for name in SETTINGS.keys() - FORMAT_1_SETTINGS:  # so that adding a setting renames no run
+        if getattr(config, name) == SETTINGS[name].default:
+            settings.pop(name, None)
     return f"{_readable(config)}-{digest(settings)[:6]}"
 
 

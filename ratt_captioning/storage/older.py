@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from config import INPUTS, SETTINGS, VERSION, Config, Values, defaults_for, download_folder, method_of
+from config import INPUTS, SETTINGS, VERSION, Config, Values
 from evaluate import VISIBLE, References
+from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import defaults_for, download_folder, having, method_of
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.settings import settings_of
@@ -50,7 +52,17 @@ _EDITION_1 = _EDITION_2._replace(
 )
 EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4}  # by --tokens
 
-# The settings that a run may lack, with the values that it ran under.
+# This list is closed. A run that lacks any other setting was made before that was added, and ran under its default.
+FORMAT_1_SETTINGS = frozenset({
+    "strategy", "recipe", "lambda_", "masks", "s_max", "mask_layers", "temperature", "fisher_captions", "memory",
+    "rehearsals", "own_form", "budget", "own", "first_share", "later_share", "own_scale", "dataset", "data", "photos",
+    "columns", "encoding", "paragraphs", "encoder", "video_encoder", "features", "images", "skip_missing", "tasks",
+    "split", "order", "min_count", "tokens", "photo_rules", "from_", "preset", "decoder", "centre", "embedding",
+    "hidden", "factors", "tags", "tag_folds", "init_range", "dropout", "epochs", "first_epochs", "batch", "lr",
+    "schedule", "clip", "select", "patience", "beam", "max_words", "neighbours", "unk", "curves", "seed", "device",
+    "precision",
+})  # fmt: skip
+# Those of them that the first versions lacked, with the values that their runs had.
 _LACKED_SETTINGS: Values = dict(
     recipe="ours", own_form="low-rank", photos="", columns="", encoding="", images="", order="", tokens=1,
     centre="none", schedule="constant", unk=True, curves="all", neighbours=0, paragraphs=False,
@@ -101,7 +113,8 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def whole_settings(saved: Values) -> Values:
-    saved = _LACKED_SETTINGS | saved
+    added_since = {name.rstrip("_"): spec.default for name, spec in SETTINGS.items() if name not in FORMAT_1_SETTINGS}
+    saved = added_since | _LACKED_SETTINGS | saved
     saved.setdefault("photo_rules", saved["tokens"])
     for name in ("images", "tasks"):  # the files in inputs/ were in docs/
         path = Path(saved.get(name, ""))
@@ -111,6 +124,8 @@ def whole_settings(saved: Values) -> Values:
 
 
 def _run(content: dict[str, Any]) -> dict[str, Any]:
+    if "edits" not in content and content.get("code"):  # a checksum that we can no longer compute
+        content = content | {"code": None}
     return {"version": "0.1.0", "code": None, "edits": ""} | content | {"config": whole_settings(content["config"])}
 
 
@@ -149,6 +164,11 @@ def whole_decoding(decoding: Sequence[int]) -> list[int]:
     return [*decoding, True][:3]
 
 
+def rounded_masks(masks: Any) -> Any:
+    """What `RATT.hardened` did before edition 4."""
+    return (masks > 0.5).float()
+
+
 def with_masks_rounded(saved: dict[str, Any], going_on: Config) -> dict[str, Any]:
     """A model for --from, which follows today's rules. Masks that were rounded must be 0 or 1 under those too."""
     config = config_from(saved["config"])
@@ -177,7 +197,7 @@ def is_earlier(version: str) -> bool:
 
 def with_lacked_settings(asked: Config, stored: Config) -> Config:
     """`asked` as the version that began `stored` would have read it: some of today's values did not exist."""
-    lacked = {"tokens", "photo_rules", "unk"}
+    lacked = {*having(Trait.EDITION), "unk"}
     on_coco = defaults_for(replace(asked, dataset="coco")).get("max_words", Config.max_words)
     if asked.max_words == 0 and stored.max_words == on_coco:  # which was a table's too
         lacked.add("max_words")

@@ -9,6 +9,7 @@ import torch
 from config import DECODERS, Config
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.errors import say
+from ratt_captioning.fast.batches import batch_size
 from ratt_captioning.training.corpus import TaskData
 from strategies import RATT
 
@@ -19,7 +20,7 @@ _STARVED_IN_A_TABLE = 0.1  # its tasks may have little in common, and then the s
 def warn_of_schedule(config: Config, tasks: Sequence[TaskData]) -> None:
     smallest = min(tasks, key=lambda task: len(task.train.tokens.lengths))
     captions = len(smallest.train.tokens.lengths)
-    steps = config.epochs * math.ceil(captions / config.batch_for(captions))
+    steps = config.epochs * math.ceil(captions / batch_size(config, captions))
     # Adam moves a weight by about lr a step, and a decoder that has moved less than 0.4 writes one caption for all.
     if steps * config.lr < 0.4 and config.preset not in ("few", "own", "toy") and config.decoder in DECODERS:
         name = smallest.name

@@ -16,12 +16,13 @@ from data import facts_of, read_dataset
 from evaluate import References, bleu
 from ratt_captioning.captioning.consensus import nearest_photos
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
+from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import noting, say
 from ratt_captioning.files import cache_folder, cached, digest, file_checksum, read_json, stamp, write_json
 from ratt_captioning.methods.authors import RECIPES
+from ratt_captioning.resolving import having
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import words
-from ratt_captioning.settings import DATA_SETTINGS
 from ratt_captioning.storage.layouts import TaskSummary, TestImage
 from ratt_captioning.text import UNKNOWN, Tokens, written_tokens
 from ratt_captioning.vision import features
@@ -155,16 +156,4 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        names = [
-            *DATA_SETTINGS,
-            "encoder",
-            "video_encoder",
-            "min_count",
-            "tokens",
-            "photo_rules",
-            "device",
-            "precision",
-        ]
-        if config.dataset == "table":
-            names.append("from_")  # its photos keep the earlier run's parts
-        return [getattr(config, name) for name in names]
+        return [getattr(config, name) for name in having(Trait.DATA | Trait.CORPUS)]

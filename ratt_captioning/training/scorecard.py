@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from config import SETTINGS, Config, method_of, unread_settings
+from config import SETTINGS, Config
 from evaluate import References
 from models import detect_tags, tag_labels
 from ratt_captioning.captioning.captioner import Captioner, caption_together
@@ -15,6 +15,7 @@ from ratt_captioning.errors import say
 from ratt_captioning.files import csv_text, write_json, write_whole
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.methods.authors import RECIPES
+from ratt_captioning.resolving import method_of, unread_settings
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.storage import older
 from ratt_captioning.storage.folder import RunFolder
@@ -22,7 +23,7 @@ from ratt_captioning.storage.layouts import SCORE_KEYS, History, Point, Pooled, 
 from ratt_captioning.training.corpus import Corpus, TaskData
 
 
-def own_bleu(point: Point) -> float:
+def current_task_bleu(point: Point) -> float:
     """Validation BLEU-4 of the task in training; under joint training, the mean over all.
 
     Under --recipe authors it is the authors' BLEU-4.
@@ -45,7 +46,7 @@ def decodes_alike(earlier: Sequence[int], config: Config) -> bool:
 
 def flat(point: Point) -> dict[str, Any]:
     """An epoch as a row of curves.csv, and as `ratt.fit` hands it to `on_epoch`."""
-    row = {"task": point["task"], "epoch": point["epoch"], "loss": point["loss"], "Bleu_4": own_bleu(point)}
+    row = {"task": point["task"], "epoch": point["epoch"], "loss": point["loss"], "Bleu_4": current_task_bleu(point)}
     row |= {"phase": point.get("phase", 0), "seconds": point["seconds"]["train"] + point["seconds"]["validate"]}
     if "val_loss" in point:
         row["val_loss"] = point["val_loss"]
@@ -252,4 +253,4 @@ def log_line(point: Point, epochs: int) -> str:
     listed = ", ".join(f"{name} {value:.3f}" for name, value in losses.items())
     seconds = sum(point["seconds"].values())
     where = f"{point['task']} {point['epoch']}/{epochs}"
-    return f"{where}: {listed}, validation BLEU-4 {own_bleu(point):.3f}, {seconds:.1f} s"
+    return f"{where}: {listed}, validation BLEU-4 {current_task_bleu(point):.3f}, {seconds:.1f} s"

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from models import Weights, detect_tags, fit_tagger, tag_labels
+from models import detect_tags, fit_tagger, tag_labels
 from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.fast.decoder import Weights
 from ratt_captioning.files import seed_for
+from ratt_captioning.hooks import Head, Source
 from ratt_captioning.text import Tokens
 from ratt_captioning.training.corpus import Part, TaskData
-from strategies import Head, Source
 
 
 def new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:

@@ -101,7 +101,7 @@ class Encoder:
     def fingerprint(self) -> str:
         return "pixels"
 
-    def cache_name(self, *versions: int) -> str:
+    def cache_name(self, *versions: object) -> str:
         """Of the folder for its features. Each precision has its own."""
         if self.dtype == torch.float32:
             return digest(*versions, self.fingerprint)

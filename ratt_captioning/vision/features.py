@@ -21,6 +21,7 @@ from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say, ways_out
 from ratt_captioning.files import Spellings, cache_folder, digest, locked, stamp
 from ratt_captioning.quotas import usable_cores
+from ratt_captioning.storage.code import edited_files
 from ratt_captioning.storage.layouts import FORMAT
 from ratt_captioning.storage.older import photo_rules_of
 from ratt_captioning.vision.boxes import box_features
@@ -160,7 +161,8 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_c
         return results
 
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
-    folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE)
+    edits = [file for file in edited_files() if file.startswith("vision/")]
+    folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE, *edits)
     with locked(folder / "lock") if use_cache else nullcontext():  # one worker extracts, and the rest find it done
         vectors = _cached(folder, {key: path for path, key in keys.items()}) if use_cache else {}
         if todo := [path for path in keys if path not in vectors]:

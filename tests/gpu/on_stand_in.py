@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 import models
 import ratt
 import train
-from config import DECODERS, METHODS, PAPER_METHODS, configure
+from config import DECODERS, METHODS, PAPER_METHODS
 from ratt_captioning.datasets.tasks import Image
+from ratt_captioning.resolving import configure
 from ratt_captioning.vision import features
 
 stand_in.install()

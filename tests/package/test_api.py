@@ -1,6 +1,7 @@
 """A user's own strategy: its hooks, its settings and its memory."""
 
 import csv
+import re
 from collections import Counter, deque
 from typing import NamedTuple
 
@@ -13,32 +14,23 @@ import config
 import ratt
 import strategies
 import train
-from config import METHODS, configure
+from config import METHODS
 from ratt import EWC, RATT, LwF, Method, RATTPlus, Replay, Strategy, setting
 from ratt_captioning import api
 from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
+from ratt_captioning.hooks import STRATEGIES
+from ratt_captioning.resolving import configure
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 
 
-def test_a_setting_named_like_a_commands_flag_keeps_the_name(no_report, tmp_path):
-    seen = []
-    names = ["fresh", "part", "sweep", "plain", "against"]
-
-    class Older(Strategy):
-        method = Method("older", "Older", settings={name: setting(1, "") for name in names})
-
-        def begin(self, lesson):
-            seen.append([getattr(self.config, name) for name in names])
-
-    flags = QUICK | dict(split="karpathy", epochs=1, fresh=2, sweep=3)
-    run = as_flags(flags | dict(strategy="older", out=tmp_path / "run"))
-    assert ratt.main(run) == ratt.main(run) == 0 and seen == [[2, 1, 3, 1, 1]]
-    assert ratt.main([*run, "--ratt-fresh"]) == 0 and (tmp_path / "run.old1").is_dir()
-    assert ratt.main(["grid", "--run=--strategy older --part 4", *as_flags(flags | dict(out=tmp_path / "grid"))]) == 0
-    assert seen[-1] == [2, 4, 3, 1, 1]
+@pytest.mark.parametrize("name, command", [("fresh", []), ("plain", ["grid", "--run="])])
+def test_a_setting_named_like_a_commands_flag_is_refused(name, command, capsys):
+    type("Clash", (Strategy,), {"method": Method("clash", "Clash", settings={name: setting(1, "")})})
+    assert ratt.main([*command, "--dry-run"]) == 1
+    assert f"--{name} is a flag of" in capsys.readouterr().err
 
 
 def test_memory_comes_back_in_its_own_types_and_arrays_are_refilled_in_place():
@@ -64,7 +56,7 @@ def test_a_method_with_replay_trains_each_task_on_its_own_words(bases, decoder, 
     lesson = trainer.lesson
     assert len(lesson.sources) == 2
     trainer.epoch(0, trainer.step)
-    trainer.publish()
+    trainer.write_back()
     for number, source in enumerate(lesson.sources):
         batch = source.examples.unpack(*source.examples.pack(np.arange(9), number, step=1, last=1))
         expected = ratt.word_loss(model.decoder.logits(model.view(source.head), batch), batch)
@@ -73,7 +65,7 @@ def test_a_method_with_replay_trains_each_task_on_its_own_words(bases, decoder, 
         before = model.strategy.recall(lesson)["classifier"]
         model.strategy.end(lesson, model.weights)
         gained = (model.strategy.recall(lesson)["classifier"] > before).any(1)
-        assert gained.nonzero()[:, 0].tolist() == lesson.within[0]["word"].tolist()
+        assert gained.nonzero()[:, 0].tolist() == lesson.places[0]["word"].tolist()
 
 
 @pytest.mark.parametrize("where", ["lesson", "shared"])
@@ -125,7 +117,7 @@ def test_a_grid_called_from_a_script_trains_the_scripts_strategy(no_report, tmp_
         def loss(self, lesson, batch):
             return 0 * super().loss(lesson, batch)
 
-    strategies.STRATEGIES["ft"] = Idle
+    STRATEGIES["ft"] = Idle
     words = ["grid", "--run=--strategy ft", "--seeds", "2", "--jobs", "2"]
     assert ratt.main([*words, *as_flags(QUICK | dict(epochs=1, out=tmp_path))]) == 0
     assert [read(path)["curves"][0]["loss"] for path in tmp_path.glob("*/results.json")] == [0, 0]
@@ -195,7 +187,8 @@ def test_fit_trains_as_the_command_does_and_hands_on_each_row_of_the_curves(trai
 def test_the_manual_lists_every_hook_and_every_name_that_users_are_offered():
     page = (ROOT / "docs/hooks.md").read_text("utf-8")
     hooks = [name for name in vars(Strategy) if not name.startswith("_")]
-    assert [name for name in [*hooks, *api.__all__] if f"`{name}" not in page] == []
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
+    assert [name for name in [*hooks, *api.__all__] if not re.search(rf"`{name}[`(]", first_cells)] == []
 
 
 @pytest.mark.parametrize("preset", config.PRESETS)
@@ -241,7 +234,7 @@ def test_a_penalty_counts_beside_every_method_in_either_order(name, order, examp
 
     for file in ("si", "der", "packnet"):
         example(file)
-    bases = (strategies.STRATEGIES[name], Penalty)[::order] if name != "ft" else (Penalty,)
+    bases = (STRATEGIES[name], Penalty)[::order] if name != "ft" else (Penalty,)
     type("Both", bases, {"method": Method("both", "Both")})
     model, trainer = second_lesson(strategy="both", batch=400)
     for number, source in enumerate(trainer.lesson.sources):
@@ -256,3 +249,4 @@ def test_a_misspelt_strategy_and_a_setting_with_no_type_are_refused(capsys):
     assert ratt.main(["--strategy", "lfw", "--dry-run"]) == 1 and "lwf" in capsys.readouterr().err
     with pytest.raises(UserError, match="None must be a number"):
         setting(None, "")
+    assert setting(1, help="as the manual writes it", least=1, most=2).metadata["help"] == "as the manual writes it"

@@ -20,7 +20,7 @@ from ratt_captioning.commands.ensemble import ensemble
 from ratt_captioning.commands.flags import make_config
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
-from strategies import Head
+from ratt_captioning.hooks import Head
 
 GOOD = dict(epochs=6, embedding=48, hidden=96, factors=32, batch=48)
 SCN = GOOD | dict(decoder="scn-lstm-t", split="karpathy", strategy="ft", epochs=3)

@@ -13,7 +13,6 @@ from helpers import QUICK, ROOT, as_flags, read, rows_of, run_all
 
 import ratt
 import strategies
-from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.commands import grid, preflight, workers
 from ratt_captioning.commands.plan import repeated
@@ -21,6 +20,7 @@ from ratt_captioning.errors import UserError
 from ratt_captioning.files import locked
 from ratt_captioning.quotas import usable_memory
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage.naming import run_name
 from ratt_captioning.training import corpus
 
@@ -189,20 +189,15 @@ def test_one_runs_bad_data_stops_no_other_run(order, bad, tmp_path, capsys):
     assert len(list(tmp_path.glob("*-ft-*/results.json"))) == 1
 
 
-def test_a_grid_goes_on_alone_where_torchrun_cannot_start(no_report, tmp_path, monkeypatch, capsys):
-    def no_port(words):
-        raise RuntimeError("no port")
-
-    monkeypatch.setattr("torch.distributed.run.main", no_port)
+def test_the_parent_does_what_its_dead_workers_left(no_report, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("OMP_NUM_THREADS", "2,1")
     monkeypatch.setattr(workers, "usable_cores", lambda: 4)
     monkeypatch.setattr(workers, "usable_memory", lambda: 1e12)
-    configs = repeated(configure(**QUICK | dict(epochs=1)), 3)
-    run_all(configs, "scores", tmp_path, jobs=0, command=["ratt.py"])
+    configs = repeated(configure(**QUICK | dict(epochs=1)), 2)
+    run_all(configs, "scores", tmp_path, jobs=0, command=["-c", "import os; exit(int(os.environ['RANK']) + 7)"])
     said = capsys.readouterr().err
-    assert (
-        "2 workers" in said and "torchrun could not start" in said and len(list(tmp_path.glob("*/results.json"))) == 3
-    )
+    assert "2 workers" in said and re.findall(r"ended with status (\d)", said) == ["7", "8"]
+    assert len(list(tmp_path.glob("*/results.json"))) == 2
 
 
 @pytest.mark.parametrize(

@@ -26,19 +26,19 @@ from helpers import (
 
 import ratt
 import train
-from config import configure
 from ratt_captioning.commands.caption import caption
 from ratt_captioning.commands.flags import make_config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import locked
+from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.reports.groups import group_runs
 from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import run_name
-from strategies import STRATEGIES
 
 RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
     dict(masks="soft", centre="task"),

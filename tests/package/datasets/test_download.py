@@ -16,10 +16,11 @@ from helpers import as_flags, copy_of_the_checkout, read, reproduce, rows_of
 
 import data
 import ratt
-from config import PAPER_ENCODER, configure, download_folder
+from config import PAPER_ENCODER
 from data import COCO_TASKS
 from ratt_captioning.datasets import download, toy
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure, download_folder
 
 
 def zipped(files):

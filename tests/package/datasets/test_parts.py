@@ -10,8 +10,8 @@ from helpers import QUICK, noise, read, toy_rows, write_table
 
 import data
 import ratt
-from config import configure
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,11 @@ from helpers import QUICK, as_flags, read, tasks_of, write_table
 from PIL import Image as PIL
 
 import ratt
-from config import configure
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets.tasks import Image, listed_ids
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.settings import differences
 from ratt_captioning.storage.older import EDITIONS

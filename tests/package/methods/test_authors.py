@@ -14,13 +14,13 @@ import torch
 from helpers import QUICK, read, start
 
 import train
-from config import configure
 from models import LSTM
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.methods import authors
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.text import START, Tokens
 from ratt_captioning.training.corpus import TaskData
 
@@ -117,7 +117,7 @@ def test_every_loss_and_weight_equals_the_authors(strategy, monkeypatch, float64
                 penalty = model.strategy.penalty(lesson).item() if strategy == "ewc" else 0
                 packed = lesson.sources[0].examples.pack(captions, step=place, last=len(batches) - 1)
                 losses.append(trainer.step(*packed).item() + penalty)
-        trainer.publish()
+        trainer.write_back()
         model.strategy.end(lesson, model.weights)
 
         assert_close(losses, expected["losses"])

@@ -8,11 +8,11 @@ from helpers import start
 
 import ratt
 import train
-from config import configure
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.hardware import choose
 from ratt_captioning.methods import ratt_plus, rounding
 from ratt_captioning.methods.ratt_plus import closest
+from ratt_captioning.resolving import configure
 from ratt_captioning.settings import idle_settings
 from ratt_captioning.text import SPECIALS
 
@@ -49,7 +49,7 @@ def learned(model, task):
     head = trainer.lesson.head
     before = model.view(head)
     trainer.epoch(0, trainer.step)
-    trainer.publish()
+    trainer.write_back()
     after = model.view(head)
     model.strategy.end(trainer.lesson, model.weights)
     return before, after, model.view(head)

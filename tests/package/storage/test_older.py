@@ -24,7 +24,7 @@ from helpers import (
 
 import evaluate
 import ratt
-from config import Config, configure
+from config import Config
 from ratt_captioning import text
 from ratt_captioning.commands.caption import load_models
 from ratt_captioning.commands.flags import make_config, parsed
@@ -32,6 +32,7 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
 from ratt_captioning.hardware import choose
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage import naming, older
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training import corpus, scorecard
@@ -146,6 +147,7 @@ def test_a_folder_of_this_version_keeps_no_setting(trained):
         train_run(configure(**{name: QUICK[name] for name in QUICK if name != "hidden"}), trained())
 
 
+@pytest.mark.whole
 def test_the_folders_that_a_release_named_are_found_from_another_checkout_and_cache(released):
     def folders(*flags):
         return re.findall(r"runs/(\S+)", reproduce("lite", "--only", "ft,ratt-soft", "--dry-run", *flags).stdout)

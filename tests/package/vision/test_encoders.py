@@ -14,10 +14,10 @@ from PIL import Image as PIL
 from safetensors.torch import load_file, save_file
 
 import ratt
-from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure
 from ratt_captioning.vision import encoders, features, photos, video
 from ratt_captioning.vision.features import make_encoder
 
@@ -243,7 +243,13 @@ def test_a_checkpoint_with_pickled_weights_alone_is_loaded_but_no_code_in_it(tra
         encode()
 
 
-@pytest.mark.parametrize("version, options", [("18.1.1", {"metadata_errors": "ignore"}), ("19.1.0", {})])
-def test_each_pyav_is_given_only_the_arguments_that_it_has(version, options, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", SimpleNamespace(__version__=version, open=lambda path, **given: given))
-    assert video._opened("clip.avi") == options
+def test_a_clip_whose_title_is_not_utf_8_is_read(tmp_path):
+    av = pytest.importorskip("av")
+    with av.open(tmp_path / "clip.avi", "w") as container:
+        container.metadata["title"] = "cafe"
+        stream = container.add_stream("mpeg4", rate=5, width=32, height=32)
+        for frame in (av.VideoFrame.from_image(noise(0, (32, 32))), None):
+            container.mux(stream.encode(frame))
+    (tmp_path / "clip.avi").write_bytes((tmp_path / "clip.avi").read_bytes().replace(b"cafe", b"caf\xe9"))
+    with video._opened(str(tmp_path / "clip.avi")) as container:
+        assert len(list(container.decode(video=0))) == 1

@@ -15,11 +15,11 @@ from PIL import ImageCms
 
 import data
 import ratt
-from config import configure
 from ratt_captioning import hardware
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError
+from ratt_captioning.resolving import configure
 from ratt_captioning.vision import encoders, features
 from ratt_captioning.vision.feature_files import read_npy_folder
 from ratt_captioning.vision.features import make_encoder
