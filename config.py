@@ -115,10 +115,10 @@ class Config:
     order: str = setting("", "all the tasks' names, with commas, in their order", traits=Trait.DATA | Trait.ANEW)
     min_count: int = setting(5, "times a word must occur to be in a task's vocabulary", least=1, traits=Trait.CORPUS)
     tokens: int = setting(
-        4, "the edition of our rules", least=1, most=4, traits=Trait.EDITION | Trait.ANEW | _PREPARING
+        5, "the edition of our rules", least=1, most=5, traits=Trait.EDITION | Trait.ANEW | _PREPARING
     )
     photo_rules: int = setting(
-        4, "the encoder's edition", least=1, most=4, follows="tokens", traits=Trait.EDITION | Trait.FIXED | _PREPARING
+        5, "the encoder's edition", least=1, most=5, follows="tokens", traits=Trait.EDITION | Trait.FIXED | _PREPARING
     )
     from_: str = setting("", "a finished run to go on from, with new tasks", traits=Trait.PATH | Trait.CORPUS)
 

@@ -96,22 +96,27 @@ COCO_TASKS = {  # RATT supplement, §1.3
 }  # fmt: skip
 
 
+_SITE = "https://s3.amazonaws.com/images.cocodataset.org"
+_LISTING = "annotations/image_info_test2014"
+COCO_TEST_SERVER = [  # only `submit` needs these
+    Remote(f"{_SITE}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
+    Remote(f"{_SITE}/{_LISTING}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{_LISTING}.json",)),
+]
+
+
 def coco_downloads(config: Config) -> list[Remote]:
-    site = "https://s3.amazonaws.com/images.cocodataset.org"
     kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
-    wanted = [Remote(f"{site}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))]
+    wanted = [
+        Remote(f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))
+    ]
     is_one_task = config.split == "karpathy"
     needs_photos = not config.features and config.encoder != "boxes"
     if is_one_task:
         karpathy = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
         wanted.append(Remote(karpathy, unpacks=("dataset_coco.json",)))
     if needs_photos:
-        wanted.append(Remote(f"{site}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
-        wanted.append(Remote(f"{site}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
-    if is_one_task and needs_photos:  # for the test server
-        listing = "annotations/image_info_test2014"
-        wanted.append(Remote(f"{site}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)))
-        wanted.append(Remote(f"{site}/{listing}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{listing}.json",)))
+        wanted.append(Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
+        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
     return wanted
 
 
@@ -183,7 +188,7 @@ FLICKR30K = Facts(
     downloads=flickr30k_downloads,
     photos_on_request=(
         "flickr30k-images",
-        "fill in the form at https://shannon.cs.illinois.edu/DenotationGraph/, unpack flickr30k-images.tar",
+        "fill in the form at http://hockenmaier.cs.illinois.edu/DenotationGraph/, unpack flickr30k-images.tar",
     ),
 )
 PHRASE = re.compile(r"\[/EN#\d+/(\S+) ([^\]]*)\]")
@@ -306,8 +311,8 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
             raise UserError(f"task {task.name!r} has no {part} images{why}; it needs train, val and test images")
         if facts.cap and config.split != "karpathy":
             rng = random.Random(seed_for("cap", task.name, part))
-            drawn = rng.sample(range(len(images)), min(len(images), facts.cap[part]))
-            task.parts[part] = [images[i] for i in sorted(drawn)]
+            kept_places = rng.sample(range(len(images)), min(len(images), facts.cap[part]))
+            task.parts[part] = [images[i] for i in sorted(kept_places)]
     return dataset
 
 

@@ -86,7 +86,8 @@ beyond() {
         --run "--strategy ratt+" \
         --run "--strategy joint" \
         "$@"
-    local ten=$(printf %q "$here/inputs/ten_tasks.json")
+    local ten
+    ten=$("$python" -c 'import shlex, sys; print(shlex.quote(sys.argv[1]))' "$here/inputs/ten_tasks.json")
     grid --kind beyond --needs "--dataset coco --split disjoint --from '' --order '' --tasks $ten" \
         --run "--strategy ft" \
         --run "--strategy ratt" \
@@ -146,7 +147,7 @@ END
 
 is_ready() { local lacks; lacks=$(lacking "$1") && [ -z "$lacks" ]; }
 
-# A new .venv that borrows the Python's own torch and torchvision if they will do, and otherwise has the pinned ones.
+# A new environment that borrows the Python's own torch and torchvision if they will do, and otherwise has the pinned ones.
 install() {
     local lacks wanted=(-r "$here/requirements.txt") borrow=false
     if lacks=$(lacking "$python") && [[ $lacks != *torch* ]] && "$python" -c 'import torchvision' 2>/dev/null; then
@@ -155,39 +156,61 @@ install() {
         echo "error: the pinned packages need Python 3.11 to 3.14, but not 3.14.1; name one with PYTHON=python3.12" >&2
         exit 1
     fi
-    echo "installing ${wanted[*]} into $here/.venv" >&2
-    "$python" -m venv --clear "$here/.venv" && touch "$here/.venv/unfinished"
+    echo "installing ${wanted[*]} into $venv" >&2
+    if [ -e "$venv/unfinished" ]; then rm -rf "$venv/bin" "$venv/lib"; fi
+    mkdir -p "$venv" && touch "$venv/made-by-reproduce.sh" "$venv/unfinished"
+    "$python" -m venv "$venv"
     if $borrow; then
         "$python" -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
-            >"$("$venv" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
+            >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
     fi
-    "$venv" -m pip install "${wanted[@]}" >&2
-    rm "$here/.venv/unfinished"
+    "$venv/bin/python" -m pip install "${wanted[@]}" >&2
+    rm "$venv/unfinished"
 }
 
-venv_is_ready() { [ ! -e "$here/.venv/unfinished" ] && is_ready "$venv"; }
+venv_is_ready() { [ ! -e "$venv/unfinished" ] && is_ready "$venv/bin/python"; }
+
+# A folder that this script did not make is never changed.
+may_install() { [ -e "$venv/made-by-reproduce.sh" ] || { [ ! -L "$venv" ] && [ -z "$(ls -A "$venv" 2>/dev/null)" ]; }; }
 
 # Of several workers, one installs. Making a folder is a lock on every file system, and needs no package.
+# Its holder writes into it every second. Once that stops, the one waiter that makes the next folder inside takes over.
 install_once() {
-    local waited=0
+    local beat last= still=0 waited=0
     lock=$here/.venv.held
     until mkdir "$lock" 2>/dev/null; do
-        [ -w "$here" ] || { echo "error: cannot write $here/.venv; name a Python that has the packages with PYTHON=" >&2; exit 1; }
-        ((waited++)) || echo "waiting for another install; if there is none, a killed job left its lock: remove $lock" >&2
+        [ -w "$here" ] || { echo "error: cannot write $venv; name a Python that has the packages with PYTHON=" >&2; exit 1; }
+        ((waited++)) || echo "waiting for another install; a killed one's lock ends within $lease s" >&2
+        beat=$({ cat "$lock/beat"; ls "$lock"; } 2>&1 | cksum | cut -d' ' -f1) || true
+        if [ "$beat" = "$last" ]; then still=$((still + 1)); else last=$beat still=0; fi
+        if ((still >= lease)) && mkdir "$lock/after-$beat" 2>/dev/null; then break; fi
         sleep 1
     done
-    trap 'rmdir "$lock"' EXIT
+    while kill -0 $$ && echo "$$ $SECONDS" >"$lock/beat"; do sleep 1; done >/dev/null 2>&1 &
+    heartbeat=$!
+    trap unlock EXIT
     venv_is_ready || install
     trap - EXIT
-    rmdir "$lock"
+    unlock
+}
+
+unlock() {
+    { kill "$heartbeat" && wait "$heartbeat"; } 2>/dev/null || true
+    rm -r "$lock"
 }
 
 # The Python at hand if it has the packages; otherwise .venv, which is made if need be.
+# Beside a user's own .venv that lacks some, ours is .venv-ratt, and borrows from theirs.
 setup() {
-    python=${PYTHON:-python3} venv=$here/.venv/bin/python
+    python=${PYTHON:-python3} venv=$here/.venv lease=20
     is_ready "$python" && return
+    if ! venv_is_ready && ! may_install; then
+        if [ -z "${PYTHON:-}" ] && lacking "$venv/bin/python" >/dev/null; then python=$venv/bin/python; fi
+        venv=$here/.venv-ratt
+        may_install || { echo "error: $venv was not made by this script; move it away" >&2; exit 1; }
+    fi
     venv_is_ready || install_once
-    python=$venv
+    python=$venv/bin/python
 }
 
 target=${1:-}

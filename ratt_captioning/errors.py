@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from difflib import get_close_matches
+from functools import cache
 
 speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
 _noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
@@ -17,6 +18,19 @@ offered_flags: ContextVar[Container[str] | None] = ContextVar("flags", default=N
 
 class UserError(Exception):
     """Something that the user can put right. Commands print it as one line."""
+
+
+class Unwritable(UserError):
+    """A disk is full, or a folder is read-only."""
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """The system's own error for a full disk names no path."""
+    try:
+        yield
+    except OSError as error:
+        raise Unwritable(f"cannot write {path}: {error.strerror or error}; mend that and rerun") from error
 
 
 @contextmanager
@@ -35,6 +49,11 @@ def say(message: str, is_progress: bool = False) -> None:
     if (noted := _noted.get()) is not None and not is_progress:
         noted.append(message)
     print(speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
+
+
+@cache
+def say_once(message: str) -> None:
+    say(message, is_progress=True)
 
 
 def ways_out(*ways: str) -> str:

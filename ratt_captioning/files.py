@@ -7,20 +7,20 @@ import json
 import os
 import pickle
 import re
+import secrets
 import unicodedata
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
-from filelock import SoftFileLock, Timeout
 
-from ratt_captioning.errors import UserError, say
+from ratt_captioning.errors import Unwritable, UserError, say_once, writing
+from ratt_captioning.locks import Held, check_still_held
 
-_PATIENCE = 5  # seconds of waiting for a lock in silence
 _Content = TypeVar("_Content")
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
@@ -37,45 +37,30 @@ _SYSTEM_FOLDERS = {
 }
 
 
-class Held(UserError):
-    """Another process has the lock."""
-
-
 def cache_folder() -> Path:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("RATT_CACHE") or user_cache / "ratt").expanduser()
 
 
-@contextmanager
-def locked(name: Path, wait: bool = True) -> Iterator[None]:
-    """Hold the file `name`.held. Unlike `flock`, that binds all nodes on any file system.
+def cached(
+    path: Path, make: Callable[[], _Content], write: Callable[[Path, _Content], None], read: Callable[[Path], _Content]
+) -> _Content:
+    """What a file of the cache holds. If that is lacking or damaged it is made, and kept if the cache can take it."""
+    with suppress(OSError, UserError, EOFError, pickle.UnpicklingError):
+        return read(path)
+    content = make()
+    with if_cache_allows():
+        write(path, content)
+    return content
 
-    A holder that died on this machine is replaced. Nobody can tell that of another machine's, so its file is named.
-    """
-    lock = SoftFileLock(f"{name}.held")
-    name.parent.mkdir(parents=True, exist_ok=True)
-    how = f"if none is, a killed job left its lock: delete {lock.lock_file}"
-    try:
-        lock.acquire(timeout=_PATIENCE if wait else 0.2)  # taking a dead holder's over needs a second try
-    except Timeout as error:
-        if not wait:
-            raise Held(f"another process is writing {name.parent}; {how}") from error
-        say(f"waiting for another process that is writing in {name.parent}; {how}", is_progress=True)
-        lock.acquire(poll_interval=1)
+
+@contextmanager
+def if_cache_allows() -> Iterator[None]:
+    """The cache is only a saving, so one that is full or read-only stops nothing."""
     try:
         yield
-    finally:
-        lock.release()
-
-
-def cached(path: Path, build: Callable[[], object], read: Callable[[Path], _Content]) -> _Content:
-    """Read a file of the cache. If it is lacking or damaged, one process builds it while the others wait."""
-    with locked(path):
-        if path.exists():
-            with suppress(UserError, EOFError, pickle.UnpicklingError):
-                return read(path)
-        build()
-        return read(path)
+    except (Unwritable, Held):
+        say_once(f"note: cannot write to the cache in {cache_folder()}, so what is computed now is not kept")
 
 
 def digest(*values: object) -> str:
@@ -96,6 +81,12 @@ def stamp(path: str | Path) -> str:
 def file_checksum(path: str | Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def file_checksums(paths: Sequence[str]) -> list[str]:
+    """The files are read again only when one of them has changed."""
+    path = cache_folder() / "checksums" / f"each-{digest(list(map(stamp, paths)))}.json"
+    return cached(path, lambda: list(map(file_checksum, paths)), write_json, read_json)
 
 
 def check_replaceable(path: Path, members: set[str]) -> None:
@@ -164,19 +155,20 @@ class Spellings:
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """Whenever the process dies, `path` holds all of its old content or all of the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(path.name + ".partial")
+    """Whenever the process dies, `path` holds all of its old content or all of the new. Several may write at once."""
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; mend that and rerun") from error
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            check_still_held(path)
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 def write_json(path: Path, value: Any) -> None:

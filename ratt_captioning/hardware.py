@@ -118,6 +118,10 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+class CaptureFailed(UserError):
+    """torch's allocator and generator may still be recording then, so the process must start no further run."""
+
+
 class Replayed:
     """Calls `work(shape, data)`; on a GPU, through one CUDA graph per shape.
 
@@ -143,13 +147,24 @@ class Replayed:
                     result = self.work(shape, data)
                     main.wait_stream(side)
                     return result
-                graph = torch.cuda.CUDAGraph()
-                held = data.clone()
-                graph.capture_begin(self.pool)
-                self.graphs[shape] = graph, held, self.work(shape, held)
-                graph.capture_end()
+                self.graphs[shape] = self._captured(shape, data.clone())
             main.wait_stream(side)
         graph, held, result = self.graphs[shape]
         held.copy_(data)
         graph.replay()
         return result.clone()
+
+    def _captured(self, shape: Hashable, held: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self.pool)
+        try:
+            try:
+                result = self.work(shape, held)
+            finally:
+                graph.capture_end()
+        except Exception as error:
+            raise CaptureFailed(
+                f"a step could not be recorded as a CUDA graph ({error.__context__ or error}); "
+                "set RATT_NO_GRAPHS=1, or `graphs = False` in your own strategy"
+            ) from error
+        return graph, held, result

@@ -152,7 +152,9 @@ def _data_defaults(values: Values) -> Values:
         raise UserError("--tasks needs COCO or Flickr30k, and --split disjoint or incremental")
     if dataset in ("table", "msvd") and not values.get("data"):
         raise UserError(f"--dataset {dataset} needs --data; docs/data.md shows what it holds")
-    found = {"split": split}
+    found: Values = {"split": split}
+    if dataset != "table":  # later editions concern tables alone, and equal runs get equal settings
+        found |= {name: min(4, values.get(name, 4)) for name in having(Trait.EDITION)}
     if dataset != "toy" and not values.get("data"):
         found["data"] = str(download_folder(dataset))
     if not values.get("features") and not values.get("encoder"):

@@ -21,6 +21,7 @@ class Rules(NamedTuple):
     copies_together: bool = True  # byte-equal photos are drawn into one part
     subjects_together: bool = True  # so are those of one group, and a few that share all their captions
     drawn_parts_stay: bool = True  # in later tasks and under --from, whatever their table's split says
+    follows_subjects: bool = True  # under any spelling of their group, and under --from whatever the table's split
     part_folders: bool = True  # folders named train, val and test are the split
     drops_parted_copies: bool = True  # a training photo is left out if the table's split holds its copy out
     searches_subfolders: bool = True  # of --photos

@@ -23,8 +23,12 @@ def without_folder(value: Any) -> Any:
     return Path(value).name if isinstance(value, str) and Path(value).is_absolute() else value
 
 
-def without_folders(values: Values) -> Values:
-    return {name: without_folder(value) for name, value in values.items()}
+def shareable_settings(values: Values) -> Values:
+    """`without_folder` of each. Stored settings have those of a user's method in a dict of their own."""
+    return {
+        name: shareable_settings(value) if isinstance(value, dict) else without_folder(value)
+        for name, value in values.items()
+    }
 
 
 def differences(one: Config, other: Config) -> dict[str, tuple[Any, Any]]:

@@ -17,8 +17,8 @@ from config import DECODERS, INPUTS, PAPER_METHODS
 from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
-from ratt_captioning.files import locked
 from ratt_captioning.hooks import STRATEGIES
+from ratt_captioning.locks import locked
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure, download_folder
@@ -51,6 +51,13 @@ def planned(*words):
 def test_each_target_plans_its_runs(words, count, one):
     names = planned(*words.split())
     assert len(names) == count and one in names
+
+
+def test_beyond_finds_its_ten_tasks_in_a_checkout_with_any_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C")
+    checkout = copy_of_the_checkout(tmp_path / "José's $HOME")
+    done = reproduce("beyond", "--only", "ft", "--dry-run", checkout=checkout)
+    assert done.stdout.count("runs/coco-paper-lstm-ft-seed0") == 2, done.stderr
 
 
 @pytest.mark.parametrize(
@@ -112,6 +119,12 @@ def test_there_is_a_fingerprint_for_every_strategy_and_decoder():
 @pytest.mark.whole
 def test_the_fingerprints_match():
     assert "fingerprints match" in fingerprints.check(INPUTS / "fingerprints.json")
+
+
+def test_an_nltk_that_cuts_words_otherwise_fails_the_fingerprints(monkeypatch):
+    monkeypatch.setattr(fingerprints, "tokenize", lambda caption: caption.lower().split())
+    with pytest.raises(UserError, match="install the nltk of requirements.txt"):
+        fingerprints.check(INPUTS / "fingerprints.json")
 
 
 def test_a_lacking_or_broken_loss_is_no_match():

@@ -18,6 +18,7 @@ from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
 from ratt_captioning.hardware import Hardware, choose
 from ratt_captioning.resolving import tidied
 from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.layouts import PRIVATE
 from ratt_captioning.text import readable
 from ratt_captioning.vision import features
 from ratt_captioning.vision.encoders import Encoder
@@ -33,6 +34,8 @@ def load_models(run: str | Path, hardware: Hardware) -> list[Captioner]:
     if not folder.has("checkpoint.pt"):
         raise UserError(f"{folder.path} has no checkpoint.pt; name first a run folder with a finished task")
     saved = folder.load("checkpoint.pt", hardware.device)
+    if "record" not in saved and saved["model"]["config"]["neighbours"]:
+        say(f"note: {folder.path} has no {PRIVATE}, so it captions by search alone, with no neighbours")
     return [Captioner.from_saved(model, hardware) for model in (saved["model"], *saved["others"])]
 
 

@@ -24,11 +24,16 @@ from ratt_captioning.hardware import choose
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import FORMAT, check_format, check_layout
+from ratt_captioning.text import tokenize
 from ratt_captioning.training.corpus import Corpus
 
 TOLERANCE = 1e-3  # relative
 Losses = dict[str, float]  # by task and kind, as in "curves: loss/penalty"
 
+_TOKENS = {  # the toy captions are too plain to need NLTK, whose versions differ
+    "A 'stop' sign (red), isn't it?": "a ' stop ' sign ( red ) , is n't it ?",
+    'The dog\'s "ball"; 3:30.': "the dog 's `` ball '' ; 3:30 .",
+}
 _EVERY_RUN: dict[str, Any] = dict(
     device="cpu",
     precision="fp32",
@@ -107,6 +112,9 @@ def distance(found: Losses, stored: Losses) -> float:
 def check(path: Path) -> str:
     """Compare every run with the file. Return a line on how well they agree, or raise an error that names the rest."""
     stored = read(path)
+    for caption, tokens in _TOKENS.items():
+        if (found := " ".join(tokenize(caption))) != tokens:
+            raise UserError(f"{caption!r} is cut into {found!r}, not {tokens!r}; install the nltk of requirements.txt")
     distances = {name: distance(losses, stored.get(name, {})) for name, losses in measure(RUNS).items()}
     if wrong := [f"{name}, by {value:.1e}" for name, value in distances.items() if value > TOLERANCE]:
         raise UserError(

@@ -27,8 +27,9 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.commands.submit import submit
 from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
 from ratt_captioning.errors import UserError, explained, say, speaker
-from ratt_captioning.files import Held, digest, locked
-from ratt_captioning.hardware import choose
+from ratt_captioning.files import digest
+from ratt_captioning.hardware import CaptureFailed, choose
+from ratt_captioning.locks import Held, locked
 from ratt_captioning.reports import report
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Ranking
@@ -103,9 +104,11 @@ class _Grid:
         queue = sorted(self.todo(), key=lambda path: -method_of(self.runs[path].strategy).cost)
         if rank < len(queue):  # so that no two workers begin on the same run
             queue.insert(0, queue.pop(rank))
-        stopped = {}
-        for path in queue:
-            if not RunFolder(path).finished and (error := self._train_one(path, estimates=rank == 0)):
+        stopped: dict[Path, Exception] = {}
+        for path in (path for path in queue if not RunFolder(path).finished):
+            if any(isinstance(error, CaptureFailed) for error in stopped.values()):
+                stopped[path] = UserError("not begun, as a CUDA graph failed in this process")
+            elif error := self._train_one(path, estimates=rank == 0):
                 stopped[path] = error
         return stopped
 
@@ -256,7 +259,7 @@ def _write_zip(run: Path, archive: Path, device: str) -> None:
         return
     archive.unlink(missing_ok=True)
     try:
-        submit(run, archive, device=device)
+        submit(run, archive, device=device, may_download=False)
     except (UserError, FileNotFoundError) as error:
         say(f"no zip for the test server ({error}); `ratt.py submit {run}` makes one later")
 

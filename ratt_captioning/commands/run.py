@@ -12,7 +12,7 @@ from ratt_captioning.files import digest, write_whole
 from ratt_captioning.hardware import Hardware, choose
 from ratt_captioning.settings import experiment_of
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import Checkpoint, History, Results, config_from
+from ratt_captioning.storage.layouts import PRIVATE, History, Results, config_from
 from ratt_captioning.storage.naming import default_folder
 from ratt_captioning.storage.older import score_history_again, with_masks_rounded
 from ratt_captioning.training.corpus import Corpus
@@ -55,15 +55,15 @@ def train_run(
 
     if folder.finished:
         folder.check(config, identity)
-        if folder.has("checkpoint.pt"):
-            folder.intact("checkpoint.pt")
+        for name in filter(folder.has, ("checkpoint.pt", PRIVATE)):
+            folder.intact(name)
         say(f"{folder.path} is finished")
         if code.users and folder.read("run.json")["code"] is None:
             say("warning: an earlier version made it, so we cannot tell whether your code has changed; see --fresh")
         return folder.results()
     with folder.claimed(config, identity, code):
         if folder.has("checkpoint.pt"):
-            saved: Checkpoint = folder.load("checkpoint.pt", hardware.device)
+            saved = folder.load_to_go_on(hardware.device)
             model = Captioner.from_saved(saved["model"], hardware, config)
             history = saved["record"]
         elif history:
@@ -79,7 +79,7 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
     """The model and record of the run that --from names, checked against the new data."""
     earlier = RunFolder(config.from_)
     earlier.results()  # refuses an unfinished run
-    saved: Checkpoint = earlier.load("checkpoint.pt", hardware.device)
+    saved = earlier.load_to_go_on(hardware.device)
     if saved["others"]:
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(with_masks_rounded(saved["model"], config), hardware, config)

@@ -5,16 +5,21 @@ import json
 import zipfile
 from pathlib import Path
 
+from data import COCO_TEST_SERVER
 from ratt_captioning.captioning.captioner import caption_together
 from ratt_captioning.commands.caption import encode, encoder_of, load_models
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.coco_files import read_coco_images
+from ratt_captioning.datasets.download import download
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import check_replaceable, write_whole
 from ratt_captioning.hardware import choose
+from ratt_captioning.resolving import download_folder
 
 
-def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto") -> None:
+def submit(
+    run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto", may_download: bool = True
+) -> None:
     """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
     names = {part: f"captions_{part}_scn_results.json" for part in ("test2014", "val2014")}
     check_replaceable(out, set(names.values()))
@@ -23,6 +28,8 @@ def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device
     if len(first.heads) > 1:
         raise UserError(f"{run} has several tasks; the test server takes a run with --split karpathy")
     root = Path(data or first.config.data or toy.folder())
+    if may_download and root == download_folder("coco"):
+        download(COCO_TEST_SERVER, root)
     listed = {part: read_coco_images(root, part, {}) for part in names}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:

@@ -15,8 +15,8 @@ from urllib.request import Request, urlopen
 
 from tqdm import tqdm
 
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import locked
+from ratt_captioning.errors import UserError, say, writing
+from ratt_captioning.locks import check_still_held, locked
 
 FRUITLESS_TRIES = 4
 TIMEOUT = 60  # seconds
@@ -86,7 +86,10 @@ def fetch(remote: Remote, size: int, path: Path) -> None:
                         file.seek(file.truncate(0))
                         bar.reset()
                     while block := response.read1(1 << 20):
-                        bar.update(file.write(block))
+                        check_still_held(path)
+                        with writing(path):
+                            bar.update(file.write(block))
+                            file.flush()
             except (OSError, HTTPException) as error:
                 if isinstance(error, HTTPError):
                     raise unreachable(remote, error) from error
@@ -130,8 +133,9 @@ def install(remote: Remote, path: Path, root: Path) -> None:
 
 
 def download(remotes: Sequence[Remote], root: Path) -> None:
-    root.mkdir(parents=True, exist_ok=True)
-    with locked(root / ".lock"):
+    if all(remote.is_in(root) for remote in remotes):  # then a read-only cache will do
+        return
+    with locked(root / ".lock"), writing(root):
         sizes = {remote: size_of(remote) for remote in remotes if not remote.is_in(root)}
         if not sizes:
             return

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Callable
 from contextlib import redirect_stderr
+from importlib.metadata import version
 from pathlib import Path
 
 from config import Config
@@ -19,24 +20,28 @@ from ratt_captioning.text import Tokens
 Reader = Callable[[Path, Config], Dataset]
 
 
+def _write(path: Path, content: object) -> None:
+    write_whole(path, pickle.dumps(content))
+
+
 def parsed_once(reader: Reader) -> Reader:
     def read(root: Path, config: Config) -> Dataset:
         code = [Path(inspect.getfile(reader)), Path(inspect.getfile(Tokens)), *Path(__file__).parent.glob("*.py")]
         files = [*root.glob("*.json"), *root.glob("annotations/*.json"), *code]
         settings = [getattr(config, name) for name in DATA_SETTINGS]
         files += [Path(value) for value in settings if isinstance(value, str) and os.path.isfile(value)]
-        key = digest(str(root), sorted(map(stamp, files)), settings, rules_of(config))
+        key = digest(str(root), sorted(map(stamp, files)), settings, rules_of(config), version("nltk"))
         path = cache_folder() / "annotations" / f"{key}.pickle"
 
-        def parse() -> None:
+        def parse() -> tuple[Dataset, list[str]]:
             with redirect_stderr(io.StringIO()) as said:
                 dataset = reader(root, config)
             for task in dataset.tasks:
                 task.rules = rules_of(config)
                 _ = task.tokens, task.fingerprint  # so that they are cached too
-            write_whole(path, pickle.dumps((dataset, said.getvalue().splitlines())))
+            return dataset, said.getvalue().splitlines()
 
-        dataset, notices = cached(path, parse, lambda path: pickle.loads(path.read_bytes()))
+        dataset, notices = cached(path, parse, _write, lambda path: pickle.loads(path.read_bytes()))
         for notice in notices:
             say(notice)
         return dataset

@@ -6,54 +6,69 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from config import Config
+from ratt_captioning.datasets.earlier import PARTED, EarlierParts, note_group
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Parts, Task
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import file_checksum, seed_for
 from ratt_captioning.rules import Rules
-from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.older import rules_of
 
 _FEW = 6  # photos with the same captions that are taken for views of one subject; more share a stock phrase
 
 
 def in_parts(
-    tasks: Mapping[str, list[Image]], given: Mapping[str, str], groups: Mapping[str, str], config: Config
+    tasks: Mapping[str, list[Image]], given: Mapping[str, str], groups: Mapping[str, Sequence[str]], config: Config
 ) -> Dataset:
-    """`given` has the parts that the table gives its files, and `groups` their groups."""
+    """`given` has the parts that the table gives its files, and `groups` the keys of their groups."""
     rules = rules_of(config)
     every = [image for images in tasks.values() for image in images]
-    drawn = _earlier_parts(config, every)
-    if crossing := [photo for photo, part in given.items() if drawn.get(photo, part) != part]:
-        first = f"{crossing[0]}, {drawn[crossing[0]]} there and {given[crossing[0]]} here"
-        count = f"{len(crossing)} photo(s) are in other parts than in {config.from_}"
-        outcome = "and keep the earlier ones" if rules.drawn_parts_stay else "which inflates scores"
-        say(f"warning: {count}, {outcome} (the first: {first})")
+    earlier = EarlierParts(config)
+    earlier.apply(every, given, groups)
+    assigned = earlier.assigned
     copies = _copies(every) if rules.copies_together else []
-    left_out = _training_copies(copies, given) - drawn.keys() if rules.drops_parted_copies else set()
+    left_out = _training_copies(copies, given) - assigned.keys() if rules.drops_parted_copies else set()
+    left_out |= earlier.left_out
     copies = [[path for path in paths if path not in left_out] for paths in copies]
-    by_group = _by(groups, lambda path: groups[path])
+    members = defaultdict(list)
+    for path, keys in groups.items():
+        for key in keys:
+            members[key].append(path)
     _tell_of(copies, "copies of a photo", given)
-    _tell_of(by_group, "the photos of a group", given)
+    _tell_of(list(members.values()), "the photos of a group", given)
 
+    copies_of = {path: number for number, paths in enumerate(copies) for path in paths}
+    rank = {name: number for number, name in enumerate([*members, *groups])}  # a draw follows the table's order
     split = []
     for name, images in tasks.items():
         images = [image for image in images if image.path not in left_out]
-        if rules.drawn_parts_stay:
-            given = {path: drawn.get(path, part) for path, part in given.items()}
-        own = {image.path for image in images}  # a later task's photos tie none of these together
-        named = [[f"group {groups[paths[0]]}", *(path for path in paths if path in own)] for paths in by_group]
-        ties = [*copies, *(tie for tie in named if len(tie) > 1)]  # a group's name is drawn too, for --from
-        leaders = _leaders(ties, given, drawn)
+        paths = {image.path for image in images}  # a later task's photos tie none of these together
+        ties = [copies[number] for number in sorted({copies_of[path] for path in paths if path in copies_of})]
+        tied = paths.union(*ties) if given else ()
+        wanted = {path: assigned.get(path, given[path]) if rules.drawn_parts_stay else given[path] for path in tied}
+        ties += _group_ties(paths, groups, rank)
+        leaders = _leaders(ties, wanted, assigned)
         if rules.subjects_together:
-            with_views = _leaders([*ties, *_views(images)], given, drawn)
+            with_views = _leaders([*ties, *_views(images)], wanted, assigned)
             if len({with_views.get(image.path, image.path) for image in images}) >= len(PARTS):
                 leaders = with_views
-        if groups and len({leaders.get(path, path) for path in own}) < len(PARTS):
+        if groups and len({leaders.get(path, path) for path in paths}) < len(PARTS):
             raise UserError(
                 f"task {name!r} has fewer than 3 groups; to leave that column unread, give --columns group="
             )
-        split.append(Task(name, _draw(name, images, drawn, given, leaders, rules)))
-    return Dataset(split, drawn=drawn)
+        split.append(Task(name, _draw(name, images, assigned, wanted, leaders, rules)))
+    for key, photos in members.items():
+        for part in {assigned[path] for path in photos if path in assigned}:
+            note_group(assigned, key, part)
+    return Dataset(split, assigned=assigned, checksums=earlier.checksums)
+
+
+def _group_ties(paths: set[str], groups: Mapping[str, Sequence[str]], rank: Mapping[str, int]) -> list[list[str]]:
+    """Each group's key, and then its photos among `paths`. The key gets a part too, which later tasks follow."""
+    ties: dict[str, list[str]] = {}
+    for path in sorted(filter(groups.__contains__, paths), key=rank.__getitem__):
+        for key in groups[path]:
+            ties.setdefault(key, [key]).append(path)
+    return [ties[key] for key in sorted(ties, key=rank.__getitem__)]
 
 
 def _by(paths: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]:
@@ -86,83 +101,63 @@ def _views(images: Sequence[Image]) -> list[list[str]]:
 
 
 def _tell_of(ties: Sequence[Sequence[str]], what: str, given: Mapping[str, str]) -> None:
-    parted = [paths for paths in ties if len({given.get(path) for path in paths}) > 1]
+    def is_parted(paths: Sequence[str]) -> bool:
+        return len({given.get(path) for path in paths}) > 1
+
+    parted = list(filter(is_parted, ties))
     if parted:
-        first = " and ".join(f"{path} in {given[path]}" for path in parted[0])
+        first = " and ".join(f"{path} in {given[path]}" for path in parted[0][:4])
         say(f"warning: the table's split parts {what} {len(parted)} time(s), which inflates scores ({first})")
-    if whole := [paths for paths in ties if len(paths) > 1 and paths not in parted]:
+    if whole := [paths for paths in ties if len(paths) > 1 and not is_parted(paths)]:
         say(f"{what} stay in one part, {len(whole)} time(s) (the first: {' and '.join(whole[0][:2])})")
 
 
-def _leaders(ties: Sequence[Sequence[str]], given: Mapping[str, str], drawn: Mapping[str, str]) -> dict[str, str]:
+def _leaders(ties: Sequence[Sequence[str]], given: Mapping[str, str], assigned: Mapping[str, str]) -> dict[str, str]:
     """For each tied photo, the one whose part it takes: one that is drawn already, or else the first."""
     above: dict[str, str] = {}
 
     def top(path: str) -> str:
         while path in above:
+            above[path] = above.get(above[path], above[path])  # which keeps the chains short
             path = above[path]
         return path
 
     for tie in ties:
+        tie = [path for path in tie if assigned.get(path) != PARTED]
         for paths in _by(tie, lambda path: given.get(path, "train")):  # the table's own split comes first
             tops = list(dict.fromkeys(map(top, paths)))
-            leader = next((path for path in tops if path in drawn), tops[0])
-            above |= {path: leader for path in tops if path != leader and path not in drawn}
+            leader = next((path for path in tops if path in assigned), tops[0])
+            above |= {path: leader for path in tops if path != leader and path not in assigned}
     return {path: top(path) for path in above}
-
-
-def _earlier_parts(config: Config, images: Sequence[Image]) -> dict[str, str]:
-    """Path -> part, for the photos of the run that --from names, and for their copies among `images`.
-
-    A copy has the same content or, where one of the two files is not there, the same place below its folder.
-    """
-    if not config.from_:
-        return {}
-    drawn: dict[str, str] = RunFolder(config.from_).read("data.json")["drawn"]
-    by_content = {file_checksum(path): part for path, part in drawn.items() if os.path.isfile(path)}
-    by_name = defaultdict(list)
-    for path in drawn:
-        by_name[os.path.basename(path)].append(path)
-    copies = {}
-    for image in (image for image in images if drawn and image.path not in drawn):
-        is_here = os.path.isfile(image.path)
-        place = os.sep + os.path.normpath(str(image.id))
-        namesakes = [old for old in by_name[os.path.basename(image.path)] if old.endswith(place)]
-        unchecked = [old for old in namesakes if not (is_here and os.path.isfile(old))]
-        if is_here and (part := by_content.get(file_checksum(image.path))):
-            copies[image.path] = part
-        elif unchecked:
-            copies[image.path] = drawn[unchecked[0]]
-    return drawn | copies
 
 
 def _draw(
     name: str,
     images: Sequence[Image],
-    drawn: dict[str, str],
+    assigned: dict[str, str],
     given: Mapping[str, str],
     leaders: Mapping[str, str],
     rules: Rules,
 ) -> Parts:
-    """Split a task's images, adding to `drawn`. A photo that an earlier task has keeps its part."""
+    """Split a task's images, adding to `assigned`. A photo that an earlier task has keeps its part."""
     photos = list(dict.fromkeys(leaders.get(image.path, image.path) for image in images))
-    new = [photo for photo in photos if photo not in drawn]
-    drawn |= {photo: given.get(photo) or drawn.get(photo, "train") for photo in photos}
-    present = {drawn[photo] for photo in photos} if given else set()
+    new = [photo for photo in photos if photo not in assigned]
+    assigned |= {photo: given.get(photo) or assigned.get(photo, "train") for photo in photos}
+    present = {assigned[photo] for photo in photos} if given else set()
     lacking = [part for part in ("test", "val") if part not in present]
-    pool = [photo for photo in new if drawn[photo] == "train"]
+    pool = [photo for photo in new if assigned[photo] == "train"]
     random.Random(seed_for("split", name)).shuffle(pool)
     followers = Counter(leaders.get(image.path, image.path) for image in images)
     sizes = {photo: followers[photo] if rules.subjects_together else 1 for photo in pool}
     tenth = max(1, round(sum(sizes.values()) / 10))
     for part in lacking if len(pool) > len(lacking) else ():
-        taken = _about(tenth, {photo: size for photo, size in sizes.items() if drawn[photo] == "train"})
-        drawn |= dict.fromkeys(taken, part)
+        taken = _about(tenth, {photo: size for photo, size in sizes.items() if assigned[photo] == "train"})
+        assigned |= dict.fromkeys(taken, part)
         if given:
             count = sum(sizes[photo] for photo in taken)
             say(f"task {name!r} has no {part} images in the table, so {count} of its training images become those")
-    drawn |= {follower: drawn[leader] for follower, leader in leaders.items() if leader in drawn}
-    return {part: [image for image in images if drawn[image.path] == part] for part in PARTS}
+    assigned |= {follower: assigned[leader] for follower, leader in leaders.items() if leader in assigned}
+    return {part: [image for image in images if assigned[image.path] == part] for part in PARTS}
 
 
 def _about(count: int, sizes: Mapping[str, int]) -> list[str]:

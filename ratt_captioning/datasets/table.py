@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from config import Config
+from ratt_captioning.datasets.earlier import group_key
 from ratt_captioning.datasets.parts import in_parts
 from ratt_captioning.datasets.rows import KEY, Columns, Sheet, captions_in, plain_name, read_sheet, text_in
 from ratt_captioning.datasets.tasks import (
@@ -51,7 +52,7 @@ class _Rows:
     photos: dict[str, str] = field(default_factory=dict)  # image -> its file
     first_row: dict[str, str] = field(default_factory=dict)  # of each task
     given: dict[str, str] = field(default_factory=dict)  # file -> the part that the table gives it
-    groups: dict[str, str] = field(default_factory=dict)  # file -> its group
+    groups: dict[str, list[str]] = field(default_factory=dict)  # file -> the keys of its groups
     folders: dict[str, list[str]] = field(default_factory=dict)  # file -> the folders and keys that it lies under
 
     def __post_init__(self) -> None:
@@ -98,7 +99,10 @@ class _Rows:
                 check_length(caption, where)
             self.captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
         if group := clean(row.get("group", "")):
-            self.groups.setdefault(self.photos[image], group)
+            key = group_key(group) if self.rules.follows_subjects else f"group {group}"
+            keys = self.groups.setdefault(self.photos[image], [key])
+            if key not in keys and self.rules.follows_subjects:
+                keys.append(key)
         if "split" in row:
             part = PART_NAMES.get(clean(row["split"]).casefold())
             if not part:

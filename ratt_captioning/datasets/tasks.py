@@ -60,7 +60,9 @@ class Dataset:
     tasks: list[Task]
     together: dict[str, dict[str, int]] = field(default_factory=dict)  # images per category pair
     notes: list[str] = field(default_factory=list)  # how it departs from the published data
-    drawn: dict[str, str] = field(default_factory=dict)  # a table's photos -> their parts, for later tasks
+    # For a table, what later runs must know: the part of each path, "group NAME" and "photo CHECKSUM" so far,
+    assigned: dict[str, str] = field(default_factory=dict)
+    checksums: dict[str, str] = field(default_factory=dict)  # and the content of each path in the earlier runs
 
     def images(self) -> list[Image]:
         return [image for task in self.tasks for part in PARTS for image in task.parts[part]]

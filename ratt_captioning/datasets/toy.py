@@ -1,14 +1,20 @@
 """Draws the toy dataset: coloured shapes with captions, as real files in COCO's layout."""
 
+import atexit
 import json
+import os
 import random
 import shutil
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
 
 from PIL import Image, ImageDraw
 
-from ratt_captioning.files import cache_folder, cached, digest
+from ratt_captioning.errors import writing
+from ratt_captioning.files import cache_folder, digest, if_cache_allows
 
 TASKS = {
     "blocks": ["square", "bar", "post"],
@@ -114,11 +120,25 @@ def draw(root: Path) -> None:
 def folder() -> Path:
     """The toy dataset in the cache, drawn the first time that this program needs it."""
     root = cache_folder() / "datasets" / f"toy-{digest(Path(__file__).read_text('utf-8'))[:8]}"
+    if not os.path.isdir(root):
+        with if_cache_allows():
+            _draw_whole(root)
+    return root if os.path.isdir(root) else _outside_the_cache()
 
-    def draw_whole() -> None:
-        partial = root.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        draw(partial)
-        partial.rename(root)
 
-    return cached(root, draw_whole, read=Path)
+def _draw_whole(root: Path) -> None:
+    """Of several processes that draw it at once, the first to end gives its copy the name."""
+    with writing(root):
+        root.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=root.parent) as aside:
+            draw(Path(aside, "toy"))
+            with suppress(OSError):
+                Path(aside, "toy").rename(root)
+
+
+@cache
+def _outside_the_cache() -> Path:
+    root = Path(mkdtemp(), "toy")
+    atexit.register(shutil.rmtree, root.parent, ignore_errors=True)
+    _draw_whole(root)
+    return root

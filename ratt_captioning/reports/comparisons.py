@@ -13,6 +13,7 @@ from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.scores import Run, mean, number, with_mean
+from ratt_captioning.settings import without_folder
 
 CSV_HEADERS = {  # of the files of plain numbers
     "scores.csv": ["run", "method", "seed", "part", "after", "task", "metric", "value"],
@@ -91,7 +92,7 @@ def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
         swept = [tried.setting for tried in ranking.sweep.ranges]
         for setting in swept:
             panels.setdefault(flag(setting), {})[label] = [
-                (getattr(config, setting), score)
+                (without_folder(getattr(config, setting)), score)
                 for config, score in scored
                 if all(getattr(config, other) == getattr(ranking.winner, other) for other in swept if other != setting)
             ]

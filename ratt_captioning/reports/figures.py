@@ -15,6 +15,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 
+from ratt_captioning.settings import without_folder
 from ratt_captioning.vision.photos import UNREADABLE, read_photo
 
 STYLE: dict[Any, Any] = {
@@ -256,7 +257,14 @@ def examples(rows: Sequence[Example]) -> Figure:
             photo.thumbnail((400, 400))
             ax.imshow(photo)
         except UNREADABLE:
-            ax.text(0.5, 0.5, "image\n" + textwrap.fill(str(row.image), 22), ha="center", va="center", color="#555555")
+            ax.text(
+                0.5,
+                0.5,
+                "image\n" + textwrap.fill(str(without_folder(row.image)), 22),
+                ha="center",
+                va="center",
+                color="#555555",
+            )
         for place, column in enumerate(row.columns):
             x = photo_side + 0.2 + place * column_width
             y = top - 0.1

@@ -13,6 +13,7 @@ from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import say
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.scores import Run, mean
+from ratt_captioning.settings import shareable_settings
 
 
 class Range(NamedTuple):
@@ -43,7 +44,8 @@ class Ranking:
         self.winners_folder = folders[best]
 
     def values_of(self, config: Config) -> str:
-        return " ".join(f"{flag(r.setting)} {shown(getattr(config, r.setting))}" for r in self.sweep.ranges)
+        values = shareable_settings({tried.setting: getattr(config, tried.setting) for tried in self.sweep.ranges})
+        return " ".join(f"{flag(name)} {shown(value)}" for name, value in values.items())
 
     def at_an_end(self) -> list[str]:
         """The settings whose best value is the least or the greatest that was tried."""

@@ -14,7 +14,7 @@ from config import MASK_LAYERS, METHODS
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import digest, write_whole
 from ratt_captioning.reports.scores import Meteor, Run, Scored
-from ratt_captioning.settings import without_folders
+from ratt_captioning.settings import shareable_settings
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import FORMAT, DataFile, RecordFile, Results, check_format, config_from
 
@@ -135,9 +135,7 @@ def _content(run: Run) -> dict[str, Any]:
 
 
 def _shareable_results(run: Run) -> Results:
-    config = without_folders(run.results["config"])
-    if "added" in config:
-        config["added"] = without_folders(config["added"])
+    config = shareable_settings(run.results["config"])
     return run.results | {"config": config, "differing": run.differing, "tag_examples": {}}
 
 
@@ -147,6 +145,7 @@ def _shareable_data(run: Run) -> DataFile:
         "tasks": {name: task | {"vocabulary": [], "test": []} for name, task in run.data["tasks"].items()},
         "encoder": run.encoder,
         "drawn": {},
+        "checksums": {},
         "warnings": [re.sub(r" \(.*\)", "", line, flags=re.DOTALL) for line in run.warnings],
     }
 

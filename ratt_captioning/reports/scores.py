@@ -1,6 +1,7 @@
 """A finished run read back: its scores, their bootstrap, and how numbers are printed."""
 
 import heapq
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -13,12 +14,12 @@ import numpy as np
 
 from config import METHODS, Config, Values
 from evaluate import AUTHORS_REFERENCES, References, bleu_of_totals, forgetting
-from ratt_captioning.errors import UserError, say
+from ratt_captioning.errors import UserError, say, say_once
 from ratt_captioning.files import digest, seed_for
 from ratt_captioning.resolving import defaults_for, unread_settings
 from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
 from ratt_captioning.scoring.treebank import Sentence, words
-from ratt_captioning.settings import experiment_of, settings_of, without_folder, without_folders
+from ratt_captioning.settings import experiment_of, settings_of, shareable_settings, without_folder
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import DataFile, Origin, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
@@ -27,7 +28,6 @@ from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 _SKETCH = 100  # captions that stand for a dataset
 _SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions
 BOOTSTRAP_DRAWS = 1000
-_say_once = cache(say)
 
 
 @cache
@@ -87,7 +87,7 @@ class Run:
         self.tasks: list[str] = self.results["tasks"]
         self.has_older_scores = score_results_again(self.results, lambda: self.data["tasks"], self.folder.test_captions)
         if self.has_older_scores:
-            _say_once(
+            say_once(
                 f"note: {self.path} was scored by older rules, so its test captions are scored again; "
                 "its validation scores, and those without the task label, are as stored"
             )
@@ -144,7 +144,7 @@ class Run:
     @property
     def settings(self) -> Values:
         """As a report shows them: a path by its last name alone."""
-        return without_folders(settings_of(self.config))
+        return shareable_settings(settings_of(self.config))
 
     @property
     def encoder(self) -> str:
@@ -269,7 +269,7 @@ class Run:
                 if results:
                     scores[place] = meteor(references.references, results)
         except (UserError, OSError) as error:
-            _say_once(f"warning: {error}; going on without METEOR")
+            say_once(f"warning: {error}; going on without METEOR")
             return Meteor(scores, "its Java process failed")
         return Meteor(scores)
 
@@ -338,12 +338,11 @@ class Run:
     @cached_property
     def warnings(self) -> list[str]:
         """What it said about its data, without the folders that the data lay in."""
-        paths = [Path(value) for value in settings_of(self.config).values() if isinstance(value, str)]
-        folders = {str(folder) for path in paths if path.is_absolute() for folder in path.parents[:-1]}
         lines = self.data["warnings"]
-        for folder in sorted(folders, key=len, reverse=True):
+        paths = [*map(str, settings_of(self.config).values()), *self.data["drawn"]] if lines else []
+        for folder in sorted({os.path.dirname(path) for path in paths if os.path.isabs(path)}, key=len, reverse=True):
             lines = [line.replace(f"{folder}/", "") for line in lines]
-        return lines
+        return [re.sub(r"(?<=[\s(])/(?:[^/\s]+/)+", "", f" {line}")[1:] for line in lines]
 
 
 def headline_figures(run: Run) -> dict[str, float]:

@@ -3,6 +3,7 @@
 import io
 import itertools
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -12,13 +13,16 @@ from typing import TYPE_CHECKING, Any, cast
 from config import VERSION, Config
 from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import file_name, locked, read_json, write_json, write_whole
+from ratt_captioning.files import file_name, read_json, write_json, write_whole
+from ratt_captioning.locks import locked
 from ratt_captioning.resolving import unread_settings
 from ratt_captioning.settings import PLACES, differences, idle_settings
-from ratt_captioning.storage import older
+from ratt_captioning.storage import older, privacy
 from ratt_captioning.storage.code import Code, is_stamped
 from ratt_captioning.storage.layouts import (
+    CHECKPOINT_FORMAT,
     FORMAT,
+    PRIVATE,
     SCORE_KEYS,
     Checkpoint,
     DataFile,
@@ -82,7 +86,22 @@ class RunFolder:
         return content
 
     def load(self, name: str, device: "torch.device") -> Any:
-        """A `Checkpoint` or an `EpochState`."""
+        """A `Checkpoint`, with what lies beside it of the user's data, or an `EpochState`."""
+        content = self._load(name, device)
+        if content["format"] == CHECKPOINT_FORMAT:
+            private = self._load(PRIVATE, device) if self.has(PRIVATE) else None
+            if private and private["belongs_to"] != content["belongs_to"]:
+                raise UserError(f"{self.path / PRIVATE} is not that of this {name}; restore it, or rerun the command")
+            content = privacy.joined(content, private)
+        return older.upgraded(name, content)
+
+    def load_to_go_on(self, device: "torch.device") -> Checkpoint:
+        saved = self.load("checkpoint.pt", device)
+        if "record" not in saved:
+            raise UserError(f"{self.path} lacks {PRIVATE}, so its checkpoint can caption but not go on; restore it")
+        return saved
+
+    def _load(self, name: str, device: "torch.device") -> Any:
         import torch  # counting images and reading results do without it
 
         try:
@@ -92,15 +111,31 @@ class RunFolder:
             if "memory" in str(error):
                 raise
             raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
-        check_format(content, self.path / name)
-        return older.upgraded(name, content)
+        check_format(content, self.path / name, newest=CHECKPOINT_FORMAT)
+        return content
 
     def save(self, name: str, content: Checkpoint | EpochState) -> None:
+        if name != "checkpoint.pt":
+            self._save(name, {"format": FORMAT, **content})
+            return
+        public, private = privacy.parted(cast(Checkpoint, content))
+        self._save(f"{PRIVATE}.next", {"format": CHECKPOINT_FORMAT, **private})
+        self._save("checkpoint.pt.next", {"format": CHECKPOINT_FORMAT, **public})
+        self._finish_checkpoint()
+
+    def _save(self, name: str, content: dict[str, Any]) -> None:
         import torch
 
         buffer = io.BytesIO()
-        torch.save({"format": FORMAT, **content}, buffer)
+        torch.save(content, buffer)
         write_whole(self.path / name, buffer.getbuffer())
+
+    def _finish_checkpoint(self) -> None:
+        """Its two files take their names once both are written, so that no kill leaves halves of two checkpoints."""
+        if self.has("checkpoint.pt.next"):
+            for name in (PRIVATE, "checkpoint.pt"):
+                if self.has(f"{name}.next"):
+                    (self.path / f"{name}.next").replace(self.path / name)
 
     def captions_file(self, after: str, task: str) -> Path:
         return self.path / "captions" / file_name(after) / f"{file_name(task)}.json"
@@ -145,7 +180,7 @@ class RunFolder:
         self._check_place(config)
         names = {file.name for file in self.path.glob("*")}
         if "run.json" not in names:
-            if names - {"lock", "lock.held", "run.json.partial"}:
+            if not all(re.fullmatch(r"lock|lock\.(held|lease.*)|.*\.partial", name) for name in names):
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
             return
         changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
@@ -171,9 +206,11 @@ class RunFolder:
     def claimed(self, config: Config, data: dict[str, Any], code: Code | None = None) -> Iterator[None]:
         """Hold the folder for this run."""
         self.check(config, data, code)
-        self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path / "lock", wait=False):
             self.check(config, data, code)
+            for leftover in self.path.glob(".*.partial"):  # of a write that was killed
+                leftover.unlink()
+            self._finish_checkpoint()
             if not self.has("run.json"):
                 users, edits = code or Code()
                 begun = RunFile(config=saved_settings(config), data=data, version=VERSION, code=users, edits=edits)

@@ -12,7 +12,9 @@ from ratt_captioning.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 1  # of every file that we write
+FORMAT = 1  # of every file that we write, but for the two files of a checkpoint
+CHECKPOINT_FORMAT = 2  # format 1 had both in one file
+PRIVATE = "private_data.pt"  # the file beside a checkpoint, which has all that it keeps of the user's data
 SCORE_KEYS = (*METRICS, "Bleu_4_paper")
 _Scores = dict[str, float]  # by metric
 _Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
@@ -79,6 +81,8 @@ class History(TypedDict):
 
 
 class Checkpoint(TypedDict):
+    """As the program has it. privacy.py says which parts go into which of its two files."""
+
     model: dict[str, Any]  # `Captioner.saved`
     others: list[dict[str, Any]]
     record: History
@@ -115,7 +119,8 @@ class DataFile(TypedDict):
     width: int
     together: dict[str, dict[str, int]]
     notes: list[str]
-    drawn: dict[str, str]
+    drawn: dict[str, str]  # `Dataset.assigned`
+    checksums: dict[str, str]  # of a table's photos, by path
     warnings: list[str]  # all that was said while the data was read
 
 
@@ -170,7 +175,7 @@ class RecordFile(TypedDict):
     format: int
     checksum: str  # of all other keys
     results: Results  # with no `tag_examples`, and each path cut to its last name
-    data: DataFile  # with no vocabularies, test images or `drawn`
+    data: DataFile  # with no vocabularies, test images, `drawn` or `checksums`
     has_older_scores: bool
     origin: Origin
     test_set: TestSet
@@ -202,11 +207,11 @@ def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
             check_layout(item, get_args(kind)[-1], source, f"{place}/{name}")
 
 
-def check_format(content: Any, source: Path) -> None:
+def check_format(content: Any, source: Path, newest: int = FORMAT) -> None:
     found = content.get("format") if isinstance(content, dict) else None
-    if found != FORMAT:
+    if found not in range(1, newest + 1):
         raise UserError(
-            f"{source} has format {found} and this version reads format {FORMAT}; "
+            f"{source} has format {found} and this version reads format {newest}; "
             "it comes from a newer version or from another program"
         )
 

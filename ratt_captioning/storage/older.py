@@ -19,7 +19,8 @@ from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.settings import settings_of
 from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
 
-_EDITION_4 = TODAY
+_EDITION_5 = TODAY
+_EDITION_4 = _EDITION_5._replace(follows_subjects=False)
 _EDITION_3 = _EDITION_4._replace(
     cuts_unspaced=False,
     decodes_entities=False,
@@ -50,7 +51,7 @@ _EDITION_1 = _EDITION_2._replace(
     split_of_any_name=False,
     lists_in_cells=False,
 )
-EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4}  # by --tokens
+EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4, 5: _EDITION_5}  # by --tokens
 
 # This list is closed. A run that lacks any other setting was made before that was added, and ran under its default.
 FORMAT_1_SETTINGS = frozenset({
@@ -102,7 +103,7 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     """A run's file with every key that today's has. A damaged one is left for `check_layout` to name."""
     upgrades = {
         "run.json": _run,
-        "data.json": lambda content: {"warnings": []} | content,
+        "data.json": lambda content: {"warnings": [], "checksums": {}} | content,
         "results.json": _results,
         "checkpoint.pt": _checkpoint,
         "epoch.pt": _epoch,
@@ -183,8 +184,9 @@ def with_masks_rounded(saved: dict[str, Any], going_on: Config) -> dict[str, Any
 
 
 def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """Where two `Corpus.identity` differ. A folder that has no checksum of its photos is taken at its word."""
-    return [key for key in {**now, **stored} if stored.get(key) != now.get(key) and (key != "photos" or key in stored)]
+    """Where two `Corpus.identity` differ. A folder with no checksum of its photos or tokens is taken at its word."""
+    unknown = {"photos", "tokens"} - stored.keys()
+    return [key for key in {**now, **stored} if stored.get(key) != now.get(key) and key not in unknown]
 
 
 # Other defaults.

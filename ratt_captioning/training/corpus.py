@@ -15,10 +15,11 @@ from config import Config
 from data import facts_of, read_dataset
 from evaluate import References, bleu
 from ratt_captioning.captioning.consensus import nearest_photos
+from ratt_captioning.datasets.earlier import remembered
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
 from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import noting, say
-from ratt_captioning.files import cache_folder, cached, digest, file_checksum, read_json, stamp, write_json
+from ratt_captioning.files import digest, file_checksums
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.resolving import having
 from ratt_captioning.rules import TODAY, Rules
@@ -54,12 +55,6 @@ class Part:
         return float(bleu(self.references.bleu_counts([words(caption) for caption in captions]))[3])
 
 
-def _content(paths: Sequence[str]) -> str:
-    """A checksum of some files. They are read again only when one of them has changed."""
-    path = cache_folder() / "checksums" / f"{digest(list(map(stamp, paths)))}.json"
-    return cached(path, lambda: write_json(path, digest(list(map(file_checksum, paths)))), read_json)
-
-
 class TaskData:
     def __init__(self, task: Task, found: Features, config: Config, device: torch.device) -> None:
         self.name = task.name
@@ -70,7 +65,7 @@ class TaskData:
         if found.weights:  # encoded again on another device, the same photos would differ in their last bits
             paths = [image.path for part in PARTS for image in task.parts[part]]
             self.feature_checksum = digest(found.weights, list(map(os.path.getsize, paths)))
-            self.photo_checksum = _content(paths)
+            self.photo_checksum = digest(file_checksums(paths))
         else:
             self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
         self.train, self.val, self.test = (
@@ -140,7 +135,7 @@ class Corpus:
             dataset, found = read_with_features(config, device)
             self.tasks = [TaskData(task, found, config, device) for task in dataset.tasks]
         self.warnings = list(dict.fromkeys(said))
-        self.about = {"together": dataset.together, "notes": dataset.notes, "drawn": dataset.drawn}
+        self.about = {"together": dataset.together, "notes": dataset.notes, **remembered(dataset)}
         self.width = found.matrix.shape[1]
         self.encoder = found.encoder
         self.encoder_checksum = found.checksum
@@ -151,6 +146,7 @@ class Corpus:
             "captions": [task.fingerprint for task in self.tasks],
             "features": [task.feature_checksum for task in self.tasks],
             "photos": [task.photo_checksum for task in self.tasks],
+            "tokens": [digest(task.train.tokens.vocabulary(min_count=1)) for task in self.tasks],  # NLTK's may change
         }
 
     @staticmethod

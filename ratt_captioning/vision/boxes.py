@@ -53,8 +53,11 @@ def box_features(config: Config) -> Features:
     sources = [Path(config.data, f"annotations/instances_{part}2014.json") for part in ("train", "val")]
     path = cache_folder() / "features" / f"boxes-{digest(RECIPE, *map(stamp, sources))}.npz"
 
-    def make() -> None:
+    def make() -> Features:
         rows = {image: row.flatten() for source in sources for image, row in _box_rows(source).items()}
-        save_npz(path, list(rows), np.stack(list(rows.values())), "boxes")
+        return Features({str(image): row for row, image in enumerate(rows)}, np.stack(list(rows.values())), "boxes")
 
-    return cached(path, make, read_npz)
+    def write(path: Path, found: Features) -> None:
+        save_npz(path, list(found.rows), found.matrix, found.encoder)
+
+    return cached(path, make, write, read_npz)

@@ -41,14 +41,19 @@ def model_folder(model: str) -> Path:
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
+    cached = None
     for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
-        with suppress(OSError, ValueError):  # not cached, or not whole
-            folder = Path(snapshot_download(model, allow_patterns=[*weights, *_DESCRIPTIONS], local_files_only=True))
+        with suppress(OSError, ValueError):  # not cached
+            folder = Path(snapshot_download(model, allow_patterns=list(weights), local_files_only=True))
             if any(any(folder.glob(pattern)) for pattern in weights):
-                return folder
+                cached = folder
+    if cached and _is_whole(cached, model):
+        return cached
     try:
         return _download(model)
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
+        if cached:  # the file that it lacks is named when it is needed
+            return cached
         refusal = error.__cause__ if isinstance(error, errors.DryRunError) else error
         if isinstance(refusal, errors.GatedRepoError):
             cause = f"it is gated; accept its terms at huggingface.co/{model} and log in with `hf auth login`"
@@ -61,6 +66,14 @@ def model_folder(model: str) -> Path:
         raise UserError(f"cannot fetch the encoder {model}: {cause}, or {_ELSEWHERE}") from error
 
 
+def _is_whole(folder: Path, model: str) -> bool:
+    """Another program may have cached only the files that it needed, and a download may have stopped between two."""
+    shards = [file.stem for file in folder.glob("*model-*-of-*")]
+    lacks_shards = any(len(shards) < int(shard.rpartition("-")[2]) for shard in shards)
+    has_preprocessing = model.startswith("timm/") or any(folder.glob("*processor_config.json"))
+    return (folder / "config.json").exists() and has_preprocessing and not lacks_shards
+
+
 def _download(model: str) -> Path:
     from huggingface_hub import snapshot_download, utils
 
@@ -70,7 +83,8 @@ def _download(model: str) -> Path:
         if listed:
             break
     size = sum(file.file_size or 0 for file in listed if file.will_download)
-    say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
+    if size:
+        say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
     return Path(snapshot_download(model, allow_patterns=[*weights, *_DESCRIPTIONS]))
 
 

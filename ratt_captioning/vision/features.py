@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from data import COCO, facts_of
 from ratt_captioning import hardware
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say, ways_out
-from ratt_captioning.files import Spellings, cache_folder, digest, locked, stamp
+from ratt_captioning.files import Spellings, cache_folder, digest, if_cache_allows, stamp
+from ratt_captioning.locks import locked
 from ratt_captioning.quotas import usable_cores
 from ratt_captioning.storage.code import edited_files
 from ratt_captioning.storage.layouts import FORMAT
@@ -163,14 +164,18 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_c
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
     edits = [file for file in edited_files() if file.startswith("vision/")]
     folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE, *edits)
-    with locked(folder / "lock") if use_cache else nullcontext():  # one worker extracts, and the rest find it done
+    with ExitStack() as locks:
+        if use_cache:
+            with if_cache_allows():
+                locks.enter_context(locked(folder / "lock"))  # one worker extracts, and the rest find it done
         vectors = _cached(folder, {key: path for path, key in keys.items()}) if use_cache else {}
         if todo := [path for path in keys if path not in vectors]:
             encoder.load()
         for done in encode_all(encoder, list(passing(encoder.check, todo)), problems):
             ids = [keys[path] for path in done]
             if use_cache:
-                save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
+                with if_cache_allows():
+                    save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
             vectors |= done
     report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(vectors))
     row = {path: number for number, path in enumerate(vectors)}

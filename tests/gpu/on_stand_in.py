@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import stand_in
 import torch
-from helpers import ROOT, noise, save_tiny_model, seeded_weights, toy_rows, write_table
+from helpers import ROOT, as_flags, noise, save_tiny_model, seeded_weights, toy_rows, write_table
 from torch.utils._python_dispatch import _disable_current_modes
 
 import models
@@ -14,6 +14,7 @@ import ratt
 import train
 from config import DECODERS, METHODS, PAPER_METHODS
 from ratt_captioning.datasets.tasks import Image
+from ratt_captioning.hardware import CaptureFailed
 from ratt_captioning.resolving import configure
 from ratt_captioning.vision import features
 
@@ -124,8 +125,16 @@ def planted(hook, body):
 )
 def test_a_planted_fault_is_refused(body, message):
     planted("loss", body)
-    with pytest.raises(stand_in.Fault, match=message):
+    with pytest.raises((stand_in.Fault, CaptureFailed), match=message):
         losses("run", strategy="planted")
+    assert stand_in.Graph.recording is None
+
+
+def test_a_grid_begins_no_run_after_a_failed_capture(capsys):
+    planted("loss", lambda lesson, loss: loss if loss > 0 else -loss)
+    assert ratt.main(["grid", "--run=--strategy planted", "--seeds", "2", *as_flags(flags_of())]) == 1
+    error = capsys.readouterr().err.splitlines()[-1]
+    assert "RATT_NO_GRAPHS" in error and "not begun" in error
 
 
 def test_a_planted_python_counter_gives_other_losses(monkeypatch):

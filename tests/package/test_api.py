@@ -22,6 +22,7 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.errors import UserError
 from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.resolving import configure
+from ratt_captioning.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 
@@ -96,8 +97,8 @@ def test_numpy_values_and_named_tuples_in_memory_survive_each_stop(tmp_path, mon
 
     ratt.fit(tmp_path / "whole", **QUICK, strategy="counting")
     assert stopped_at_every_save(dict(strategy="counting"), tmp_path / "broken", monkeypatch) == 9
-    whole, broken = (torch.load(tmp_path / name / "checkpoint.pt")["model"]["memory"] for name in ("whole", "broken"))
-    assert str(whole) == str(broken)
+    whole, broken = (RunFolder(tmp_path / name).load("checkpoint.pt", "cpu") for name in ("whole", "broken"))
+    assert "all" in whole["model"]["memory"] and str(whole["model"]["memory"]) == str(broken["model"]["memory"])
     assert len(rows_of(tmp_path / "broken/curves.csv")) == 1 + 6
 
 

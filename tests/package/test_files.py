@@ -1,78 +1,55 @@
-"""Locks, also on file systems where `flock` fails or binds one node alone."""
+"""The cache is only a saving, and a file that cannot be written is named."""
 
 import errno
 import os
 import re
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
-from helpers import ROOT, copy_of_the_checkout
+from helpers import QUICK, toy_rows, write_table
 
+import ratt
 from ratt_captioning import files
-from ratt_captioning.errors import exit_status
-from ratt_captioning.files import Held, locked
-
-HOLDER = """
-import os, socket, sys, pathlib
-if sys.argv[2]:
-    socket.gethostname = lambda: sys.argv[2]
-from ratt_captioning.files import locked
-with locked(pathlib.Path(sys.argv[1])):
-    os._exit(0)
-"""
+from ratt_captioning.errors import UserError
 
 
-def die_holding(name, host=""):
-    subprocess.run([sys.executable, "-c", HOLDER, name, host], cwd=ROOT, check=True)
-    assert Path(f"{name}.held").exists()
+def full_disk(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def no_such_call(*_):
-    raise OSError(errno.ENOSYS, "Function not implemented")
+@pytest.mark.parametrize("obstacle", ["cannot be made", "is full"])
+def test_photos_are_captioned_and_trained_on_though_the_cache(obstacle, trained, tmp_path, monkeypatch, capsys):
+    rows = toy_rows(["blocks"], 40)
+    photos = sorted({image for image, _, _ in rows})
+    expected = ratt.load(trained()).caption(photos)
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path / "cache"))
+    if obstacle == "cannot be made":  # root may write in a read-only folder, but not below a file
+        (tmp_path / "cache").touch()
+    else:
+        replace = os.replace
+        monkeypatch.setattr(os, "replace", lambda a, b: (full_disk if "/cache/" in str(b) else replace)(a, b))
+    assert ratt.load(trained()).caption(photos) == expected
+    table = write_table(tmp_path / "t.csv", rows)
+    assert ratt.fit(tmp_path / "run", **QUICK, data=table, encoder="pixels")["after"] == ["blocks"]
+    assert capsys.readouterr().err.count("cannot write to the cache") == 1
+    assert not list(tmp_path.glob("cache/features/*/*.npz"))
 
 
-@pytest.mark.parametrize("flock", [lambda *_: None, no_such_call], ids=["binds no other node", "ENOSYS"])
-def test_a_lock_binds_without_flock(flock, tmp_path, monkeypatch):
-    monkeypatch.setattr("fcntl.flock", flock)
-    with locked(tmp_path / "x"), pytest.raises(Held), locked(tmp_path / "x", wait=False):
-        pass
-    with locked(tmp_path / "x", wait=False):
-        assert [path.name for path in tmp_path.iterdir()] == ["x.held"]
+def test_the_toy_data_is_drawn_elsewhere_if_the_cache_cannot_take_it(tmp_path, monkeypatch):
+    (tmp_path / "cache").touch()
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path / "cache"))
+    assert len(ratt.fit(tmp_path / "run", **QUICK | dict(epochs=1))["after"]) == 3
 
 
-def test_the_lock_of_a_holder_that_died_here_is_taken_over(tmp_path):
-    die_holding(tmp_path / "x")
-    with locked(tmp_path / "x", wait=False):
-        assert str(os.getpid()) in (tmp_path / "x.held").read_text()
+def test_a_full_disk_is_reported_with_the_path_and_leaves_the_old_content(tmp_path, monkeypatch):
+    files.write_whole(tmp_path / "x", b"old")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(UserError, match=re.escape(f"cannot write {tmp_path / 'x'}: No space left")):
+        files.write_whole(tmp_path / "x", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
 
 
-def test_the_lock_of_another_node_is_named_and_waited_for(tmp_path, monkeypatch):
-    die_holding(tmp_path / "x", host="another-node")
-    with pytest.raises(Held, match=re.escape(f"delete {tmp_path}/x.held")), locked(tmp_path / "x", wait=False):
-        pass
-    monkeypatch.setattr(files, "_PATIENCE", 0.1)
-    monkeypatch.setattr(files, "say", lambda message, is_progress: os.unlink(message.split("delete ")[1]))
-    with locked(tmp_path / "x"):
-        assert str(os.getpid()) in (tmp_path / "x.held").read_text()
-
-
-def test_a_job_that_its_scheduler_ends_gives_up_its_lock(tmp_path):
-    def command():
-        with locked(tmp_path / "x"):
-            signal.raise_signal(signal.SIGTERM)
-
-    assert exit_status(command) == 130 and not list(tmp_path.iterdir())
-
-
-def test_an_install_waits_for_another_and_names_its_lock(tmp_path):
-    checkout = copy_of_the_checkout(tmp_path)
-    (checkout / ".venv.held").mkdir()
-    words = ["bash", checkout / "reproduce.sh", "setup"]
-    with subprocess.Popen(words, env=os.environ | {"PYTHON": "false"}, stderr=subprocess.PIPE, text=True) as process:
-        assert f"remove {checkout}/.venv.held" in process.stderr.readline()
-        (checkout / ".venv.held").rmdir()
-        assert "need Python 3.11" in process.stderr.read()
-    assert not (checkout / ".venv.held").exists()
+@pytest.mark.parametrize("damage", [b"", b'{"cut": '])
+def test_a_damaged_file_of_the_cache_is_made_again(damage, tmp_path):
+    (tmp_path / "x").write_bytes(damage)
+    assert files.cached(tmp_path / "x", lambda: [1], files.write_json, files.read_json) == [1]
+    assert files.cached(tmp_path / "x", lambda: [2], files.write_json, files.read_json) == [1]

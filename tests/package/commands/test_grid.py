@@ -17,7 +17,7 @@ from ratt_captioning import hardware
 from ratt_captioning.commands import grid, preflight, workers
 from ratt_captioning.commands.plan import repeated
 from ratt_captioning.errors import UserError
-from ratt_captioning.files import locked
+from ratt_captioning.locks import locked
 from ratt_captioning.quotas import usable_memory
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
@@ -65,7 +65,7 @@ def test_a_run_that_another_worker_holds_is_passed_over_and_the_last_worker_repo
     (held := tmp_path / run_name(configure(**QUICK, strategy="ft", seed=1))).mkdir()
     with locked(held / "lock"):
         assert ratt.main(words) == 0 and len(list(tmp_path.glob("*/results.json"))) == 2
-    assert f"delete {held / 'lock.held'}" in capsys.readouterr().err and not (tmp_path / "reports").exists()
+    assert f"another process is writing {held}" in capsys.readouterr().err and not (tmp_path / "reports").exists()
     assert ratt.main(words) == 0
     scores = [np.mean(read(path)["test"]["CIDEr"][-1]) for path in tmp_path.glob("*/results.json")]
     [overview] = tmp_path.glob("reports/*/table_overview.csv")

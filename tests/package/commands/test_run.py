@@ -31,8 +31,8 @@ from ratt_captioning.commands.flags import make_config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
-from ratt_captioning.files import locked
 from ratt_captioning.hooks import STRATEGIES
+from ratt_captioning.locks import locked
 from ratt_captioning.reports.groups import group_runs
 from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.scores import Run
@@ -64,6 +64,7 @@ def test_a_run_stopped_after_every_save_ends_like_an_unbroken_one(flags, machine
         "checkpoint.pt",
         "curves.csv",
         "data.json",
+        "private_data.pt",
         "results.json",
         "run.json",
     }

@@ -18,6 +18,7 @@ import data
 import ratt
 from config import PAPER_ENCODER
 from data import COCO_TASKS
+from ratt_captioning.commands import submit
 from ratt_captioning.datasets import download, toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import configure, download_folder
@@ -217,3 +218,17 @@ def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(server, 
     root = download_folder("flickr30k")
     assert {path.name: path.read_bytes() for path in root.glob("[!.]*")} == server.files
     assert str(root / "flickr30k-images") in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_only_submit_fetches_the_test_servers_photos(server, trained, tmp_path, monkeypatch):
+    poster = configure(dataset="coco", split="karpathy")
+    assert not [remote for remote in data.coco_downloads(poster) if "test2014" in remote.name]
+    run, source = trained(split="karpathy", strategy="ft"), toy.folder()
+    for remote in data.COCO_TEST_SERVER:
+        files = [p for p in source.glob("*/*") if str(p.relative_to(source)).startswith(remote.unpacks)]
+        server.files[remote.name] = zipped({str(p.relative_to(source)): p.read_bytes() for p in files})
+    monkeypatch.setattr(submit, "COCO_TEST_SERVER", [remote._replace(md5="") for remote in data.COCO_TEST_SERVER])
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
+    root = shutil.copytree(source, download_folder("coco"), ignore=shutil.ignore_patterns("*test2014*"))
+    assert ratt.main(["submit", str(run), "--data", str(root), "--out", str(tmp_path / "server.zip")]) == 0
+    assert len(json.loads(zipfile.ZipFile(tmp_path / "server.zip").read("captions_test2014_scn_results.json"))) == 12

@@ -118,3 +118,19 @@ def test_a_part_that_was_drawn_stays_for_a_copy_in_a_later_task_and_under_from()
     ratt.fit("a", **QUICK, data=write_table("a.csv", rows[:12], header), encoder="pixels")
     results = ratt.fit("b", from_="a", data=write_table("b.csv", rows, header), device="cpu")
     assert None not in results["test"]["Bleu_4"][-1]
+
+
+@pytest.mark.parametrize("first, second", [("P{}", "p{}"), ("{}", "{}.0"), ("{}", "00{}"), ("É{}", " e\u0301{}")])
+def test_a_subject_under_two_spellings_has_one_part(first, second):
+    views = {"a": first, "b": second}
+    rows = [(f"{n}{view}.png", f"{view} of {n}", name.format(n)) for n in range(20) for view, name in views.items()]
+    found = parts(rows, ("image", "caption", "group"))
+    assert all(found[f"{n}a.png"] == found[f"{n}b.png"] for n in range(20)) and len(set(found.values())) == 3
+
+
+def test_a_photo_in_two_groups_joins_them():
+    rows = [(f"{n}.png", f"photo {n}", f"P{n}") for n in range(40)]
+    rows += [(f"pair {n}.png", f"{who} of pair {n}", f"P{who}") for n in range(20) for who in (n, n + 20)]
+    found = parts(rows, ("image", "caption", "group"))
+    assert all(found[f"{n}.png"] == found[f"pair {n}.png"] == found[f"{n + 20}.png"] for n in range(20))
+    assert len(set(found.values())) == 3

@@ -21,6 +21,7 @@ from ratt_captioning.hardware import Hardware
 from ratt_captioning.methods import authors
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
+from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.text import START, Tokens
 from ratt_captioning.training.corpus import TaskData
 
@@ -166,4 +167,4 @@ def test_ewcs_running_gradient_comes_from_the_last_step_and_not_from_the_best_ep
     monkeypatch.setattr(authors.AuthorsEWC, "stepped", noting)
     monkeypatch.setattr(train, "merit", lambda point, config: -point["epoch"])
     train_run(configure(**QUICK, recipe="authors", strategy="ewc", split="karpathy"), tmp_path)
-    assert torch.equal(torch.load(tmp_path / "checkpoint.pt")["model"]["memory"]["G recurrent"], last[0])
+    assert torch.equal(RunFolder(tmp_path).load("checkpoint.pt", "cpu")["model"]["memory"]["G recurrent"], last[0])

@@ -130,7 +130,7 @@ def test_a_released_run_captions_as_it_did_also_after_a_further_task(released):
         ]
     assert Run("later").points_lost()[:2].tolist() == [0, 0]
     config = Run("later").config
-    assert (config.tokens, config.photo_rules, config.max_words) == (4, 3, 0)
+    assert (config.tokens, config.photo_rules, config.max_words) == (5, 3, 0)
 
 
 def test_a_folder_of_an_earlier_version_keeps_each_setting_that_no_flag_gives(released, capsys):
@@ -189,3 +189,28 @@ def test_a_folder_is_not_taken_for_that_of_another_table_or_another_longest_capt
     for change, is_found in (({}, True), ({"max_words": 4}, False), ({"data": str(other / "two.csv")}, False)):
         folder.write("run.json", begun | {"config": begun["config"] | change})
         assert (naming.default_folder(asked, Path("runs")) == folder.path) == is_found
+
+
+@pytest.fixture
+def of_0_3():
+    """The runs in 5281832.tar.xz, whose checkpoints are single files with neighbours and replay's memory in them."""
+    shutil.unpack_archive("5281832.tar.xz", ".", filter="data")
+    return read("written.json")
+
+
+def test_a_checkpoint_of_one_file_opens_whole_and_a_further_task_parts_it(of_0_3):
+    new = ["--data", "own/three.csv", "--features", "own/features.npz"]
+    assert ratt.main(["--from", "runs/default", *new, "--out", "later", "--device", "cpu"]) == 0
+    for task in ("wall", "sky"):
+        assert read(f"later/captions/floor/{task}.json") == read(f"runs/default/captions/sky/{task}.json")
+    kept = [RunFolder(run).load("checkpoint.pt", "cpu")["model"]["neighbours"] for run in ("runs/default", "later")]
+    assert kept[0]["sky"][1] == kept[1]["sky"][1] != [] and not torch.load("later/checkpoint.pt")["model"]["neighbours"]
+    tasks = read("later/data.json")["tasks"]
+    subjects = [[re.search(r"\d+", image["id"])[0] for image in tasks[name]["test"]] for name in ("wall", "floor")]
+    assert subjects[0] == subjects[1]
+
+
+def test_a_stopped_run_of_0_3_goes_on_with_the_memory_in_its_checkpoint(of_0_3, capsys):
+    assert ratt.main([*of_0_3["commands"]["replay"].split(), "--out", "runs/replay-stopped"]) == 0
+    assert "going on after epoch 2" in capsys.readouterr().err
+    assert losses("runs/replay-stopped") == pytest.approx(losses("runs/replay"), rel=2e-3)

@@ -1,6 +1,7 @@
 """Encoders as they come from the hub or a folder: each gives its right features, or is refused in one true line."""
 
 import json
+import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -221,6 +222,21 @@ def test_a_table_alone_says_the_downloads_size_and_trains_on_the_default_encoder
     assert ratt.main(["--data", str(table), "--out", str(tmp_path / "run"), "--epochs", "1"]) == 0
     assert fetched[0][0] == "google/siglip-base-patch16-224" and "813 MB" in fetched[0][1]
     assert ratt.load(tmp_path / "run").caption(tmp_path / "x.png")[0]["task"] in ("blocks", "curves")
+
+
+@pytest.mark.parametrize("lacking", ["preprocessor_config.json", "config.json", "model-00002-*"])
+def test_a_partly_cached_model_is_completed(lacking, transformers, encode, tmp_path, monkeypatch):
+    model = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION))
+    saved(transformers, model, tmp_path, max_shard_size="5KB")
+    cached = shutil.copytree(tmp_path / "model", tmp_path / "cached", ignore=shutil.ignore_patterns(lacking))
+
+    def hub(model, local_files_only=False, dry_run=False, **_):
+        if dry_run:
+            return [SimpleNamespace(file_size=1, will_download=True)]
+        return cached if local_files_only else shutil.copytree(tmp_path / "model", cached, dirs_exist_ok=True)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub)
+    assert np.array_equal(encode("somebody/model"), encode())
 
 
 def test_resnet_weights_without_their_batch_counters_give_the_same_features(resnet, encode, tmp_path):
