@@ -62,7 +62,7 @@ class Config:
         2000, "captions behind the Fisher estimate", least=1, limit=10**9, of="ewc", needs={"recipe": "ours"}
     )
     memory: int = setting(200, "images stored per task", least=1, limit=10**9, of="replay")
-    rehearsals: int = setting(1, "passes over the stored images per epoch", least=1, limit=1000, of="replay")
+    rehearsals: int = setting(1, "passes over the stored images per epoch", limit=1000, of="replay")
     own_form: str = setting(
         "rounded",
         "rounded changes all weights, at two bits each",
@@ -166,7 +166,7 @@ class Config:
     beam: int = setting(1, "beam width of the reported captions; 1 is greedy", least=1, limit=1000)
     max_words: int = setting(26, "longest caption decoded; 0 for each task's longest in training", limit=1000)
     neighbours: int = setting(
-        0, "choose among sampled captions by those of this many training photos", limit=1000, traits=Trait.FIXED
+        0, "choose among the model's captions and those of this many training photos", limit=1000, traits=Trait.FIXED
     )
     unk: bool = setting(True, "scored captions may hold <unk>, as the papers' do; `caption` never writes it")
     curves: str = setting("all", "own: an epoch scores its own task alone, and no task is scored early", "all", "own")
@@ -243,6 +243,7 @@ FLICKR30K_DECODING: Values = dict(max_words=40, s_max=2000.0)  # the RATT paper'
 FLICKR30K_SCHEDULE: Values = dict(lr=1e-4, batch=32, epochs=50, first_epochs=70)  # under the preset `paper`
 VIDEO: Values = dict(tags=300)  # the poster's
 TABLE: Values = dict(preset="own", strategy="ratt+")  # for a user's own table, where no flag says otherwise
+UNAIDED: Values = dict(decoder="lstm", neighbours=0)  # there, for every other strategy, and for all runs of a grid
 WITHOUT_PHOTOS: Values = dict(centre="none", own_form="low-rank")  # for the encoders `boxes` and `pixels`
 
 # λ by preset and dataset; a row goes over those above it. The paper's λ for EWC belongs to its authors' estimate of

@@ -76,7 +76,7 @@ def fit(
 
 
 def load(run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> "LoadedRun":
-    """A run's model and encoder. Its `caption(photos)` turns paths or PIL images into `caption --json`'s rows."""
+    """A finished run. Its `caption(photos)` turns paths, PIL images or features into `caption --json`'s rows."""
     from ratt_captioning.commands.caption import LoadedRun
 
     return LoadedRun(run, encoder, device, precision)
@@ -173,7 +173,7 @@ def caption_command(argv: Sequence[str]) -> None:
     )
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("files", nargs="+", metavar="PHOTO")
-    parser.add_argument("--task", default="auto", metavar="NAME", help="by default auto: guessed for each photo")
+    parser.add_argument("--task", default="", metavar="NAME", help="by default it is guessed for each photo")
     parser.add_argument("--show-tags", action="store_true", help="print the tags that were detected")
     parser.add_argument("--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0")
     parser.add_argument(
@@ -193,6 +193,20 @@ def caption_command(argv: Sequence[str]) -> None:
         args.run, args.files, task=args.task, only_tags=only, replace_tags=args.replace_tag, **given(args)
     )
     print(json.dumps(results) if args.json else "\n".join(as_lines(result, args.show_tags) for result in results))
+
+
+def score_command(argv: Sequence[str]) -> None:
+    """score a run on another table's test rows, or on all its rows"""
+    reading = ["data", "photos", "columns", "encoding", "paragraphs", "features", "encoder", "skip_missing"]
+    parser = Parser("score", score_command.__doc__).add_settings([*reading, "beam", "device", "precision"])
+    parser.add_argument("run", type=Path, metavar="RUN")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="for each task's captions and references, as COCO's")
+    args = parser.read(argv)
+    if "data" not in given(args):
+        raise UserError("name the table to score with --data")
+    from ratt_captioning.commands.score import score
+
+    print(score(args.run, given(args), args.out).text())
 
 
 def split_command(argv: Sequence[str]) -> None:
@@ -280,6 +294,7 @@ COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "report": report_command,
     "record": record_command,
     "caption": caption_command,
+    "score": score_command,
     "split": split_command,
     "features": features_command,
     "download": download_command,

@@ -51,7 +51,7 @@ def learn_tasks(model: Captioner, card: Scorecard, on_epoch: OnEpoch) -> None:
             advice.warn_if_starved(model)
             card.folder.save("checkpoint.pt", {"model": model.saved(), "others": [], "record": card.history})
     (card.folder.path / "epoch.pt").unlink(missing_ok=True)
-    card.finish(model)
+    card.finish([model])
 
 
 def learn(model: Captioner, tasks: Sequence[TaskData], card: Scorecard, on_epoch: OnEpoch) -> None:
@@ -178,7 +178,7 @@ class Trainer:
                     done = (number + (place + 0.5) / len(batches)) / self.epochs
                     self.lr.fill_(self.model.config.lr * warm_up_and_decay(done))
                 examples = self.lesson.sources[source].examples
-                losses[place] = step(*examples.pack(captions, source, step=place, last=len(batches) - 1))
+                losses[place] = step(*examples.pack(captions, step=place, last=len(batches) - 1))
         self._check_finite(losses, number)
         totals = zip(strategy.logged_parts, strategy.logged_sums.tolist(), strict=False)
         self.parts = {name: total / len(batches) for name, total in totals}
@@ -186,7 +186,7 @@ class Trainer:
 
     def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
         """Each batch's source and captions, with the sources interleaved."""
-        size = batch_size(self.model.config, sum(len(source.examples) for source in self.lesson.sources))
+        size = batch_size(self.model.config, sum(len(s.examples) for s in self.lesson.sources if s.passes))
         batches = [
             (number, captions)
             for number, source in enumerate(self.lesson.sources)
@@ -374,4 +374,4 @@ def _end_on_best(trainer: Trainer, progress: Progress, tasks: Sequence[TaskData]
     card.decoded = progress.best_captions if reusable else {}
 
     for head, task in zip(model.heads[progress.position :], tasks, strict=True):
-        model.close_task(head, task.train.features, task.train.captions, task.val.features)
+        model.close_task(head, task.train.features, task.train.captions, task.val.features, task.val.captions)

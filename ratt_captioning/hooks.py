@@ -44,7 +44,7 @@ class Source:
     head: Head
     examples: Examples
     captions: Sequence[Sequence[str]]  # each image's, as written
-    passes: int = 1  # per epoch
+    passes: int = 1  # per epoch; 0 keeps it out of the epoch's batches
 
     def __post_init__(self) -> None:
         self.examples.mean = self.head.mean
@@ -73,6 +73,8 @@ class Lesson:
 
     def __post_init__(self) -> None:
         self.places = [self._places_of(source.head) for source in self.sources]
+        for number, source in enumerate(self.sources):
+            source.examples.source = number
 
     def _places_of(self, head: Head) -> dict[str, Tensor]:
         return {

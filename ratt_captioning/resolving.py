@@ -21,6 +21,7 @@ from config import (
     SPLITS,
     TABLE,
     TABLE_ENCODER,
+    UNAIDED,
     VIDEO,
     WITHOUT_PHOTOS,
     Config,
@@ -58,6 +59,8 @@ def defaults_for(config: Config) -> Values:
         values |= VIDEO
     if config.dataset == "table":
         values["max_words"] = 0
+        if config.strategy != TABLE["strategy"]:
+            values |= UNAIDED
     encoder = config.encoder or named_encoder(config.features)
     if encoder in ("boxes", "pixels") or (config.dataset == "toy" and not encoder):
         values |= WITHOUT_PHOTOS
@@ -88,9 +91,13 @@ def configure(**flags: Any) -> Config:
     return completed(defaults_for(Config(**asked)) | asked | flags, given=flags)
 
 
+def dataset_of(flags: Values) -> str:
+    return str(flags.get("dataset", "table" if Path(flags.get("data", "")).expanduser().is_file() else "toy"))
+
+
 def _experiment_for(flags: Values) -> Values:
     """The dataset, preset and strategy where no flag names them."""
-    dataset = flags.get("dataset", "table" if Path(flags.get("data", "")).is_file() else "toy")
+    dataset = dataset_of(flags)
     if dataset == "toy" and "dataset" not in flags and (path := flags.get("data") or flags.get("features")):
         if not Path(path).exists():
             raise UserError(f"{path} does not exist")

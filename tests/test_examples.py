@@ -43,7 +43,7 @@ def test_der_looks_up_the_logits_that_each_stored_caption_had(example, machine):
     example("der")
     model, trainer = second_lesson(strategy="der++", beta=0, **machine)
     examples = trainer.lesson.sources[1].examples
-    batch = examples.unpack(*examples.pack(np.array([31, 2, 77, 14, 60]), source=1))
+    batch = examples.batch(np.array([31, 2, 77, 14, 60]))
     assert model.strategy.loss(trainer.lesson, batch) < 1e-4
     assert model.strategy.loss(trainer.lesson, batch._replace(captions=batch.captions.flip(0))) > 1e-3
 

@@ -185,7 +185,7 @@ def test_leaving_out_closed_units_changes_no_loss_gradient_step_or_caption(decod
         loss = model.strategy.loss(lesson, examples.batch(np.arange(20))._replace(progress=torch.tensor(0.9)))
         slopes = torch.autograd.grad(loss, trainer.parameters)
         for step in range(4):
-            trainer.step(*examples.pack(np.arange(20) + 20 * step, 0, step, 3))
+            trainer.step(*examples.pack(np.arange(20) + 20 * step, step, 3))
         trainer.write_back()
         found.append((loss, slopes, trainer.snapshot(), model.caption(lesson.head, examples.features[:20], 2)))
         monkeypatch.setattr(model.decoder, "open_units", lambda masks: {})

@@ -1,5 +1,6 @@
 """All that a run has learned, and captioning with it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, zip_longest
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from config import DECODERS, Config
 from data import facts_of
+from evaluate import References
 from models import detect_tags
 from ratt_captioning.captioning import consensus
 from ratt_captioning.captioning.consensus import Neighbours
@@ -28,7 +30,7 @@ from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
 from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.layouts import config_from, saved_settings
 from ratt_captioning.storage.older import rounded_masks, rules_of
-from ratt_captioning.text import SPECIALS
+from ratt_captioning.text import SPECIALS, readable
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
 
@@ -112,12 +114,24 @@ class Captioner:
         self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, tagger={}, own=own))
         return self.heads[-1]
 
-    def close_task(self, head: Head, features: Tensor, captions: Sequence[Sequence[str]], val_features: Tensor) -> None:
+    def close_task(
+        self,
+        head: Head,
+        features: Tensor,
+        captions: Sequence[Sequence[str]],
+        val_features: Tensor,
+        val_captions: Sequence[Sequence[str]],
+    ) -> None:
         """Once a task is learned: fix its own parameters, and keep what captioning needs of its images."""
+        config = self.config
         head.own = {key: value.detach() for key, value in head.own.items()}
         self.guesser.add(features, val_features)
-        if self.config.neighbours:
-            self.neighbours[head.name] = Neighbours.sampled(features, captions)
+        if config.neighbours:
+            some = slice(None, None, math.ceil(len(val_features) / consensus.DECIDING))
+            written = proposals([self], head.name, val_features[some], config.beam, samples=consensus.SAMPLES)
+            truth = References.of(val_captions[some])
+            self.neighbours[head.name] = neighbours = Neighbours.sampled(features, captions)
+            neighbours.choose_trust(val_features[some], written, config.neighbours, config.max_words, truth)
 
     def head(self, name: str) -> Head:
         for head in self.heads:
@@ -144,6 +158,11 @@ class Captioner:
     def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         """By search alone."""
         return caption_together([self], head.name, features, beam, [tags], by_consensus=False)
+
+    def as_typed(self, head: Head, caption: str) -> str:
+        """A caption for people to read. One that was copied from a training photo is so already."""
+        is_copied = head.name in self.neighbours and caption in self.neighbours[head.name].typed
+        return caption if is_copied or self.decoder.has_own_tokens else readable(caption)
 
     def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
         """Each task that is guessed for some images, with their places and the confidence in each."""
@@ -181,7 +200,7 @@ class Captioner:
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
-            "neighbours": {name: [kept.features, kept.captions] for name, kept in self.neighbours.items()},
+            "neighbours": {name: kept.saved() for name, kept in self.neighbours.items()},
             "held_out": self.guesser.held_out,
         }
 
@@ -209,6 +228,34 @@ class Captioner:
         return model
 
 
+def proposals(
+    models: Sequence[Captioner],
+    task: str,
+    features: Tensor,
+    beam: int,
+    tags: Sequence[Tensor | None] = (),
+    is_scored: bool = True,
+    samples: int = 0,
+) -> list[list[str]]:
+    """For each image, what a model or an ensemble writes: its caption by search, and then some samples.
+
+    `tags` stand in for those that each model would detect.
+    """
+    first = models[0]
+    vocabulary = first.head(task).vocabulary
+    if any(model.head(task).vocabulary != vocabulary for model in models):
+        raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
+    members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
+    max_words = first.config.max_words or first.head(task).max_words
+
+    def text(caption: list[int]) -> str:
+        return first.decoder.text([vocabulary[place] for place in caption])
+
+    found = map(text, search(members, max_words, beam, unk=is_scored and first.config.unk))
+    sampled = map(text, sample(members, max_words, samples, consensus.TEMPERATURE) if samples else [])
+    return [[caption, *islice(sampled, samples)] for caption in found]
+
+
 def caption_together(
     models: Sequence[Captioner],
     task: str,
@@ -218,21 +265,10 @@ def caption_together(
     is_scored: bool = True,
     by_consensus: bool = True,
 ) -> list[str]:
-    """Caption with a model or an ensemble. `tags` stand in for those that each model would detect."""
-    first = models[0]
-    vocabulary = first.head(task).vocabulary
-    if any(model.head(task).vocabulary != vocabulary for model in models):
-        raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
-    members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
-    config = first.config
-    max_words = config.max_words or first.head(task).max_words
-
-    def text(caption: list[int]) -> str:
-        return first.decoder.text([vocabulary[place] for place in caption])
-
-    found = list(map(text, search(members, max_words, beam, unk=is_scored and config.unk)))
-    if not (by_consensus and task in first.neighbours):
-        return found
-    samples = map(text, sample(members, max_words, consensus.SAMPLES, consensus.TEMPERATURE))
-    candidates = [[caption, *islice(samples, consensus.SAMPLES)] for caption in found]
-    return first.neighbours[task].consensus(features, candidates, config.neighbours)
+    """Each image's caption: the consensus of `proposals` and of the task's neighbours, if the run keeps those."""
+    config = models[0].config
+    neighbours = models[0].neighbours.get(task) if by_consensus else None
+    written = proposals(models, task, features, beam, tags, is_scored, consensus.SAMPLES if neighbours else 0)
+    if not neighbours:
+        return [caption for [caption] in written]
+    return neighbours.consensus(features, written, config.neighbours, config.max_words)

@@ -19,7 +19,7 @@ class TaskGuesser:
     SHRINKAGE = 0.5
     WIDEST = 8192  # a wider feature's covariance would take gigabytes, so only its diagonal is kept
     HELD_OUT = 200  # features a task
-    USUAL = 0.95  # the share of validation photos that count as fitting their task
+    ODDS = 20  # one of this many of a task's own photos may count as fitting no task
 
     def __init__(self, sums: Weights, held_out: list[Tensor | None]) -> None:
         self.sums = sums  # counts (tasks,), means (tasks, width), scatter (width, width)
@@ -83,13 +83,20 @@ class TaskGuesser:
     def _limits(self) -> Tensor | None:
         """(tasks,) the distance that a task's photos usually stay within. It is at least that of all tasks' photos."""
         own = [self._distances(kept)[:, task] for task, kept in enumerate(self.held_out) if kept is not None]
-        if len(own) < len(self.held_out):
+        if len(own) < len(self.held_out) or (of_all := self._usual(torch.cat(own))) is None:
             return None
-        of_all = torch.cat(own).quantile(self.USUAL)
-        return torch.stack([distances.quantile(self.USUAL) for distances in own]).clamp(min=of_all)
+        return own[0].new_tensor([max(of_all, self._usual(distances) or 0) for distances in own])
+
+    def _usual(self, distances: Tensor) -> float | None:
+        """The limit that a further photo passes with a chance of at most 1 in `ODDS`; None if too few show it.
+
+        That photo is as likely to fall into any of the n + 1 gaps that n distances leave.
+        """
+        gaps_beyond = (len(distances) + 1) // self.ODDS
+        return float(distances.topk(gaps_beyond).values[-1]) if gaps_beyond else None
 
     def fits_none(self, features: Tensor) -> list[bool]:
-        """Whether each image lies beyond the limit of every task. Empty if some task has none."""
+        """Whether each image lies beyond the limit of every task. Empty if the run keeps too little to tell."""
         if self._limits is None:
             return []
         return (self._distances(features) > self._limits).all(1).tolist()

@@ -1,9 +1,11 @@
 """`caption` and `load`: a finished run's captions for new photos."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image as PIL
 from torch import Tensor
@@ -19,9 +21,9 @@ from ratt_captioning.hardware import Hardware, choose
 from ratt_captioning.resolving import tidied
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import PRIVATE
-from ratt_captioning.text import readable
 from ratt_captioning.vision import features
 from ratt_captioning.vision.encoders import Encoder
+from ratt_captioning.vision.feature_files import checked
 from ratt_captioning.vision.features import make_encoder
 
 _WORTH_CACHING = 32  # photos in one call. Each call adds a file to the cache, which every later one opens
@@ -71,33 +73,53 @@ def encode(
     return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
 
 
+def _as_features(model: Captioner, array: np.ndarray | Tensor) -> Tensor:
+    """One feature, or a row for each."""
+    rows = np.atleast_2d(array.detach().float().cpu().numpy() if isinstance(array, Tensor) else array).copy()
+    if rows.ndim > 2:
+        raise UserError(f"an array is read as a row of features for each photo, not as {rows.shape}; give a PIL image")
+    model.check_features("the run", rows.shape[1], encoder="", checksum="")
+    matrix = checked(rows, list(map(str, range(len(rows)))), Path("the array")) if len(rows) else rows
+    return torch.from_numpy(matrix).to(model.hardware.device)
+
+
 class LoadedRun:
     """A run's model and encoder, loaded once: what `ratt.load` returns."""
 
     def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
         self._models = load_models(run, choose(device, precision))
-        self._encoder = encoder_of(self._models[0], tidied({"encoder": encoder})["encoder"])
+        self._encoder_name = tidied({"encoder": encoder})["encoder"]
+        if encoder:  # a wrong one is refused at once
+            self._encoder = encoder_of(self._models[0], self._encoder_name)
         self.tasks = [head.name for head in self._models[0].heads]
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        return encoder_of(self._models[0], self._encoder_name)
 
     def caption(
         self,
-        photos: _Photo | Iterable[_Photo],
+        photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor,
         *,
-        task: str = "auto",
+        task: str = "",
         beam: int | None = None,
         only_tags: Sequence[str] = (),
         replace_tags: Sequence[tuple[str, str]] = (),
         skip_missing: bool = False,
     ) -> list[dict[str, Any]]:
-        """For each photo: its file, task, caption and any tags. A guess adds `confidence` and `fits_no_task`."""
+        """For each photo, or row of features: its file, task, caption and any tags.
+
+        With no task, or with "auto" if none has that name, it is guessed, which adds `confidence` and `fits_no_task`.
+        """
         first = self._models[0]
         beam = first.config.beam if beam is None else tidied({"beam": beam})["beam"]
-        heads = first.heads if task == "auto" else [first.head(clean(task))]
+        is_guessed = not task or (task == "auto" and task not in self.tasks)
+        heads = first.heads if is_guessed else [first.head(clean(task))]
         if (only_tags or replace_tags) and not first.decoder.reads_tags:
             raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
         if len(heads) == 1:  # refuse an unknown tag before the photos are read
             edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
-        if not (read := self._read([photos] if isinstance(photos, _Photo) else list(photos), skip_missing)):
+        if not (read := self._read(photos, skip_missing)):
             return []
         results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
         vectors = torch.stack([vector for _, vector in read])
@@ -106,7 +128,7 @@ class LoadedRun:
             routes = list(first.guessed(vectors))
         else:
             routes = [(heads[0], list(range(len(read))), [])]
-        strangers = first.guesser.fits_none(vectors) if task == "auto" else []
+        strangers = first.guesser.fits_none(vectors) if is_guessed else []
         for head, places, confidences in routes:
             own = [model.head(head.name) for model in self._models]
             detected = [detect_tags(h.tagger, vectors[places]) for h in own]
@@ -120,7 +142,7 @@ class LoadedRun:
                 result["task"] = head.name
                 if confidences:
                     result["confidence"] = round(confidences[i], 3)
-                result["caption"] = captions[i] if first.decoder.has_own_tokens else readable(captions[i])
+                result["caption"] = first.as_typed(head, captions[i])
                 if strangers:
                     result["fits_no_task"] = strangers[places[i]]
                 if head.tagger:
@@ -128,9 +150,14 @@ class LoadedRun:
         return results
 
     @torch.no_grad()
-    def _read(self, photos: Sequence[_Photo], skip_missing: bool) -> list[tuple[str | None, Tensor]]:
+    def _read(
+        self, photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor, skip_missing: bool
+    ) -> list[tuple[str | None, Tensor]]:
         """Each photo's file and feature, in order."""
         model = self._models[0]
+        if isinstance(photos, Tensor) or (isinstance(photos, np.ndarray) and photos.dtype.kind not in "OU"):
+            return [(None, vector) for vector in _as_features(model, photos)]
+        photos = [photos] if isinstance(photos, _Photo) else photos
         encoder = self._encoder
         suffixes = VIDEO_SUFFIXES if facts_of(model.config.dataset).is_video else PHOTO_SUFFIXES
         listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
@@ -152,7 +179,7 @@ def caption(
     run: str | Path,
     photos: Sequence[str | Path],
     *,
-    task: str = "auto",
+    task: str = "",
     beam: int | None = None,
     only_tags: Sequence[str] = (),
     replace_tags: Sequence[tuple[str, str]] = (),

@@ -41,5 +41,5 @@ def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus
             card.add_row(models, "all")
             first, *others = (model.saved() for model in models)
             folder.save("checkpoint.pt", {"model": first, "others": others, "record": card.history})
-            card.finish(models[0], len(models))
+            card.finish(models)
     return folder.results()

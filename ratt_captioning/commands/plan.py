@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from config import DECODERS, METHODS, Config, Values
+from config import DECODERS, METHODS, UNAIDED, Config, Values
 from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
 from ratt_captioning.commands.sweep import applies, make_sweep, read_range
 from ratt_captioning.declaring import flag
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.reports.ranking import Sweep
-from ratt_captioning.resolving import NotInRecipe, tidied
+from ratt_captioning.resolving import NotInRecipe, dataset_of, tidied
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import default_folder, run_name
 
@@ -101,10 +101,16 @@ def make_plan(args: argparse.Namespace) -> Plan:
         if entry.kind == "ensemble":
             plan.ensembles.append(entry.config)
         elif fitting := [tried for tried in ranges if applies(tried, entry.config, entry.own)]:
-            plan.sweeps.append(make_sweep(needs | common | entry.own, fitting, seeds))
+            plan.sweeps.append(make_sweep(_flags_of_run(needs | common, entry.own), fitting, seeds))
         else:
             plan.configs += repeated(entry.config, seeds)
     return plan
+
+
+def _flags_of_run(common: Values, own: Values) -> Values:
+    """On a table all runs get the same help, and by default none."""
+    flags = common | own
+    return UNAIDED | flags if dataset_of(flags) == "table" and not flags.get("from_") else flags
 
 
 def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
@@ -114,7 +120,7 @@ def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
     for kind in ("run", "once", "ensemble"):
         for own in map(parsed, getattr(args, kind)):
             try:
-                entries.append(_Entry(kind, own, make_config(common | own)))
+                entries.append(_Entry(kind, own, make_config(_flags_of_run(common, own))))
             except NotInRecipe as error:
                 lacking.append(error)
     if not entries and not args.part:

@@ -101,5 +101,12 @@ class EarlierParts:
             )
 
 
+def trained_on(config: Config, images: Sequence[Image], groups: Mapping[str, Sequence[str]]) -> set[str]:
+    """The paths of those photos that the run which `from_` names may have trained on, themselves or by their group."""
+    earlier = EarlierParts(config)
+    earlier.apply(images, given={}, groups=groups)
+    return earlier.left_out | {image.path for image in images if earlier.assigned.get(image.path) == "train"}
+
+
 def note_group(assigned: dict[str, str], key: str, part: str) -> None:
     assigned[key] = part if assigned.get(key, part) == part else PARTED

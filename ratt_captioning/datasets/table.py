@@ -28,13 +28,8 @@ from ratt_captioning.text import check_length
 
 
 def read_table(path: Path, config: Config) -> Dataset:
-    try:
-        found = _Rows(path, config)
-    except RecursionError as error:
-        raise UserError(f"{path} is nested too deeply; give each caption its own row") from error
-    if not found.captions:
-        raise UserError(f"{path} has no rows below its header")
-    tasks = cleaned(found.tasks(), config, f"{path.name}, task '{{}}'")
+    found = read_rows(path, config)
+    tasks = found.tasks()
     for name, images in tasks.items():
         if len(images) < len(PARTS):
             count = f"task {name!r} has {len(images)} image(s) with a caption"
@@ -42,8 +37,18 @@ def read_table(path: Path, config: Config) -> Dataset:
     return in_parts(tasks, found.given, found.groups, config)
 
 
+def read_rows(path: Path, config: Config) -> "Rows":
+    try:
+        found = Rows(path, config)
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply; give each caption its own row") from error
+    if not found.captions:
+        raise UserError(f"{path} has no rows below its header")
+    return found
+
+
 @dataclass
-class _Rows:
+class Rows:
     """What a table's rows say."""
 
     path: Path
@@ -61,6 +66,7 @@ class _Rows:
         columns = _roles(self.path, sheet, self.rules)
         self.folder = Path(self.config.photos or (self.path if self.path.is_dir() else self.path.parent))
         self.spellings = Spellings()
+        self.names_tasks = "task" in columns
         names = {}
         for where, cells in sheet.rows.items():
             names[where] = {role: text_in(cells[at[0]], where) for role, at in columns.items() if role != "caption"}
@@ -132,10 +138,11 @@ class _Rows:
         return image
 
     def tasks(self) -> dict[str, list[Image]]:
-        return {
+        tasks = {
             task: [Image(image, self.photos[image], own[image]) for image in sorted(own)]
             for task, own in self.captions.items()
         }
+        return cleaned(tasks, self.config, f"{self.path.name}, task '{{}}'")
 
 
 def _parts_by_folder(source: Path, folders: Mapping[str, list[str]]) -> dict[str, str]:

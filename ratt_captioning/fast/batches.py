@@ -61,6 +61,7 @@ class Examples:
     ) -> None:
         self.features, self.tags, self.hardware = features, tags, hardware
         self.mean: Tensor | None = None  # taken off the features of each batch; `Source` sets it under --centre
+        self.source = 0  # their place in a lesson's sources, which `Lesson` sets
         self.images = tokens.images
         self.steps = tokens.lengths + 1  # the words, then END
         ends = np.cumsum(tokens.lengths + 2)
@@ -87,7 +88,7 @@ class Examples:
             return np.minimum(exact + -exact % multiple, len(steps))
         return exact
 
-    def pack(self, captions: np.ndarray, source: int = 0, step: int = 0, last: int = 1) -> tuple[Shape, Tensor]:
+    def pack(self, captions: np.ndarray, step: int = 0, last: int = 1) -> tuple[Shape, Tensor]:
         """A batch's shape, and all its indices as one tensor, so that it takes one copy to the device.
 
         `step` is the batch's place in its epoch, and `last` that of the epoch's last batch. The captions "a red bus"
@@ -110,7 +111,7 @@ class Examples:
         inputs = np.where(real, self.stream[place], PAD)
         targets = np.where(real, self.stream[place + 1], PAD)
         data = np.concatenate([[step, last], self.images[captions], rows, inputs, targets, time, captions])
-        return Shape(source, tuple(sizes.tolist())), self.hardware.put(data)
+        return Shape(self.source, tuple(sizes.tolist())), self.hardware.put(data)
 
     def unpack(self, shape: Shape, data: Tensor) -> Batch:
         count = shape.sizes[0]

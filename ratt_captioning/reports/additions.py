@@ -10,9 +10,7 @@ from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.overview import older_scores_note, overview
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ratt_paper import methods_heatmaps, units_taken
-from ratt_captioning.reports.scores import Run, mean, number, with_mean
-
-KEYS = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}
+from ratt_captioning.reports.scores import NAMES, Run, mean, number, with_mean
 
 
 def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
@@ -20,7 +18,7 @@ def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
     tasks = ft.first.tasks
     rows = []
     panels = {}
-    for key, name in KEYS.items():
+    for key, name in NAMES.items():
         yardstick = with_mean(np.mean([run.fresh(key) for run in ft.runs], 0))
 
         def relative(run: Run, key: str = key, yardstick: np.ndarray = yardstick) -> np.ndarray:
@@ -63,12 +61,12 @@ def parameters(groups: Sequence[Group]) -> Table:
 def transfer(groups: Sequence[Group]) -> Table:
     def measures(run: Run) -> list[object]:
         found: list[object] = []
-        for key in KEYS:
+        for key in NAMES:
             before = run.matrix(key).diagonal(1) if len(run.results["after"]) > 1 else np.array([np.nan])
             found += [run.final(key).mean(), mean((run.final(key) - run.fresh(key)) * run.followed), before.mean()]
         return found
 
-    header = ["method", *(f"{name} {measure}" for name in KEYS.values() for measure in ("ACC", "BWT", "FWT"))]
+    header = ["method", *(f"{name} {measure}" for name in NAMES.values() for measure in ("ACC", "BWT", "FWT"))]
     note = (
         "As Lopez-Paz and Ranzato (2017) define them, with R[i, j] the test score on task j after task i, and T tasks. "
         "ACC is the mean of R[T, j], BWT of R[T, j] - R[j, j] for j < T, and FWT of R[j - 1, j] for j > 1: we take an "

@@ -12,7 +12,7 @@ from ratt_captioning.reports import figures
 from ratt_captioning.reports.groups import Group, colours_of
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.ranking import Ranking
-from ratt_captioning.reports.scores import Run, mean, number, with_mean
+from ratt_captioning.reports.scores import NAMES, Run, mean, number, with_interval, with_mean
 from ratt_captioning.settings import without_folder
 
 CSV_HEADERS = {  # of the files of plain numbers
@@ -26,7 +26,7 @@ def _named(groups: Sequence[Group], wanted: str) -> Group:
     by_label = [
         g for g in groups if wanted.casefold() in (g.label.casefold(), g.label.replace(" (ours)", "").casefold())
     ]
-    found = by_label or [group for group in groups if group.config.strategy == wanted]
+    found = by_label or [group for group in groups if group.config.strategy.casefold() == wanted.casefold()]
     if len(found) != 1:
         raise UserError(f"--against {wanted}: choose from {'; '.join(group.label for group in groups)}")
     return found[0]
@@ -44,12 +44,7 @@ def against(groups: Sequence[Group], label: str) -> Table:
     theirs = {measure: over_tasks(baseline, measure) for measure in measures}
 
     def cell(group: Group, measure: str) -> str:
-        gaps = over_tasks(group, measure) - theirs[measure]
-        digits = measures[measure]
-        if np.isnan(gaps).any():
-            return number(gaps[0], digits)
-        low, high = np.percentile(gaps[1:], [2.5, 97.5])
-        return f"{number(gaps[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
+        return with_interval(over_tasks(group, measure) - theirs[measure], digits=measures[measure])
 
     rows = [[group.label, *(cell(group, m) for m in measures)] for group in groups if group is not baseline]
     note = (
@@ -70,7 +65,7 @@ def seen_so_far(groups: Sequence[Group]) -> Picture:
 
     panels = {
         name: {group.label: np.array([so_far(run, key) for run in group.runs]) for group in groups}
-        for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr"))
+        for key, name in NAMES.items()
     }
     note = "Test data. Bands are one standard deviation over a method's runs."
     return Picture(
@@ -97,10 +92,11 @@ def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
                 if all(getattr(config, other) == getattr(ranking.winner, other) for other in swept if other != setting)
             ]
     title = "Settings tried on validation data"
-    note = "Mean validation BLEU-4 after the last task, on the first seed. Only the chosen runs have test scores here."
+    measure = f"validation {groups[0].first.main_name}"
+    note = f"Mean {measure} after the last task, on the first seed. Only the chosen runs have test scores here."
     return [
-        Table("table_sweep", title, ["method", "settings", "validation BLEU-4", ""], rows, note),
-        Picture("fig_sweep", title, figures.sweeps(panels, colours_of(groups)), note),
+        Table("table_sweep", title, ["method", "settings", measure, ""], rows, note),
+        Picture("fig_sweep", title, figures.sweeps(panels, measure, colours_of(groups)), note),
     ]
 
 

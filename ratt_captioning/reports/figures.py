@@ -50,7 +50,7 @@ def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequen
             ax.text(column, row, format(value, form), ha="center", va="center", size=7.5, color=ink)
 
 
-def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float) -> Figure:
+def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float, measure: str) -> Figure:
     """Each panel is [after task i, on task j], on the one scale from 0 to `top`."""
     side = max(1.9, 0.42 * len(tasks))
     across = min(len(panels), max(1, int(11 // side)))
@@ -66,7 +66,7 @@ def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float)
         ax.tick_params(labelleft=is_leftmost)
     for ax in axes.flat[len(panels) :]:
         ax.set_axis_off()
-    figure.colorbar(axes[0, 0].images[0], ax=axes, label="validation BLEU-4", shrink=0.85, pad=0.015)
+    figure.colorbar(axes[0, 0].images[0], ax=axes, label=measure, shrink=0.85, pad=0.015)
     return figure
 
 
@@ -175,7 +175,9 @@ def _legend_columns(labels: Collection[str]) -> int:
     return max(1, min(len(labels), 75 // (max(map(len, labels)) + 7)))
 
 
-def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]], colours: Colours) -> Figure:
+def sweeps(
+    panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]], measure: str, colours: Colours
+) -> Figure:
     """A panel for each swept setting. Each line is a method's (value, validation score), with a ring at its best."""
     figure = Figure(figsize=(max(3.5, 2.75 * len(panels)), 2.6), layout="constrained")
     axes = figure.subplots(1, len(panels), squeeze=False)[0]
@@ -192,7 +194,7 @@ def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]
                 ax.set_xscale("log")
             ax.set_xticks(numbers, [f"{value:g}" for value in numbers])
             ax.minorticks_off()
-        ax.set(xlabel=setting, ylabel="validation BLEU-4")
+        ax.set(xlabel=setting, ylabel=measure)
     figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=_legend_columns(methods))
     return figure
 

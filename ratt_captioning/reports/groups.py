@@ -1,5 +1,6 @@
 """Runs grouped over their seeds, and labelled by what tells the groups apart."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -58,10 +59,13 @@ class Group:
         return np.mean([measure(run) for run in self.runs], 0)
 
     def draws(self, measure: str) -> np.ndarray:
-        """`Run.draws`, averaged over the seeds, which are drawn again too."""
+        return self.over_seeds(lambda run: run.draws(measure))
+
+    def over_seeds(self, draws_of: Callable[[Run], np.ndarray]) -> np.ndarray:
+        """Some draws such as `Run.draws`, averaged over the seeds, which are drawn again too."""
         count = len(self.runs)
         times = np.vstack([np.ones(count), resampled("seeds", count)])
-        each = [run.draws(measure) for run in sorted(self.runs, key=lambda run: run.config.seed)]
+        each = [draws_of(run) for run in sorted(self.runs, key=lambda run: run.config.seed)]
         return np.einsum("ds,sdt->dt", times, each) / count
 
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
@@ -154,7 +158,15 @@ def _details(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
     details = {name: f"{flag(name).removeprefix('--')} {value}" for name, value in found.items() if value}
     if run.results["members"] > 1:
         details["members"] = f"ensemble of {run.results['members']}"
+    if run.config.dataset == "table" and (aids := _aids(run)):
+        details["aids"] = f"with {' and '.join(aids)}"
     return details
+
+
+def _aids(run: Run) -> list[str]:
+    """What a run keeps for each task that a method's name does not promise."""
+    keeps_data = run.config.neighbours or "memory" not in run.unread
+    return ["taggers"] * bool(run.results["tagger"]) + ["stored data"] * bool(keeps_data)
 
 
 def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
@@ -182,7 +194,7 @@ def _telling_origin(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
     if len({origin["features"] for origin in alike}) > 1:
         found["features"] = Path(config.features).name
     if len({other.origin["edits"] for other in everyone}) > 1:
-        found["edited"] = run.origin["edits"]
+        found["edited"] = textwrap.shorten(run.origin["edits"], width=80, placeholder=" …")
     if config.from_:
         several = len({origin["from_"] for origin in alike}) > 1
         found["from_"] = Path(config.from_).name if several else "an earlier run"

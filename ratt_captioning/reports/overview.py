@@ -7,7 +7,7 @@ import numpy as np
 
 from ratt_captioning.reports.groups import Group
 from ratt_captioning.reports.page import Table
-from ratt_captioning.reports.scores import Run, mean, number, with_mean
+from ratt_captioning.reports.scores import NAMES, Run, mean, number, with_mean
 
 
 def older_scores_note(groups: Sequence[Group]) -> str:
@@ -31,9 +31,9 @@ def overview(groups: Sequence[Group]) -> Table:
         for group in groups
     ]
     note = (
-        "Test scores right after each task was learned and after the last. Points lost are 100 × the fall in BLEU-4, "
-        "on all tasks but the last, and forgetting is that fall in % of each task's score. "
-        "± is the standard deviation over seeds."
+        "Test scores right after each task was learned and after the last. Points lost are 100 × the fall in "
+        f"{groups[0].first.main_name}, on all tasks but the last, and forgetting is that fall in % of each task's "
+        "score. ± is the standard deviation over seeds."
     )
     if any("–" in row[2:-2] for row in rows):
         note += " A dash: some task's data was not at hand, or it has too few images."
@@ -45,17 +45,20 @@ def overview(groups: Sequence[Group]) -> Table:
 def task_by_task(run: Run, name: str = "", title: str = "") -> Table:
     rows = [
         [f"after {after}", *map(number, with_mean(scores))]
-        for after, scores in zip(run.results["after"], run.matrix("Bleu_4"), strict=True)
+        for after, scores in zip(run.results["after"], run.matrix(run.main_key), strict=True)
     ]
     if len(rows) > 1:
         for label, lost in (("points lost", run.points_lost()), ("forgetting %", run.forgetting())):
             rows.append([label, *(number(value, digits=1) for value in with_mean(lost, mean))])
-    rows.append(["final CIDEr", *map(number, with_mean(run.final("CIDEr")))])
+    [other] = NAMES.keys() - {run.main_key}
+    rows.append([f"final {NAMES[other]}", *map(number, with_mean(run.final(other)))])
     if len(run.tasks) > 1:
         rows.append(["final CIDEr, task guessed", *map(number, with_mean(run.final("CIDEr", "test_auto")))])
         right = 100 * np.array(run.results["guessed_right"][-1], float)
         rows.append(["guessed right %", *(number(value, digits=1) for value in with_mean(right))])
-    return Table(name, title, ["test BLEU-4", *run.tasks, "mean"], rows)
+    for rival in run.results["rivals"]:
+        rows.append([f"CIDEr of {rival}", *map(number, with_mean(run.rival_draws(rival)[0]))])
+    return Table(name, title, [f"test {run.main_name}", *run.tasks, "mean"], rows)
 
 
 def run_summary(run: Run) -> str:

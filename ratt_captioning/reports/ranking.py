@@ -38,7 +38,7 @@ class Ranking:
 
     def __init__(self, sweep: Sweep, folders: Sequence[Path]) -> None:
         self.sweep = sweep
-        self.scores = [float(mean(Run(folder).final("Bleu_4", "val"))) for folder in folders]
+        self.scores = [float(np.nan_to_num(mean(run.final(run.main_key, "val")))) for run in map(Run, folders)]
         best = int(np.argmax(self.scores))
         self.winner = sweep.candidates[best]
         self.winners_folder = folders[best]

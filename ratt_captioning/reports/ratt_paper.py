@@ -65,7 +65,7 @@ def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict
 
 def _papers_methods(groups: Sequence[Group]) -> dict[str, Group]:
     """A group for each of the paper's methods that is there. A baseline takes its best settings on validation data."""
-    ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final("Bleu_4", "val")))))
+    ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final(run.main_key, "val")))))
     methods = {g.config.strategy: g for g in ranked if g.config.strategy in ("ft", "ewc", "lwf")}
     if ratt := _published_ratt(groups):
         methods["ratt"] = ratt
@@ -97,7 +97,7 @@ class Study:
         split = self.run.config.split
         self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
         self.published = PUBLISHED.get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
-        self.top = max(float(np.nanmax(group.average(validation))) for group in groups)  # of the heatmaps' scale
+        self.top = max(np.nan_to_num(group.average(validation)).max() for group in groups)  # of the heatmaps' scale
 
         stepwise = [g for g in groups if len(g.first.results["after"]) == len(self.tasks) and g.first.results["curves"]]
         self.by_recipe = {}
@@ -130,7 +130,7 @@ class Study:
 
 
 def validation(run: Run) -> np.ndarray:
-    return run.matrix("Bleu_4", "val")
+    return run.matrix(run.main_key, "val")
 
 
 def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
@@ -281,9 +281,8 @@ def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, h
     """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves the curves out."""
     seeds = sorted({len(group.runs) for group in groups.values()})
     note = "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
-    maps = figures.heatmaps(
-        {label: group.average(validation) for label, group in groups.items()}, study.tasks, study.top
-    )
+    panels = {label: group.average(validation) for label, group in groups.items()}
+    maps = figures.heatmaps(panels, study.tasks, study.top, f"validation {study.run.main_name}")
     pictures = {
         heatmaps: Picture(
             f"fig{heatmaps}_{name}_heatmaps",

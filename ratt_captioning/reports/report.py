@@ -19,7 +19,7 @@ from ratt_captioning.reports.overview import older_scores_note, overview, task_b
 from ratt_captioning.reports.page import Item, Table, files_of_report, write_page
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.records import open_runs
-from ratt_captioning.reports.scores import Run
+from ratt_captioning.reports.scores import NAMES, Run
 from ratt_captioning.resolving import having, unread_settings
 from ratt_captioning.settings import PLACES, without_followers
 
@@ -76,10 +76,10 @@ def scores(groups: Sequence[Group]) -> list[Item]:
     """For experiments that are neither paper's."""
     study = ratt_paper.Study(groups)
     items: list[Item] = [overview(groups), *ratt_paper.methods_heatmaps(groups)]
-    for key, name in (("Bleu_4", "BLEU-4"), ("CIDEr", "CIDEr")):
+    for key, name in NAMES.items():
         header = ["method", *study.tasks, "mean"]
         rows = [[group.label, *group.score_cells(key)] for group in groups]
-        rows += trust.guessed_rows(groups, key) + trust.nearest_row(study.run, key)
+        rows += trust.guessed_rows(groups, key) + trust.lookup_row(groups, key)
         title = f"{name}, on test data after the last task"
         items.append(Table(f"table_main_{key.lower()}", title, header, rows, SPREAD, dict.fromkeys(header, "highest")))
     items += [*trust.data_tables(groups), _task_by_task(groups), ratt_paper.task_sizes(study.run)]
@@ -185,6 +185,7 @@ def _items(kind: str, groups: Sequence[Group], against: str, rankings: Sequence[
     """A kind's own items, with those that every report has: the comparisons after the headline, the rest at the end."""
     runs = [run for group in groups for run in group.runs]
     compared: list[Item] = [comparisons.against(groups, against)] if against else []
+    compared += trust.against_lookup(groups)
     if len(runs[0].tasks) > 1:
         compared.append(comparisons.seen_so_far(groups))
     if rankings:
@@ -240,7 +241,7 @@ def write(
     write_whole(out / "scores.csv", comparisons.scores_csv(groups).encode())
     write_whole(out / "cider_by_image.csv", comparisons.cider_by_image_csv(groups).encode())
 
-    printed = {*_HEADLINES, "table_against", "table_sweep"}
+    printed = {*_HEADLINES, "table_against", "table_lookup", "table_sweep"}
     tables = [item.text() for item in items if isinstance(item, Table) and item.name in printed]
     return "\n\n".join(filter(None, [*tables, disclaimer, f"report: {page}"])) + "\n"
 

@@ -51,7 +51,7 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
         name = name.replace("LSTM-R", "LSTM-CR")
     name += row_key(group).removeprefix(group.config.decoder)
     one_method = len({method_name(other.config) for other in groups}) == 1
-    only_decoders_differ = all(other.details.keys() <= {"decoder", "members"} for other in groups)
+    only_decoders_differ = all(other.details.keys() <= {"decoder", "members", "aids"} for other in groups)
     mixed_ensemble = any(other.first.results["differing"] for other in groups)
     is_unique = [row_key(other) for other in groups].count(row_key(group)) == 1
     if one_method and only_decoders_differ and is_unique and not mixed_ensemble:

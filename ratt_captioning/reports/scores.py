@@ -28,6 +28,7 @@ from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 _SKETCH = 100  # captions that stand for a dataset
 _SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions
 BOOTSTRAP_DRAWS = 1000
+NAMES = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}  # of the two scores that every report has
 
 
 @cache
@@ -120,16 +121,25 @@ class Run:
         return followed
 
     @property
+    def main_key(self) -> str:
+        """The score that sums it up. On a small table, or with short captions, BLEU-4 is 0 even for perfect ones."""
+        return "CIDEr" if self.config.dataset == "table" else "Bleu_4"
+
+    @property
+    def main_name(self) -> str:
+        return NAMES[self.main_key]
+
+    @property
     def forgetting_key(self) -> str:
-        return "Bleu_4_paper" if self.config.recipe == "authors" else "Bleu_4"
+        return "Bleu_4_paper" if self.config.recipe == "authors" else self.main_key
 
     def forgetting(self) -> np.ndarray:
         """In percent, per task. Undefined for the last task, for joint training, and for a score of 0."""
         return forgetting(self.fresh(self.forgetting_key), self.final(self.forgetting_key)) * self.followed
 
     def points_lost(self) -> np.ndarray:
-        """Per task, 100 × the BLEU-4 lost since it was learned. Unlike `forgetting`, no weak task can dominate it."""
-        return 100 * (self.fresh("Bleu_4") - self.final("Bleu_4")) * self.followed
+        """Per task, 100 × the main score lost since it was learned. Unlike in `forgetting`, no weak task dominates."""
+        return 100 * (self.fresh(self.main_key) - self.final(self.main_key)) * self.followed
 
     @property
     def unread(self) -> set[str]:
@@ -201,10 +211,19 @@ class Run:
             key = "Bleu_4" if measure == "BLEU-4" else measure
             return np.vstack([self.final(key), self.bootstrap(key)])
         if measure == "points lost":
-            lost = 100 * (self.bootstrap("Bleu_4", fresh=True) - self.bootstrap("Bleu_4"))
+            lost = 100 * (self.bootstrap(self.main_key, fresh=True) - self.bootstrap(self.main_key))
             return np.vstack([self.points_lost(), lost * self.followed])
         lost = forgetting(self.bootstrap(self.forgetting_key, fresh=True), self.bootstrap(self.forgetting_key))
         return np.vstack([self.forgetting(), lost * self.followed])
+
+    def rival_draws(self, name: str) -> np.ndarray:
+        """`draws("CIDEr")` of one of results.json's `rivals`; NaN where the run has none."""
+        draws = np.full((1 + BOOTSTRAP_DRAWS, len(self.tasks)), np.nan)
+        for task, rival in self.results["rivals"].get(name, {}).items():
+            if (images := len(rival["CIDEr"])) > 1:
+                times = np.vstack([np.ones(images), resampled(task, images)])
+                draws[:, self.tasks.index(task)] = times @ rival["CIDEr"] / images
+        return draws
 
     # What needs the folder's other files. A record keeps the answers.
 
@@ -364,3 +383,11 @@ def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = 
 
 def number(value: float, digits: int = 3) -> str:
     return "–" if np.isnan(value) else f"{round(float(value), digits) + 0.0:.{digits}f}"
+
+
+def with_interval(draws: np.ndarray, digits: int = 3) -> str:
+    """A number as measured, and the 95% interval of its further draws."""
+    if np.isnan(draws).any():
+        return number(draws[0], digits)
+    low, high = np.percentile(draws[1:], [2.5, 97.5])
+    return f"{number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"

@@ -6,16 +6,52 @@ import numpy as np
 
 from ratt_captioning.reports.groups import Group
 from ratt_captioning.reports.page import Item, Table
-from ratt_captioning.reports.scores import Run, number, with_mean
+from ratt_captioning.reports.scores import Run, number, with_interval, with_mean
+from ratt_captioning.storage.layouts import LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE
 
 
-def nearest_row(run: Run, key: str) -> list[list[str]]:
-    """The score of copying the nearest training photo's first caption, which a model should beat."""
-    about = [run.data["tasks"][task] for task in run.tasks]
-    if not all("nearest" in task for task in about):
-        return []
-    scores = [np.nan if key == "CIDEr" and task["images"]["test"] == 1 else task["nearest"][key] for task in about]
-    return [["the nearest training photo's caption", *map(number, with_mean(np.array(scores)))]]
+def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
+    """The score with no model, which a model should beat. Every run on the same features has the same."""
+    runs = {group.first.origin["features"]: group for group in groups if LOOKUP in group.first.results["rivals"]}
+    rows = []
+    for group in runs.values():
+        run = group.first
+        scores = run.rival_draws(LOOKUP)[0]
+        if key != "CIDEr":
+            scores = np.array([run.results["rivals"][LOOKUP].get(task, {}).get(key, np.nan) for task in run.tasks])
+        label = LOOKUP if len(runs) == 1 else f"{LOOKUP}, on the features of {group.label}"
+        rows.append([label, *map(number, with_mean(scores))])
+    return rows
+
+
+def against_lookup(groups: Sequence[Group]) -> list[Item]:
+    """Each method's CIDEr beside its rivals'. Runs of versions before 0.4 have none."""
+    measured = [group for group in groups if all(LOOKUP in run.results["rivals"] for run in group.runs)]
+    rows = list(map(_beside_rivals, measured))
+    header = ["method", "CIDEr", LOOKUP, "lead over it", MODEL_ALONE, NEIGHBOURS_ALONE, "% copied"]
+    note = (
+        "Mean test CIDEr. The lookup has no model: it copies the training caption that agrees most with those of the "
+        "nearest training photos. The lead's 95% interval is from a paired bootstrap over test images and seeds. "
+        "Under --neighbours, the last columns give each half of the consensus alone, and the share of its captions "
+        "that a training photo has, word for word."
+    )
+    return [Table("table_lookup", "Against the lookup", header, rows, note)] if rows else []
+
+
+def _beside_rivals(group: Group) -> list[str]:
+    lead = group.over_seeds(lambda run: run.draws("CIDEr") - run.rival_draws(LOOKUP))
+    return [
+        group.label,
+        *group.cells(lambda run: run.final("CIDEr").mean()),
+        number(group.first.rival_draws(LOOKUP)[0].mean()),
+        with_interval(lead.mean(1)),
+        *group.cells(lambda run: [run.rival_draws(half)[0].mean() for half in (MODEL_ALONE, NEIGHBOURS_ALONE)]),
+        *group.cells(_copied, digits=0),
+    ]
+
+
+def _copied(run: Run) -> float:
+    return 100 * float(np.mean([task["copied"] for task in run.results["consensus"].values()] or np.nan))
 
 
 def guessed_rows(groups: Sequence[Group], key: str) -> list[list[str]]:

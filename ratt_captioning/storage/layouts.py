@@ -16,6 +16,7 @@ FORMAT = 1  # of every file that we write, but for the two files of a checkpoint
 CHECKPOINT_FORMAT = 2  # format 1 had both in one file
 PRIVATE = "private_data.pt"  # the file beside a checkpoint, which has all that it keeps of the user's data
 SCORE_KEYS = (*METRICS, "Bleu_4_paper")
+LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE = "the lookup", "the model alone", "the neighbours alone"  # a run's rivals
 _Scores = dict[str, float]  # by metric
 _Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
 
@@ -65,7 +66,6 @@ class TaskSummary(TypedDict):
     vocabulary: list[str]
     test: list[TestImage]
     seen: NotRequired[float]  # the share of its test captions that also occur in training
-    nearest: NotRequired[_Scores]  # of the nearest training photo's caption, for a user's own data
 
 
 class History(TypedDict):
@@ -124,6 +124,18 @@ class DataFile(TypedDict):
     warnings: list[str]  # all that was said while the data was read
 
 
+class Rival(TypedDict):
+    """Other captions of a task's test images, for the run's own to be compared with."""
+
+    Bleu_4: float
+    CIDEr: list[float]  # of each image
+
+
+class Consensus(TypedDict):
+    trust: str  # in the model, as validation data chose it
+    copied: float  # the share of the final test captions that a training photo has, word for word
+
+
 class Results(TypedDict):
     config: dict[str, Any]
     tasks: list[str]
@@ -146,6 +158,8 @@ class Results(TypedDict):
     scorer: int
     lineage: str
     differing: dict[str, list[str]]
+    rivals: dict[str, dict[str, Rival]]  # by the name of the way to caption, and then by task
+    consensus: dict[str, Consensus]  # by task, under --neighbours
 
 
 class Origin(TypedDict):

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from config import INPUTS, SETTINGS, VERSION, Config, Values
-from evaluate import VISIBLE, References
+from evaluate import VISIBLE, References, length_penalty
 from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import defaults_for, download_folder, having, method_of
 from ratt_captioning.rules import TODAY, Rules
+from ratt_captioning.scoring.ngrams import count_grams
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.settings import settings_of
 from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
@@ -74,6 +75,7 @@ _UNREAD_VALUES = dict(
     rehearsals=1, own_form="low-rank", budget=0.05, own="image,embed,input,recurrent,classifier,bias",
     first_share=0.9, later_share=0.25, own_scale=2.0,
 )  # fmt: skip
+EQUAL_JUDGES = "only it proposes"  # the trust in the model of a task that was learned before version 0.4
 _SATURATED = 1e4  # an A whose mask is exactly 1
 # The modules of the named tuples that a strategy's memory may hold.
 _MOVED = {"batches": "fast.batches", "networks": "methods.networks", "hardware": "hardware"}
@@ -135,6 +137,7 @@ def _results(content: dict[str, Any]) -> dict[str, Any]:
     unread = [name for name, value in _UNREAD_VALUES.items() if saved[name.rstrip("_")] == value]
     method = {"label": saved["strategy"], "ours": False, "unread": unread} | content.get("method", {})
     lacked = {"decoded_alike": [True for _ in content["after"]], "scorer": 1, "lineage": "", "differing": {}}
+    lacked |= {"rivals": {}, "consensus": {}}
     return lacked | content | {"config": saved, "method": method}
 
 
@@ -148,12 +151,12 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
         "encoder_checksum": "",
         "captions_as": "",
         "frozen": "",
-        "neighbours": {},
         "held_out": [None for _ in saved["heads"]],
     }
     lacked_in_heads = {"mean": None, "parent": None, "max_words": saved["config"]["max_words"]}
     heads = [lacked_in_heads | head for head in saved["heads"]]
-    return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads}
+    neighbours = {task: [*kept, EQUAL_JUDGES][:3] for task, kept in saved.get("neighbours", {}).items()}
+    return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads, "neighbours": neighbours}
 
 
 def _epoch(content: dict[str, Any]) -> dict[str, Any]:
@@ -181,6 +184,23 @@ def with_masks_rounded(saved: dict[str, Any], going_on: Config) -> dict[str, Any
         for own in (head["own"] for head in saved["heads"] if "attention" in head["own"]):
             own["attention"] = (own["attention"] > 0) * 2 * _SATURATED - _SATURATED
     return saved
+
+
+def by_equal_judges(own: Sequence[str], places: Sequence[int], kept: References) -> str:
+    """The consensus before version 0.4: of a model's captions, the one nearest to the others and to some photos'."""
+    sentences = [*map(words, own), *(sentence for place in places for sentence in kept.references[place])]
+    similarity = np.zeros((len(own), len(sentences)))
+    for grams, frequency in zip(count_grams(sentences), kept.frequencies, strict=True):
+        codes, column = np.unique(grams.code, return_inverse=True)
+        times = np.zeros((len(sentences), len(codes)))
+        times[grams.sentence, column] = grams.times
+        vectors = times * np.log((1 + kept.size) / np.maximum(frequency[codes], 1))
+        vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-9)
+        once = vectors[: len(own)] / times[: len(own)].clip(min=1)  # a repeat earns nothing
+        similarity += once @ vectors.T
+    lengths = np.array(list(map(len, sentences)))
+    similarity *= length_penalty(lengths[: len(own), None] - lengths)
+    return own[int((similarity.sum(1) - similarity.diagonal()).argmax())]
 
 
 def other_data(stored: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

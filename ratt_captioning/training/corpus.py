@@ -14,7 +14,6 @@ from torch import Tensor
 from config import Config
 from data import facts_of, read_dataset
 from evaluate import References, bleu
-from ratt_captioning.captioning.consensus import nearest_photos
 from ratt_captioning.datasets.earlier import remembered
 from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
 from ratt_captioning.declaring import Trait
@@ -109,8 +108,6 @@ class TaskData:
         if self.is_own_data:
             trained = {words(caption) for group in self.train.captions for caption in group}
             summary["seen"] = float(np.mean([words(c) in trained for group in self.test.captions for c in group]))
-            places = nearest_photos(self.test.features, self.train.features, count=1)
-            summary["nearest"] = self.scores(self.test, [self.train.images[place].captions[0] for [place] in places])
         return summary
 
 

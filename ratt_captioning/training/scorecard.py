@@ -10,6 +10,7 @@ from config import SETTINGS, Config
 from evaluate import References
 from models import detect_tags, tag_labels
 from ratt_captioning.captioning.captioner import Captioner, caption_together
+from ratt_captioning.captioning.consensus import Neighbours
 from ratt_captioning.captioning.tags import edit_tags, tagger_quality, top_tags
 from ratt_captioning.errors import say
 from ratt_captioning.files import csv_text, write_json, write_whole
@@ -19,8 +20,9 @@ from ratt_captioning.resolving import method_of, unread_settings
 from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.storage import older
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import SCORE_KEYS, History, Point, Pooled, Results, Row, saved_settings
+from ratt_captioning.storage.layouts import SCORE_KEYS, Consensus, History, Point, Pooled, Results, Row, saved_settings
 from ratt_captioning.training.corpus import Corpus, TaskData
+from ratt_captioning.training.rivals import rivals
 
 
 def current_task_bleu(point: Point) -> float:
@@ -159,8 +161,9 @@ class Scorecard:
         test, auto = (everything.scores([words(caption) for caption in found]) for found in (given, guessed))
         return {"test": test, "test_auto": auto, "guessed_right": right / len(given)}
 
-    def finish(self, model: Captioner, members: int = 1) -> None:
+    def finish(self, models: Sequence[Captioner]) -> None:
         """results.json comes last: it marks the run as finished."""
+        model = models[0]
         config = model.config
         rows = self.history["rows"]
         names = list(self.history["data"])
@@ -171,7 +174,7 @@ class Scorecard:
             {key: [[row[part].get(name, {}).get(key) for name in names] for row in rows] for key in SCORE_KEYS}
             for part in ("val", "test", "test_auto")
         )
-        tagged = [task for task in self.tasks if model.head(task.name).tagger and members == 1]
+        tagged = [task for task in self.tasks if model.head(task.name).tagger and len(models) == 1]
         results: Results = {
             "config": saved_settings(config),
             "tasks": names,
@@ -190,7 +193,7 @@ class Scorecard:
             },
             "tagger": {task.name: _tagger_scores(model, task) for task in tagged},
             "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
-            "members": members,
+            "members": len(models),
             "environment": self.hardware.describe(),
             "method": {
                 "label": method_of(config.strategy).label,
@@ -201,10 +204,20 @@ class Scorecard:
             "decoded_alike": ["decoding" not in row or decodes_alike(row["decoding"], config) for row in rows],
             "lineage": self.history.get("lineage", ""),
             "differing": self.history.get("differing", {}),
+            "rivals": rivals(models, self.tasks),
+            "consensus": {
+                task.name: self._consensus(model.neighbours[task.name], task)
+                for task in self.tasks
+                if task.name in model.neighbours
+            },
         }
         if self.history["curves"]:
             self._write_curves(self.history["curves"])
         self.folder.write("results.json", results)
+
+    def _consensus(self, neighbours: Neighbours, task: TaskData) -> Consensus:
+        captions = self.folder.test_captions(self.history["rows"][-1]["after"], task.name, len(task.test.images))
+        return Consensus(trust=neighbours.trust, copied=float(np.mean(list(map(neighbours.has, captions)))))
 
 
 def units(model: Captioner) -> dict[str, list[list[int]]]:

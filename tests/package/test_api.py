@@ -58,8 +58,8 @@ def test_a_method_with_replay_trains_each_task_on_its_own_words(bases, decoder, 
     assert len(lesson.sources) == 2
     trainer.epoch(0, trainer.step)
     trainer.write_back()
-    for number, source in enumerate(lesson.sources):
-        batch = source.examples.unpack(*source.examples.pack(np.arange(9), number, step=1, last=1))
+    for source in lesson.sources:
+        batch = source.examples.unpack(*source.examples.pack(np.arange(9), step=1, last=1))
         expected = ratt.word_loss(model.decoder.logits(model.view(source.head), batch), batch)
         torch.testing.assert_close(model.strategy.loss(lesson, batch), expected)
     if EWC in bases:
@@ -238,8 +238,8 @@ def test_a_penalty_counts_beside_every_method_in_either_order(name, order, examp
     bases = (STRATEGIES[name], Penalty)[::order] if name != "ft" else (Penalty,)
     type("Both", bases, {"method": Method("both", "Both")})
     model, trainer = second_lesson(strategy="both", batch=400)
-    for number, source in enumerate(trainer.lesson.sources):
-        batch = source.examples.unpack(*source.examples.pack(np.arange(4), number))
+    for source in trainer.lesson.sources:
+        batch = source.examples.batch(np.arange(4))
         model.strategy.weight = 0
         without = model.strategy.loss(trainer.lesson, batch).item()
         model.strategy.weight = 100
@@ -251,3 +251,16 @@ def test_a_misspelt_strategy_and_a_setting_with_no_type_are_refused(capsys):
     with pytest.raises(UserError, match="None must be a number"):
         setting(None, "")
     assert setting(1, help="as the manual writes it", least=1, most=2).metadata["help"] == "as the manual writes it"
+
+
+def test_a_batch_that_a_strategy_asks_for_knows_its_source_and_no_passes_keep_that_out_of_the_epoch():
+    model, trainer = second_lesson(strategy="replay", rehearsals=0, batch=0)
+    new, old = trainer.lesson.sources
+    batch = old.examples.batch(np.arange(9))
+    trainer.write_back()
+    expected = ratt.word_loss(model.decoder.logits(model.view(old.head), batch), batch)
+    assert batch.source == 1 and old.head.vocabulary != new.head.vocabulary
+    torch.testing.assert_close(model.strategy.loss(trainer.lesson, batch), expected)
+    shapes = []
+    trainer.epoch(0, lambda shape, data: shapes.append(shape) or torch.zeros(()))
+    assert {shape.source for shape in shapes} == {0} and len(shapes) == 25

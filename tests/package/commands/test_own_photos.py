@@ -106,7 +106,7 @@ def test_a_report_tells_whether_the_scores_can_be_trusted():
     report.write([Path("run")], Path("report"))
     assert rows_of("report/table_trust.csv")[1:] == [["one", "2", "50.0"], ["two", "1", "0.0"]]
     assert "left out 1 blank caption" in Path("report/table_warnings.csv").read_text("utf-8")
-    model, guessed, nearest = rows_of("report/table_main_cider.csv")[1:]
-    assert guessed[0].endswith("task guessed") and model[2] == guessed[2] == nearest[2] == "–"
+    model, guessed, lookup = rows_of("report/table_main_cider.csv")[1:]
+    assert guessed[0].endswith("task guessed") and model[2] == guessed[2] == lookup[2] == "–"
     by_hand = (9 / 10 * 7 / 8 * 5 / 6 * 3 / 4) ** 0.25
-    assert rows_of("report/table_main_bleu_4.csv")[3][:2] == [nearest[0], f"{by_hand:.3f}"]
+    assert rows_of("report/table_main_bleu_4.csv")[3][:2] == ["the lookup", f"{by_hand:.3f}"]

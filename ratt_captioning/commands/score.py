@@ -1,0 +1,111 @@
+"""`score`: a finished run's scores on another table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from config import Config, Values
+from evaluate import METRICS, References
+from ratt_captioning.captioning.captioner import Captioner, caption_together
+from ratt_captioning.commands.caption import encode, encoder_of, load_models
+from ratt_captioning.datasets.earlier import trained_on
+from ratt_captioning.datasets.table import Rows, read_rows
+from ratt_captioning.datasets.tasks import Image
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import file_name, write_json
+from ratt_captioning.hardware import choose
+from ratt_captioning.reports.page import Table
+from ratt_captioning.reports.scores import number
+from ratt_captioning.resolving import configure
+from ratt_captioning.scoring.treebank import words
+from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.vision import features
+
+
+def score(run: Path, flags: Values, out: Path | None) -> Table:
+    config = replace(configure(dataset="table", **flags), from_=str(run))
+    if out and (taken := sorted(out.glob("*.json"))):
+        raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
+    models = load_models(run, choose(config.device, config.precision))
+    table = read_rows(Path(config.data), config)
+    tasks = _to_score(table, config)
+    vectors = _features_of([image for images in tasks.values() for image in images], models[0], config)
+    learned = [head.name for head in models[0].heads]
+    beam = flags.get("beam", models[0].config.beam)
+    rows = []
+    for name, listed in tasks.items():
+        if not (images := [image for image in listed if str(image.id) in vectors]):
+            raise UserError(f"task {name!r} has no photo that can be read")
+        task = name if table.names_tasks and name in learned else ""
+        captions = _captions(models, task, torch.stack([vectors[str(image.id)] for image in images]), beam)
+        scores = References.of([image.captions for image in images]).scores(list(map(words, captions)))
+        if len(images) == 1:  # CIDEr weighs n-grams by their rarity across images
+            scores["CIDEr"] = np.nan
+        label = name if task or len(learned) == 1 else f"{name} (task guessed)"
+        rows.append([label, f"{len(images):,}", *map(number, scores.values())])
+        if out:
+            _write(out, name, images, captions)
+    return Table("scores", "Scores", ["task", "images", *METRICS], rows)
+
+
+def _to_score(table: Rows, config: Config) -> dict[str, list[Image]]:
+    """Each task's test images, or with no split all its images, but for those that the run has trained on."""
+    tasks = table.tasks()
+    if table.given:
+        tasks = {name: [i for i in images if table.given[i.path] == "test"] for name, images in tasks.items()}
+    every = [image for images in tasks.values() for image in images]
+    if not every:
+        raise UserError(f"{table.path} has no test rows; to score every row, give --columns split=")
+    folder = RunFolder(config.from_)
+    if not (folder.has("data.json") and folder.read("data.json")["drawn"]):
+        say(f"warning: {folder.path} has no list of its training photos, so none of them can be left out")
+    elif trained := trained_on(config, every, table.groups):
+        say(f"left out {len(trained)} photo(s) that the run trained on, or on their group (the first: {min(trained)})")
+        tasks = {name: [image for image in images if image.path not in trained] for name, images in tasks.items()}
+    if not any(tasks.values()):
+        raise UserError(f"the run has trained on every photo of {table.path}, so none is left to score")
+    if empty := [name for name, images in tasks.items() if not images]:
+        say(f"no photo is left to score of {', '.join(empty)}")
+    return {name: images for name, images in tasks.items() if images}
+
+
+def _features_of(images: Sequence[Image], model: Captioner, config: Config) -> dict[str, Tensor]:
+    """By id, of those images that have one."""
+    if config.features:
+        found = features.load(config, images, model.hardware.device)
+        model.check_features("the run", found.matrix.shape[1], found.encoder, found.checksum)
+        kept = [image for image in images if str(image.id) in found.rows]
+        vectors = torch.from_numpy(found.of(kept)).to(model.hardware.device)
+    else:
+        encoder = encoder_of(model, config.encoder if "encoder" in config.given_by_flags else "")
+        kept, vectors = encode(model, images, encoder, config.skip_missing)
+    return {str(image.id): vector for image, vector in zip(kept, vectors, strict=True)}
+
+
+def _captions(models: Sequence[Captioner], task: str, vectors: Tensor, beam: int) -> list[str]:
+    """With no task, each image's is guessed."""
+    if task:
+        return caption_together(models, task, vectors, beam)
+    captions: dict[int, str] = {}
+    for head, places, _ in models[0].guessed(vectors):
+        captions |= zip(places, caption_together(models, head.name, vectors[places], beam), strict=True)
+    return [captions[place] for place in sorted(captions)]
+
+
+def _write(out: Path, task: str, images: Sequence[Image], captions: Sequence[str]) -> None:
+    """The two files that evaluate.py and pycocoevalcap read."""
+    results = [{"image_id": image.id, "caption": caption} for image, caption in zip(images, captions, strict=True)]
+    references = [{"image_id": image.id, "caption": caption} for image in images for caption in image.captions]
+    content = {
+        "info": {},
+        "licenses": [],
+        "type": "captions",
+        "images": [{"id": image.id} for image in images],
+        "annotations": [{"id": place} | entry for place, entry in enumerate(references, 1)],
+    }
+    write_json(out / f"{file_name(task)}.results.json", results)
+    write_json(out / f"{file_name(task)}.references.json", content)
