@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from config import Config
+from ratt_captioning.cells import captions_in
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.choosing import in_order, read_task_file
 from ratt_captioning.datasets.coco_files import read_coco_categories, read_coco_images
 from ratt_captioning.datasets.download import Remote, download
+from ratt_captioning.datasets.json_rows import json_records
 from ratt_captioning.datasets.parse_cache import Reader, parsed_once
-from ratt_captioning.datasets.rows import captions_in, json_records
 from ratt_captioning.datasets.table import read_table
 from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, Parts, Task, cleaned, listed_ids
 from ratt_captioning.errors import UserError, say

@@ -8,9 +8,8 @@ import os
 import pickle
 import re
 import secrets
-import unicodedata
 import zipfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -114,44 +113,6 @@ def visible_files(folder: Path) -> list[Path]:
         folders[:] = [name for name in folders if not is_hidden(name)]
         found += [Path(place, name) for name in names if not is_hidden(name)]
     return sorted(found)
-
-
-class Spellings:
-    """Finds the photos that a path may mean, where it lacks its suffix or spells a letter such as é the other way."""
-
-    def __init__(self) -> None:
-        self._listed: dict[str, dict[str, list[str]]] = {}  # folder -> a name's composed form -> entries
-        self._below: dict[Path, dict[str, list[str]]] = {}  # folder -> a name -> the subfolders that have it
-
-    def _entries(self, folder: str) -> dict[str, list[str]]:
-        if folder not in self._listed:
-            entries = defaultdict(list)
-            for name in sorted(os.listdir(folder or os.curdir)) if os.path.isdir(folder or os.curdir) else ():
-                stem, suffix = os.path.splitext(name)
-                for meant in (name, stem) if suffix.lower() in PHOTO_SUFFIXES else (name,):
-                    entries[unicodedata.normalize("NFC", meant)].append(os.path.join(folder, name))
-            self._listed[folder] = entries
-        return self._listed[folder]
-
-    def _meant(self, path: str) -> list[str]:
-        folder, name = os.path.split(path)
-        folders = [folder] if folder == path or os.path.isdir(folder or os.curdir) else self._meant(folder)
-        return [entry for one in folders for entry in self._entries(one).get(unicodedata.normalize("NFC", name), ())]
-
-    def of(self, path: str) -> list[str]:
-        return [entry for entry in self._meant(path) if os.path.isfile(entry)]
-
-    def below(self, folder: Path, path: str) -> list[str]:
-        """The same, in all the folder's subfolders."""
-        if folder not in self._below:
-            self._below[folder] = defaultdict(list)
-            for place in dict.fromkeys(str(file.parent) for file in visible_files(folder)):
-                for name in self._entries(place):
-                    self._below[folder][name].append(place)
-        places = self._below[folder].get(unicodedata.normalize("NFC", os.path.basename(path)), [])
-        found = [entry for place in places for entry in self.of(os.path.join(place, os.path.basename(path)))]
-        named = Path(path).parent.parts  # the folders that the path names itself
-        return [entry for entry in found if not named or Path(entry).parent.parts[-len(named) :] == named]
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:

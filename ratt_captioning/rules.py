@@ -25,6 +25,8 @@ class Rules(NamedTuple):
     part_folders: bool = True  # folders named train, val and test are the split
     drops_parted_copies: bool = True  # a training photo is left out if the table's split holds its copy out
     searches_subfolders: bool = True  # of --photos
+    loose_endings: bool = True  # and of the table's folder, also for another machine's path or a number without zeros
+    caption_files: bool = True  # a.caption is read as a.txt is
 
     follows_checkpoint: bool = True  # a ResNet takes the colours' mean and deviation from its config.json
     mean_token: bool = True  # a model with no class token gives its mean token, and must give one steady vector

@@ -23,7 +23,8 @@ _MAX_CHARACTERS = 10_000
 # to a split at spaces, which is many times faster.
 PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
 SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
-TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\u200b\ufeff\u00ad\0")
+INVISIBLE = str.maketrans("", "", "\u200b\ufeff\u00ad\0")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"") | INVISIBLE
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
 _ENTITY = re.compile(r"&(#\d+;|#[xX][\da-fA-F]+;|\w+;)")
@@ -88,6 +89,10 @@ def in_characters(caption: str) -> str:
     return caption if caption.isascii() else _CHARACTER.sub(r" \g<0> ", caption)
 
 
+def is_unspaced(token: str) -> bool:
+    return bool(_CHARACTER.match(token))
+
+
 def joined(tokens: Sequence[str], rules: Rules = TODAY) -> str:
     """Tokens with spaces between them, but for those of a script that has none."""
     text = " ".join(tokens)
@@ -100,8 +105,18 @@ def written_tokens(caption: str, rules: Rules) -> list[str]:
 
 
 def readable(caption: str) -> str:
-    """A caption as it would be typed, with its punctuation and its 's on their words. NLTK's quotes become plain."""
+    """A caption as English is typed, with its punctuation and its 's on their words. NLTK's quotes become plain."""
     return re.sub("``|''", '"', _AFTER_OPENING.sub("", _BEFORE_CLOSING.sub("", caption)))
+
+
+def clean(name: str) -> str:
+    """A typed name without the differences that nobody can see."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
+
+
+def plain_name(name: str) -> str:
+    """A column's or key's name in lower case, without spaces and signs."""
+    return re.sub(r"[\W_]", "", clean(name).casefold())
 
 
 def _is_word(token: str) -> bool:

@@ -185,3 +185,17 @@ def test_captions_by_id_score_as_cocos_formats_do(tmp_path):
         (tmp_path / name).write_text(json.dumps([{"image_id": i, "caption": c} for i in content for c in content[i]]))
     scores = evaluate.score_files(tmp_path / "refs_by_id", tmp_path / "res_by_id")
     assert scores == evaluate.score_files(tmp_path / "refs", tmp_path / "res") and scores["CIDEr"] > 1
+
+
+@pytest.mark.parametrize("as_cell", [list, str, json.dumps])
+def test_references_in_a_list_count_one_by_one(as_cell, tmp_path):
+    groups = [["A red bus stops here.", "It's a long bus."], ["A dog runs far away.", "Some dog."]]
+    files = {
+        "plain": [{"image_id": n, "caption": one} for n, group in enumerate(groups) for one in group],
+        "listed": [{"image_id": n, "caption": as_cell(group)} for n, group in enumerate(groups)],
+        "results": [{"image_id": n, "caption": as_cell(group[:1])} for n, group in enumerate(groups)],
+    }
+    for name, entries in files.items():
+        (tmp_path / name).write_text(json.dumps(entries))
+    plain, listed = (evaluate.score_files(tmp_path / name, tmp_path / "results") for name in ("plain", "listed"))
+    assert listed == plain and plain["Bleu_4"] == pytest.approx(1)

@@ -10,7 +10,7 @@ from ratt_captioning.resolving import configure
 
 LAYERS = [  # each imports only from itself and from those before it
     "errors", "quotas", "locks", "files", "declaring", "config", "resolving", "settings", "hardware", "rules", "text",
-    "scoring", "evaluate", "storage", "datasets", "data", "vision", "fast", "models", "hooks", "strategies",
+    "cells", "scoring", "evaluate", "storage", "datasets", "data", "vision", "fast", "models", "hooks", "strategies",
     "methods", "captioning", "training", "train", "reports", "commands", "api", "ratt", "__init__", "wheel_hook",
 ]  # fmt: skip
 

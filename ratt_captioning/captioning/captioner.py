@@ -18,6 +18,7 @@ from ratt_captioning.captioning import consensus
 from ratt_captioning.captioning.consensus import Neighbours
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.captioning.search import Member, sample, search
+from ratt_captioning.captioning.spelling import Spelling
 from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.errors import UserError, nearest
 from ratt_captioning.fast.decoder import Decoder, Weights, cast
@@ -30,7 +31,7 @@ from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
 from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.layouts import config_from, saved_settings
 from ratt_captioning.storage.older import rounded_masks, rules_of
-from ratt_captioning.text import SPECIALS, readable
+from ratt_captioning.text import SPECIALS, readable, unescaped, written_tokens
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
 
@@ -92,6 +93,7 @@ class Captioner:
         self.weights: Weights = {}
         self.heads: list[Head] = []
         self.neighbours: dict[str, Neighbours] = {}  # by task, under --neighbours
+        self.spellings: dict[str, Spelling] = {}  # by task
         self.guesser = TaskGuesser.empty(width, hardware.device)
 
     def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
@@ -160,9 +162,15 @@ class Captioner:
         return caption_together([self], head.name, features, beam, [tags], by_consensus=False)
 
     def as_typed(self, head: Head, caption: str) -> str:
-        """A caption for people to read. One that was copied from a training photo is so already."""
-        is_copied = head.name in self.neighbours and caption in self.neighbours[head.name].typed
-        return caption if is_copied or self.decoder.has_own_tokens else readable(caption)
+        """A caption as the task's own are typed. A task that was learned before version 0.4 has no spelling."""
+        rules = rules_of(self.config)
+        if self.decoder.has_own_tokens:
+            return caption
+        if head.name not in self.spellings:
+            return readable(caption)
+        if head.name in self.neighbours and caption in self.neighbours[head.name].typed:
+            return unescaped(caption, rules)
+        return self.spellings[head.name].write(written_tokens(caption, rules))
 
     def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
         """Each task that is guessed for some images, with their places and the confidence in each."""
@@ -201,6 +209,7 @@ class Captioner:
             "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
             "neighbours": {name: kept.saved() for name, kept in self.neighbours.items()},
+            "spellings": {name: spelling._asdict() for name, spelling in self.spellings.items()},
             "held_out": self.guesser.held_out,
         }
 
@@ -224,6 +233,7 @@ class Captioner:
             parent = model.head(head["parent"]) if head["parent"] else None
             model.heads.append(Head(**head | {"parent": parent}))
         model.neighbours = {name: Neighbours(*kept) for name, kept in saved["neighbours"].items()}
+        model.spellings = {name: Spelling(**tables) for name, tables in saved["spellings"].items()}
         model.guesser = TaskGuesser(saved["guesser"], saved["held_out"])
         return model
 

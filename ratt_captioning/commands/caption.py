@@ -14,13 +14,14 @@ from data import facts_of
 from models import detect_tags
 from ratt_captioning.captioning.captioner import Captioner, caption_together
 from ratt_captioning.captioning.tags import edit_tags, top_tags
-from ratt_captioning.datasets.tasks import Image, clean
+from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
 from ratt_captioning.hardware import Hardware, choose
 from ratt_captioning.resolving import tidied
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import PRIVATE
+from ratt_captioning.text import clean
 from ratt_captioning.vision import features
 from ratt_captioning.vision.encoders import Encoder
 from ratt_captioning.vision.feature_files import checked

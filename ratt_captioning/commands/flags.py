@@ -76,12 +76,29 @@ class Parser(argparse.ArgumentParser):
         return self
 
 
+class _Once(argparse.Action):
+    """argparse lets the last of a repeated flag win, which would drop a file in silence."""
+
+    def __call__(self, parser: object, args: argparse.Namespace, value: Any, name: str | None = None) -> None:
+        if getattr(args, self.dest, value) != value:
+            how = "gather both in one place"
+            if self.dest == "data":
+                how = (
+                    "join the tables, with a column `split`; or put them into one folder as train.csv and test.csv, "
+                    "and give --dataset table --data FOLDER"
+                )
+            raise UserError(f"{name} is given twice, and only one is read; {how}")
+        setattr(args, self.dest, value)
+
+
 def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], note: str = "") -> None:
     kind = type(spec.default)
     choices = spec.metadata["choices"]
     how: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     if kind is not bool:
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
+    if name in ("data", "features", "photos"):
+        how["action"] = _Once
     text = (spec.metadata["help"] + note).replace("%", "%%")
     if Trait.EDITION in spec.metadata["traits"]:
         text = argparse.SUPPRESS

@@ -215,7 +215,8 @@ def _get_ready(grid: _Grid, jobs: int) -> int:
         jobs = jobs or suited_jobs(first)
         preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
         try:
-            load_encoder(first, choose(first.device).device)
+            if first.dataset != "table":  # whose photos are looked for before its encoder is downloaded
+                load_encoder(first, choose(first.device).device)
             grid.corpus(first)  # downloads and features come first, with all cores
         except (UserError, OSError):
             if all(Corpus.key_of(config) == Corpus.key_of(first) for config in todo.values()):

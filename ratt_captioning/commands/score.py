@@ -81,6 +81,7 @@ def _features_of(images: Sequence[Image], model: Captioner, config: Config) -> d
         kept = [image for image in images if str(image.id) in found.rows]
         vectors = torch.from_numpy(found.of(kept)).to(model.hardware.device)
     else:
+        features.check_present(images, config.skip_missing)
         encoder = encoder_of(model, config.encoder if "encoder" in config.given_by_flags else "")
         kept, vectors = encode(model, images, encoder, config.skip_missing)
     return {str(image.id): vector for image, vector in zip(kept, vectors, strict=True)}

@@ -4,9 +4,10 @@ import csv
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ratt_captioning.datasets.tasks import Task, check_task_name, clean
+from ratt_captioning.datasets.tasks import Task, check_task_name
 from ratt_captioning.errors import UserError, nearest
 from ratt_captioning.files import read_json
+from ratt_captioning.text import clean
 
 
 def in_order(tasks: Sequence[Task], order: str) -> list[Task]:

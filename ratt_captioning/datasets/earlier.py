@@ -33,17 +33,19 @@ def remembered(dataset: Dataset) -> dict[str, Any]:
     for task in dataset.tasks if dataset.assigned else ():
         checksums |= _checksums(image.path for part in PARTS for image in task.parts[part])
     by_content = {f"photo {checksum}": dataset.assigned[path] for path, checksum in checksums.items()}
-    return {"drawn": by_content | dataset.assigned, "checksums": dataset.checksums | checksums}
+    subjects = {key: part for key, part in dataset.assigned.items() if key.startswith(("group ", "photo "))}
+    drawn = {path: part for path, part in dataset.assigned.items() if path not in subjects}
+    return {"drawn": drawn, "subjects": by_content | subjects, "checksums": dataset.checksums | checksums}
 
 
 class EarlierParts:
     """The parts that the run which --from names gives to a new table's photos."""
 
     def __init__(self, config: Config) -> None:
-        stored = RunFolder(config.from_).read("data.json") if config.from_ else {"drawn": {}, "checksums": {}}
+        stored: Mapping[str, Any] = RunFolder(config.from_).read("data.json") if config.from_ else defaultdict(dict)
         self.run = config.from_
         self.rules = rules_of(config)
-        self.assigned: dict[str, str] = stored["drawn"]
+        self.assigned: dict[str, str] = stored["drawn"] | stored["subjects"]
         self.left_out: set[str] = set()
         unrecorded = _checksums(path for path in self.assigned if path not in stored["checksums"])
         self.checksums: dict[str, str] = unrecorded | stored["checksums"]

@@ -5,26 +5,21 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from config import Config
+from ratt_captioning.cells import captions_in, photos_in, text_in
+from ratt_captioning.datasets.columns import KEY, Columns, Sheet
 from ratt_captioning.datasets.earlier import group_key
+from ratt_captioning.datasets.finding import Endings, Spellings
 from ratt_captioning.datasets.parts import in_parts
-from ratt_captioning.datasets.rows import KEY, Columns, Sheet, captions_in, plain_name, read_sheet, text_in
-from ratt_captioning.datasets.tasks import (
-    PART_NAMES,
-    PARTS,
-    Dataset,
-    Image,
-    check_task_name,
-    clean,
-    cleaned,
-)
+from ratt_captioning.datasets.rows import read_sheet
+from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, check_task_name, cleaned
 from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import Spellings
 from ratt_captioning.rules import Rules
 from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import check_length
+from ratt_captioning.text import check_length, clean, plain_name
 
 
 def read_table(path: Path, config: Config) -> Dataset:
@@ -67,11 +62,15 @@ class Rows:
         self.folder = Path(self.config.photos or (self.path if self.path.is_dir() else self.path.parent))
         self.spellings = Spellings()
         self.names_tasks = "task" in columns
-        names = {}
+        self.endings = Endings(self.folder, loosely=self.rules.loose_endings)
+        views = {}  # by row, the names in it for each of its photos
         for where, cells in sheet.rows.items():
-            names[where] = {role: text_in(cells[at[0]], where) for role, at in columns.items() if role != "caption"}
+            row = {
+                role: text_in(cells[at[0]], where) for role, at in columns.items() if role not in ("image", "caption")
+            }
+            views[where] = [row | {"image": name} for name in photos_in(cells[columns["image"][0]], where) or [""]]
         folders = defaultdict(set)
-        for row in names.values():
+        for row in chain.from_iterable(views.values()):
             is_only_a_key = KEY in sheet.header and os.path.isfile(self.folder / _as_path(row["image"]))
             folders[row["image"]].add(None if is_only_a_key else row.get("folder"))
         self.names_repeat = any(len(own) > 1 for own in folders.values())
@@ -80,9 +79,12 @@ class Rows:
             texts = [text for at in columns["caption"] for text in captions_in(cells[at], where, self.rules)]
             if len(columns["caption"]) > 1:  # a row need not fill them all
                 texts = [text for text in texts if text.strip()]
-            self._add(where, {"task": "all"} | names[where], texts or [""])
+            photos = [self._add(where, {"task": "all"} | row, texts or [""]) for row in views[where]]
+            for photo in photos if len(photos) > 1 else ():
+                self._add_to_group(photo, f"group of {photos[0]}")
             if len(texts) > 2 and all(len(text.split()) == 1 for text in texts):
                 lists_of_words.append(where)
+        self._check_one_name_each()
         if self.rules.part_folders and "split" not in columns | sheet.columns:  # also not turned off
             self.given = _parts_by_folder(self.path, self.folders)
         if lists_of_words:
@@ -91,7 +93,8 @@ class Rows:
                 "row(s); if a list holds the words of one caption, join them with spaces"
             )
 
-    def _add(self, where: str, row: Mapping[str, str], captions: Sequence[str]) -> None:
+    def _add(self, where: str, row: Mapping[str, str], captions: Sequence[str]) -> str:
+        """Return the photo's file."""
         for role in ("image", "task"):
             if not row[role].strip():
                 raise UserError(f"{where}: the {role} is empty; every row needs one")
@@ -105,16 +108,21 @@ class Rows:
                 check_length(caption, where)
             self.captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
         if group := clean(row.get("group", "")):
-            key = group_key(group) if self.rules.follows_subjects else f"group {group}"
-            keys = self.groups.setdefault(self.photos[image], [key])
-            if key not in keys and self.rules.follows_subjects:
-                keys.append(key)
+            self._add_to_group(
+                self.photos[image], group_key(group) if self.rules.follows_subjects else f"group {group}"
+            )
         if "split" in row:
             part = PART_NAMES.get(clean(row["split"]).casefold())
             if not part:
                 raise UserError(f"{where}: the split {row['split']!r} is not train, val or test")
             if (above := self.given.setdefault(self.photos[image], part)) != part:
                 raise UserError(f"{where}: {image} is in {part} here and in {above} above")
+        return self.photos[image]
+
+    def _add_to_group(self, photo: str, key: str) -> None:
+        keys = self.groups.setdefault(photo, [key])
+        if key not in keys and self.rules.follows_subjects:
+            keys.append(key)
 
     def _image(self, where: str, row: Mapping[str, str]) -> str:
         """The image's id: its name as the table gives it, with its folder if that alone tells it from another."""
@@ -127,8 +135,8 @@ class Rows:
             fitting = [place for place in places if os.path.isfile(place)][:1]
             if not fitting and self.rules.other_spellings:
                 fitting = self.spellings.of(places[0])
-            if not fitting and self.config.photos and self.rules.searches_subfolders:
-                fitting = self.spellings.below(self.folder, name)
+            if not fitting:
+                fitting = self._by_ending(whole, name)
             if len(fitting) > 1:
                 raise UserError(f"{where}: {image} fits both {fitting[0]} and {fitting[1]}; write its whole name")
             self.photos[image] = photo = (fitting or places)[0]
@@ -136,6 +144,23 @@ class Rows:
             self.folders[photo] = list(place.parts[:-1])
         self.folders[self.photos[image]] += folder.split("/")
         return image
+
+    def _by_ending(self, whole: str, name: str) -> list[str]:
+        """With --features alone, photos are not needed, and so not searched for."""
+        if not self.rules.loose_endings:
+            return self.endings.of(name) if self.config.photos and self.rules.searches_subfolders else []
+        if self.config.features and not self.config.photos:
+            return []
+        return self.endings.of(whole) or self.endings.of(name)
+
+    def _check_one_name_each(self) -> None:
+        """A path's beginning may be another machine's. But of two paths with one ending, one names a missing photo."""
+        names: dict[str, str] = {}
+        for image, photo in self.photos.items():
+            short, long = sorted((names.setdefault(photo, image), image), key=len)
+            one, other = (f"/{posixpath.dirname(name).strip('/')}" for name in (short, long))
+            if "/" in short and not other.casefold().endswith(one.casefold()) and self.rules.loose_endings:
+                raise UserError(f"{self.path}: both {short} and {long} lead to {photo}; is one of them missing?")
 
     def tasks(self) -> dict[str, list[Image]]:
         tasks = {

@@ -2,7 +2,6 @@
 
 import csv
 import re
-import unicodedata
 from collections.abc import Collection, Container, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -150,11 +149,6 @@ def with_captions(images: list[Image], source: object, rules: Rules = TODAY) -> 
     if bare:
         say(f"{source}: left out {len(bare)} image(s) with no caption (the first: {bare[0]})")
     return kept
-
-
-def clean(name: str) -> str:
-    """A typed name without the differences that nobody can see."""
-    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
 
 
 def check_task_name(name: str, earlier: Collection[str], where: str) -> None:

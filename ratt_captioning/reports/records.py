@@ -145,6 +145,7 @@ def _shareable_data(run: Run) -> DataFile:
         "tasks": {name: task | {"vocabulary": [], "test": []} for name, task in run.data["tasks"].items()},
         "encoder": run.encoder,
         "drawn": {},
+        "subjects": {},
         "checksums": {},
         "warnings": [re.sub(r" \(.*\)", "", line, flags=re.DOTALL) for line in run.warnings],
     }

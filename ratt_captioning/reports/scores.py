@@ -349,7 +349,7 @@ class Run:
             [[model["memory"], model["neighbours"]] for model in models],
             [head["tagger"] for head in heads],
             [[model["guesser"], model["held_out"]] for model in models],
-            [[head["vocabulary"], head["tags"], head["picks"]] for head in heads],
+            [[head["vocabulary"], head["tags"], head["picks"]] for head in heads] + [m["spellings"] for m in models],
         ]
         each = [_bytes(part) / len(self.tasks) for part in parts]
         return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])

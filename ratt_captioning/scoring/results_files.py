@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ratt_captioning.cells import captions_in
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import read_json
 from ratt_captioning.text import check_length
@@ -22,11 +23,12 @@ def read_captions(path: Path) -> dict[str, list[str]]:
     captions: dict[str, list[str]] = {}
     for number, entry in enumerate(entries, 1):
         image = entry.get("image_id") if isinstance(entry, dict) else None
-        if type(image) not in (int, float, str) or not isinstance(entry.get("caption"), str):
+        if type(image) not in (int, float, str) or not isinstance(entry.get("caption"), str | list):
             raise UserError(f"{path}, entry {number}: needs an image_id, and text as its caption")
-        check_length(entry["caption"], f"{path}, entry {number}")
         name = str(int(image) if isinstance(image, float) and image.is_integer() else image)
-        captions.setdefault(name.strip(), []).append(entry["caption"])
+        for caption in captions_in(entry["caption"], f"{path}, entry {number}") or [""]:
+            check_length(caption, f"{path}, entry {number}")
+            captions.setdefault(name.strip(), []).append(caption)
     return captions
 
 

@@ -119,7 +119,8 @@ class DataFile(TypedDict):
     width: int
     together: dict[str, dict[str, int]]
     notes: list[str]
-    drawn: dict[str, str]  # `Dataset.assigned`
+    drawn: dict[str, str]  # the part of each of a table's photos, by path
+    subjects: dict[str, str]  # the rest of `Dataset.assigned`
     checksums: dict[str, str]  # of a table's photos, by path
     warnings: list[str]  # all that was said while the data was read
 
@@ -189,7 +190,7 @@ class RecordFile(TypedDict):
     format: int
     checksum: str  # of all other keys
     results: Results  # with no `tag_examples`, and each path cut to its last name
-    data: DataFile  # with no vocabularies, test images, `drawn` or `checksums`
+    data: DataFile  # with no vocabularies, test images, `drawn`, `subjects` or `checksums`
     has_older_scores: bool
     origin: Origin
     test_set: TestSet

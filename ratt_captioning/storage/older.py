@@ -21,7 +21,7 @@ from ratt_captioning.settings import settings_of
 from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
 
 _EDITION_5 = TODAY
-_EDITION_4 = _EDITION_5._replace(follows_subjects=False)
+_EDITION_4 = _EDITION_5._replace(follows_subjects=False, loose_endings=False, caption_files=False)
 _EDITION_3 = _EDITION_4._replace(
     cuts_unspaced=False,
     decodes_entities=False,
@@ -105,7 +105,7 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     """A run's file with every key that today's has. A damaged one is left for `check_layout` to name."""
     upgrades = {
         "run.json": _run,
-        "data.json": lambda content: {"warnings": [], "checksums": {}} | content,
+        "data.json": lambda content: {"warnings": [], "checksums": {}, "subjects": {}} | content,
         "results.json": _results,
         "checkpoint.pt": _checkpoint,
         "epoch.pt": _epoch,
@@ -151,6 +151,7 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
         "encoder_checksum": "",
         "captions_as": "",
         "frozen": "",
+        "spellings": {},
         "held_out": [None for _ in saved["heads"]],
     }
     lacked_in_heads = {"mean": None, "parent": None, "max_words": saved["config"]["max_words"]}

@@ -31,6 +31,7 @@ def _shareable(model: _Content) -> _Content:
         "encoder": without_folder(model["encoder"]),
         "memory": {} if model["captions_as"] else needed,
         "neighbours": {},
+        "spellings": {task: tables | {"pairs": {}} for task, tables in model["spellings"].items()},
         "held_out": [None for _ in tasks],
     }
 

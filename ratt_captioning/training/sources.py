@@ -5,6 +5,7 @@ from torch import Tensor
 
 from models import detect_tags, fit_tagger, tag_labels
 from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.captioning.spelling import Spelling
 from ratt_captioning.fast.decoder import Weights
 from ratt_captioning.files import seed_for
 from ratt_captioning.hooks import Head, Source
@@ -21,6 +22,7 @@ def new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
     tokens = tokens_of(model, train)
     vocabulary = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
     head = model.add_head(task.name, vocabulary, tags)
+    model.spellings[head.name] = Spelling.learned(train.captions, train.tokens, set(task.vocabulary))
     head.max_words = config.max_words or int(tokens.lengths.max())
     if config.centre == "first" and len(model.heads) > 1:
         head.mean = model.heads[0].mean

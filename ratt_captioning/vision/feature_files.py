@@ -19,7 +19,7 @@ from ratt_captioning.errors import UserError
 from ratt_captioning.files import write_whole
 from ratt_captioning.storage.layouts import FORMAT, check_format
 
-RECIPE = 2  # raise it whenever a photo would get another feature, so that the cache starts anew
+RECIPE = 3  # raise it whenever a photo would get another feature, so that the cache starts anew
 # The task guesser keeps sums of width² products of two values.
 _MAX_WIDTH = 32_768
 _MAX_VALUE = 1e9

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from tqdm import tqdm
 from config import Config
 from data import COCO, facts_of
 from ratt_captioning import hardware
+from ratt_captioning.datasets.finding import Spellings
 from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say, ways_out
-from ratt_captioning.files import Spellings, cache_folder, digest, if_cache_allows, stamp
+from ratt_captioning.files import cache_folder, digest, if_cache_allows, stamp
 from ratt_captioning.locks import locked
 from ratt_captioning.quotas import usable_cores
 from ratt_captioning.storage.code import edited_files
@@ -138,29 +140,40 @@ def _cached(folder: Path, path_of: dict[str, str]) -> dict[str, np.ndarray]:
     return vectors
 
 
+def _passing(
+    step: Callable[[str], Any], paths: Sequence[str], total: int, problems: dict[str, str], skip_missing: bool
+) -> dict[str, Any]:
+    """Path -> the result of a quick step. A file that fails it stops all work, unless it may be skipped."""
+    spellings = Spellings()
+    results = {}
+    for path in paths:
+        try:
+            results[path] = step(path)
+        except UNREADABLE as error:
+            problems[path] = reason(path, error)
+            if isinstance(error, FileNotFoundError) and (meant := spellings.of(path)):
+                problems[path] += f", but there is {meant[0]}, which has a suffix or encodes an accent another way"
+    if len(problems) == total:
+        how = ways_out(
+            "mend that", "name a table's folder of photos with --photos", "give ready features with --features"
+        )
+        raise UserError(f"none of the {total} images can be read (the first: {next(iter(problems.values()))}); {how}")
+    if not skip_missing:
+        report_problems([problem for problem in problems.values() if not _is_known_corrupt(problem)], total, skip=False)
+    return results
+
+
+def check_present(images: Sequence[Image], skip_missing: bool) -> None:
+    """Comes before an encoder is made, which may download it."""
+    paths = list(dict.fromkeys(image.path for image in images))
+    _passing(os.stat, paths, len(paths), {}, skip_missing)
+
+
 def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_cache: bool = True) -> Features:
     """Features from the cache where it has them, and from the encoder otherwise."""
     paths = list(dict.fromkeys(image.path for image in images))
     problems: dict[str, str] = {}
-    spellings = Spellings()
-
-    def passing(step: Callable[[str], Any], some: Sequence[str]) -> dict[str, Any]:
-        """Path -> the result of a quick step. A file that fails it stops all work, unless it may be skipped."""
-        results = {}
-        for path in some:
-            try:
-                results[path] = step(path)
-            except UNREADABLE as error:
-                problems[path] = reason(path, error)
-                if isinstance(error, FileNotFoundError) and (meant := spellings.of(path)):
-                    problems[path] += f", but there is {meant[0]}, which has a suffix or encodes an accent another way"
-        if len(problems) == len(paths):
-            how = ways_out("mend that", "give ready features with --features")
-            raise UserError(f"none of the {len(paths)} images can be read (the first: {problems[paths[0]]}); {how}")
-        if not skip_missing:
-            report_problems([p for p in problems.values() if not _is_known_corrupt(p)], len(paths), skip=False)
-        return results
-
+    passing = partial(_passing, total=len(paths), problems=problems, skip_missing=skip_missing)
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
     edits = [file for file in edited_files() if file.startswith("vision/")]
     folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE, *edits)
@@ -187,6 +200,7 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_c
 def load(config: Config, images: Sequence[Image], device: torch.device) -> Features:
     """The images' features, from wherever the settings say."""
     if not config.features and config.encoder != "boxes":
+        check_present(images, config.skip_missing)
         return extract(make_encoder(config.encoder, config, device), images, config.skip_missing)
     if config.features:
         path = Path(config.features)

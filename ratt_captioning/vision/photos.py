@@ -1,10 +1,13 @@
 """From a photo's file to its pixels, as a picture viewer shows them."""
 
 import io
+import re
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, ImageCms
@@ -78,16 +81,45 @@ def _upright(photo: PIL.Image) -> PIL.Image:
     return photo.copy() if turn is None else photo.transpose(turn)
 
 
+def _in_8_bits(pixels: np.ndarray) -> np.ndarray:
+    """Cameras and scanners put 10, 12 or 14 bits into a 16-bit file, and only the brightest pixel tells how many."""
+    bits = int(pixels.max()).bit_length()
+    return (pixels >> (8 if bits > 14 else max(0, bits - 8))).astype(np.uint8)
+
+
+def _other_bytes(photo: PIL.Image) -> list[Any]:
+    """Of 16-bit colour, Pillow keeps the high bytes. With these tiles, whose byte order is turned, it keeps the low."""
+    tiles = []
+    for tile in getattr(photo, "tile", []):
+        layout, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else [tile.args]
+        if found := re.fullmatch(r"(RGBA?;16)([BLN])", str(layout)):
+            is_big = found[2] == "B" or (found[2] == "N" and sys.byteorder == "big")
+            tiles.append(tile._replace(args=(found[1] + ("L" if is_big else "B"), *rest)))
+    return tiles
+
+
+def _deep_colour(path: str, high: PIL.Image) -> PIL.Image:
+    with open_photo(path) as stored:
+        stored.tile = _other_bytes(stored)  # type: ignore[attr-defined]
+        low = np.asarray(_upright(stored))
+    pixels = np.array(high)
+    pixels[..., :3] = _in_8_bits(pixels[..., :3].astype(np.uint16) << 8 | low[..., :3])
+    return PIL.fromarray(pixels)
+
+
 @_without_pillows_limit()
 def read_photo(path: str | PIL.Image) -> PIL.Image:
     """As a picture viewer shows it: upright, in sRGB, and on white where it is transparent."""
     with nullcontext(path) if isinstance(path, PIL.Image) else open_photo(path) as stored:
         if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):  # a 16-bit PGM opens as I
             raise ValueError("32-bit pixels have no fixed black and white; save the photo with 8 or 16 bits")
+        has_deep_colour = isinstance(path, str) and bool(_other_bytes(stored))
         photo = _upright(stored)
     profile = photo.info.get("icc_profile")
     if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        photo = PIL.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+        photo = PIL.fromarray(_in_8_bits(np.asarray(photo)))
+    elif has_deep_colour:
+        photo = _deep_colour(str(path), photo)
     if photo.has_transparency_data:
         photo = PIL.alpha_composite(PIL.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     if photo.mode not in ("L", "CMYK", "RGB"):

@@ -67,7 +67,7 @@ def test_chinese_is_learned_by_characters_and_written_without_spaces():
 
 
 def test_caption_prints_text_marks_a_stranger_and_leaves_the_cache_alone(capsys):
-    rows = toy_rows(["blocks", "curves"])
+    rows = toy_rows(["blocks", "curves"], 100)
     ratt.fit("run", **OWN | dict(decoder="lstm-rt2", epochs=4), data=write_table("t.csv", rows))
     noise(0, (4, 4)).resize((64, 64)).save("stranger.png")
     cached = set(cache_folder().rglob("*"))

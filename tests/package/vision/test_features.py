@@ -313,3 +313,19 @@ def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights
     caption = ["caption", str(tmp_path / "run"), rows[0][0], "--encoder"]
     assert [ratt.main([*caption, str(folder)]) for folder in (moved, tmp_path / "b/vit")] == [0, 1]
     assert "has other weights" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_fewer_bits_in_a_16_bit_file_keep_their_contrast(bits, tmp_path):
+    expected = np.array(noise(0))
+    expected[0, 0] = 255
+    deep = expected.astype(np.uint16) << (bits - 8)
+    for name in ("grey.png", "grey.tif", "grey.pgm"):
+        PIL.fromarray(deep[..., 0]).save(tmp_path / name)
+        assert (np.asarray(read_photo(str(tmp_path / name))) == expected[..., :1]).all()
+    height, width, _ = deep.shape
+    lines = b"".join(b"\0" + line.astype(">u2").tobytes() for line in deep)
+    chunks = [b"IHDR" + struct.pack(">II5B", width, height, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(lines), b"IEND"]
+    framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    (tmp_path / "colour.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    assert (np.asarray(read_photo(str(tmp_path / "colour.png"))) == expected).all()
