@@ -56,7 +56,7 @@ def test_each_task_has_its_own_spelling_and_a_checkpoint_keeps_no_rare_word_and_
     rows = [(image, typed[task], task) for image, _, task in toy_rows(list(typed), 12)]
     rows += [(image, f"Meet Zebedee{number}.", task) for number, (image, _, task) in enumerate(rows[:4])]
     flags = QUICK | dict(encoder="pixels", strategy="joint", min_count=2, epochs=12, lr=0.03, dropout=0, centre="none")
-    ratt.fit(tmp_path / "run", **flags | dict(batch=8), data=write_table(tmp_path / "t.csv", rows))
+    ratt.fit(tmp_path / "run", **flags | dict(batch=8, neighbours=3), data=write_table(tmp_path / "t.csv", rows))
     loaded = ratt.load(tmp_path / "run")
     assert loaded.caption(rows[8][0], task="blocks")[0]["caption"] == typed["blocks"]
     assert loaded.caption(rows[20][0], task="curves")[0]["caption"] == typed["curves"]

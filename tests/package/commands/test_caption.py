@@ -42,7 +42,7 @@ def test_a_copied_checkpoint_captions_as_the_run_did(trained, tmp_path, capsys):
     )
     expected = zip(photos, read(folder / "captions/signs/curves.json"), strict=True)
     assert json.loads(capsys.readouterr().out) == [
-        {"file": p, "task": "curves", "caption": e["caption"].replace(" .", ".")} for p, e in expected
+        {"file": p, "task": "curves", "caption": e["caption"].replace(" .", ".").capitalize()} for p, e in expected
     ]
 
 

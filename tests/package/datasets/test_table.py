@@ -101,7 +101,7 @@ def test_a_folder_of_photos_with_a_text_beside_each_gives_the_same_rows(folder, 
     shutil.copytree(folder / "photos", folder / "photos/.ipynb_checkpoints")
     (folder / "photos/notes.txt").touch()
     assert parts_of("photos") == parts_of("plain.csv")
-    assert "1 .txt file(s) with no photo" in capsys.readouterr().err
+    assert "1 text file(s) with no photo" in capsys.readouterr().err
 
 
 def test_a_gap_that_pandas_wrote_is_blank_and_a_list_of_words_gets_a_warning(folder, capsys):
