@@ -2,6 +2,7 @@
 
 A table of scores says in its first header cell where it comes from. That is either the words "no record", or a link
 whose title names the reports' tables that it is an excerpt of, as in [lite](results/lite "lite/table_overview").
+Or each row begins with such a link, to tables of one row.
 """
 
 import argparse
@@ -15,13 +16,18 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from ratt_captioning.errors import UserError, exit_status
+from ratt_captioning.quotas import usable_cores
 from ratt_captioning.reports import report
 
 REPORTS = {  # each one's records under results/, its --kind and its --against
     "lite": (["lite"], "paper", "FT"),
     "small": (["small", "masks"], "paper", "FT"),
     "examples": (["examples", "small/*-ratt+-*"], "scores", "replay"),
+    "hundred": (["hundred"], "scores", ""),
+    "coco-photos": (["coco-photos"], "scores", ""),
+    "domains": (["domains"], "scores", ""),
 }
+LINK = re.compile(r'\]\(\S+ "(.+)"\)')
 SCORE = re.compile(r"\b\d\.\d{3}\b")
 
 
@@ -38,42 +44,53 @@ def tables_of(text):
         yield header, rows
 
 
-def cells_of(header, rows):
-    return {(row[0], column): cell for row in rows for column, cell in zip(header[1:], row[1:], strict=True)}
+def drawn_rows(cell, out):
+    """The rows of the reports' tables that a cell links to, by their first cell and then by column."""
+    rows = {}
+    for name in LINK.search(cell)[1].split():
+        with open(out / f"{name}.csv", encoding="utf-8-sig", newline="") as file:
+            header, *drawn = csv.reader(file)
+        for label, *cells in drawn:
+            rows.setdefault(label, {}).update(zip(header[1:], cells, strict=True))
+    return rows
+
+
+def right_cells(header, row, out):
+    """What the reports under `out` have for a row of the manual, by column; None if it names no records."""
+    if LINK.search(row[0]):
+        [cells] = drawn_rows(row[0], out).values()
+        return cells
+    return drawn_rows(header[0], out).get(row[0], {}) if LINK.search(header[0]) else None
 
 
 def faults_of(header, rows, out):
-    """How one table of the manual differs from the reports under `out`."""
-    link = re.search(r'\]\(\S+ "(.+)"\)', header[0])
-    if not link:
-        has_scores = any(SCORE.search(cell) for row in rows for cell in row)
-        if has_scores and "no record" not in header[0]:
-            yield f"the table under {' | '.join(header)!r} neither names its records nor says that it has no record"
-        return
-    drawn = {}
-    for name in link[1].split():
-        with open(out / f"{name}.csv", encoding="utf-8-sig", newline="") as file:
-            drawn_header, *drawn_rows = csv.reader(file)
-        drawn |= cells_of(drawn_header, drawn_rows)
-    for (row, column), cell in cells_of(header, rows).items():
-        right = drawn.get((row, column), "no such cell").removeprefix("'")  # which guards a spreadsheet
-        if cell.replace("−", "-") != right:
-            yield f"{row}, {column}: it has {cell}, and {link[1]} has {right}"
+    """How one table of the manual differs from the reports."""
+    for row in rows:
+        drawn = right_cells(header, row, out)
+        if drawn is None:
+            if any(map(SCORE.search, row)) and "no record" not in header[0]:
+                yield f"the table under {' | '.join(header)!r} neither names its records nor says that it has no record"
+            continue
+        for column, cell in zip(header[1:], row[1:], strict=True):
+            right = drawn.get(column, "no such cell").removeprefix("'")  # which guards a spreadsheet
+            if cell.replace("−", "-") != right:
+                yield f"{row[0]}, {column}: it has {cell}, and the report has {right}"
 
 
 def check(pages, out):
     """Return the number of tables that were compared."""
     tables = [(page, *table) for page in pages for table in tables_of(page.read_text("utf-8"))]
-    if faults := [f"{page.name}: {fault}" for page, header, rows in tables for fault in faults_of(header, rows, out)]:
-        raise UserError(f"the manual differs from the records ({'; '.join(faults)})")
-    return sum('")' in header[0] for _, header, _ in tables)
+    faults = [f"{page.name}: {fault}" for page, header, rows in tables for fault in faults_of(header, rows, out)]
+    if faults:
+        raise UserError(f"the manual differs from the records ({'; '.join(dict.fromkeys(faults))})")
+    return sum(any(LINK.search(row[0]) for row in [header, *rows]) for _, header, rows in tables)
 
 
 def main():
     parser = argparse.ArgumentParser("reproduce.sh tables", description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="the reports go into DIR/tables")
     out = parser.parse_args().out / "tables"
-    with ProcessPoolExecutor(len(REPORTS)) as pool:
+    with ProcessPoolExecutor(min(len(REPORTS), usable_cores())) as pool:
         for name, headlines in zip(REPORTS, pool.map(draw, REPORTS, [out] * len(REPORTS)), strict=True):
             print(f"== {name} ==\n\n{headlines}", flush=True)
     compared = check([ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], out)

@@ -55,7 +55,7 @@ def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_pa
     done = reproduce("tables", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
     assert all(list((tmp_path / "tables" / name).glob("*heatmaps.png")) for name in tables.REPORTS)
-    assert tables.check([ROOT / "README.md"], tmp_path / "tables") == 1
+    assert tables.check([ROOT / "README.md"], tmp_path / "tables") == 2
     drawn = {
         path for patterns, *_ in tables.REPORTS.values() for one in patterns for path in ROOT.glob(f"results/{one}")
     }
@@ -66,7 +66,9 @@ def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_pa
     "first, row, fault",
     [
         ('[x](results/x "x/table")', "FT | −0.120", None),
-        ('[x](results/x "x/table")', "FT | 0.120", "FT, gap: it has 0.120, and x/table has -0.120"),
+        ('[x](results/x "x/table")', "FT | 0.120", "FT, gap: it has 0.120, and the report has -0.120"),
+        ("x", '[a](results/x "x/table") | −0.120', None),
+        ("x", '[a](results/x "x/table") | 0.120', "it has 0.120"),
         ('[x](results/x "x/table")', "EWC | −0.120", "no such cell"),
         ("x", "FT | 0.120", "neither names its records nor says that it has no record"),
         ("x (no record)", "FT | 0.120", None),
@@ -84,11 +86,11 @@ def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):
     """The record of SI stands in for the reader's run, which takes minutes and needs COCO's captions."""
     _, command = blocks("bash")[1].replace("\\\n", "").splitlines()
     mine = str(min(ROOT.glob("results/examples/*-si-*")))
-    places = {"runs/anchor": mine, "results/small": str(ROOT / "results/small"), "report": str(tmp_path)}
+    places = {"runs/anchor": mine, "results/small": str(ROOT / "results/small"), "report": str(tmp_path), "anchor": "si"}
     _, _, name, *words = shlex.split(command)
     assert ratt.main([name, *(places.get(word, word) for word in words)]) == 0
     _, first, *others = rows_of(tmp_path / "table_against.csv")
-    assert first[0] == "SI" and "[" in first[1] and len(others) >= 6
+    assert first[0] == "FT" and "[" in first[1] and len(others) == 6
 
 
 @pytest.mark.whole

@@ -17,8 +17,9 @@ def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
     for group in runs.values():
         run = group.first
         scores = run.rival_draws(LOOKUP)[0]
-        if key != "CIDEr":
-            scores = np.array([run.results["rivals"][LOOKUP].get(task, {}).get(key, np.nan) for task in run.tasks])
+        if key == "Bleu_4":
+            by_task = run.results["rivals"][LOOKUP]
+            scores = np.array([by_task[task]["Bleu_4"] if task in by_task else np.nan for task in run.tasks])
         label = LOOKUP if len(runs) == 1 else f"{LOOKUP}, on the features of {group.label}"
         rows.append([label, *map(number, with_mean(scores))])
     return rows
