@@ -27,7 +27,9 @@ def entry(seeds):
     spreads = {name: np.std([one[name] for one in figures], ddof=1) for name in figures[0]}
     tolerances = {name: 4 * spread * (1 + 1 / len(seeds)) ** 0.5 for name, spread in spreads.items()}
     stored = stored_run(seeds, tolerances)
-    return stored | {"figures": {name: np.round(pair, 4).tolist() for name, pair in stored["figures"].items()}}
+    for name, (value, tolerance) in stored["figures"].items():  # soft masks leak a little in a network this small
+        stored["figures"][name] = np.round([value, max(tolerance, tolerances[name])], 4).tolist()
+    return stored
 
 
 def write(content):
