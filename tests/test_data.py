@@ -69,6 +69,7 @@ def test_coco_sample_counts(sample, capsys, folder, train, held_out):
     assert counts(capsys, "--dataset", "coco", "--data", sample / folder) == expected
 
 
+@pytest.mark.whole
 def test_flickr30k_counts_with_the_cap_and_with_missing_features(sample, capsys):
     flags = ["--dataset", "flickr30k", "--data", sample / "flickr30k"]
     assert counts(capsys, *flags) == [(7000, 250, 250), (3312, 107, 113), (4084, 123, 149), (1290, 42, 42)]

@@ -86,7 +86,12 @@ def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):
     """The record of SI stands in for the reader's run, which takes minutes and needs COCO's captions."""
     _, command = blocks("bash")[1].replace("\\\n", "").splitlines()
     mine = str(min(ROOT.glob("results/examples/*-si-*")))
-    places = {"runs/anchor": mine, "results/small": str(ROOT / "results/small"), "report": str(tmp_path), "anchor": "si"}
+    places = {
+        "runs/anchor": mine,
+        "results/small": str(ROOT / "results/small"),
+        "report": str(tmp_path),
+        "anchor": "si",
+    }
     _, _, name, *words = shlex.split(command)
     assert ratt.main([name, *(places.get(word, word) for word in words)]) == 0
     _, first, *others = rows_of(tmp_path / "table_against.csv")

@@ -144,6 +144,7 @@ def test_bad_results_give_one_line(files, capsys, results, message):
     assert message in line
 
 
+@pytest.mark.whole
 def test_meteor_scores_odd_captions_as_their_words(files):
     if meteor_obstacle():
         pytest.skip(meteor_obstacle())

@@ -186,6 +186,7 @@ def test_the_stored_scores_fail_without_ratts_gradient_masks(compared, monkeypat
     assert status == 1 and "RATT: forgetting %" in line
 
 
+@pytest.mark.whole
 def test_a_users_flag_that_prevents_a_comparison_is_named_and_a_changed_default_fails(compared, monkeypatch):
     assert compared("--epochs", 1, "--seed", 3) == (0, "Not compared: 1 run(s). No scores are stored for --epochs 1.")
     monkeypatch.setitem(config.PRESETS["toy"], "batch", 999)
@@ -255,6 +256,7 @@ def test_the_records_give_the_stored_scores_and_claims(stored):
     assert "RATT does not forget" in stored["held"]["coco, small, ours"]
 
 
+@pytest.mark.whole
 def test_on_the_toy_data_no_baseline_passes_for_ratt(compared, monkeypatch):
     ewc = configure(strategy="ewc")
 

@@ -278,7 +278,7 @@ def caption_together(
     """Each image's caption: the consensus of `proposals` and of the task's neighbours, if the run keeps those."""
     config = models[0].config
     neighbours = models[0].neighbours.get(task) if by_consensus else None
-    written = proposals(models, task, features, beam, tags, is_scored, consensus.SAMPLES if neighbours else 0)
+    written = proposals(models, task, features, beam, tags, is_scored, samples=consensus.SAMPLES if neighbours else 0)
     if not neighbours:
         return [caption for [caption] in written]
     return neighbours.consensus(features, written, config.neighbours, config.max_words)

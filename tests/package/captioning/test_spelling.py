@@ -52,13 +52,19 @@ def test_a_slip_in_one_caption_is_not_learned():
 
 
 def test_each_task_has_its_own_spelling_and_a_checkpoint_keeps_no_rare_word_and_no_pair(tmp_path):
-    typed = {"blocks": "The US is near us.", "curves": "the us is NEAR."}
+    typed = {"blocks": "The US flag flies.", "curves": "the us FLAG flies."}
     rows = [(image, typed[task], task) for image, _, task in toy_rows(list(typed), 12)]
     rows += [(image, f"Meet Zebedee{number}.", task) for number, (image, _, task) in enumerate(rows[:4])]
+    rows += [(image, "Let us go.", task) for image, _, task in rows[:4]]
     flags = QUICK | dict(encoder="pixels", strategy="joint", min_count=2, epochs=12, lr=0.03, dropout=0, centre="none")
-    ratt.fit(tmp_path / "run", **flags | dict(batch=8, neighbours=3), data=write_table(tmp_path / "t.csv", rows))
+    ratt.fit(
+        tmp_path / "run", **flags | dict(batch=8, patience=0, select="bleu"), data=write_table(tmp_path / "t.csv", rows)
+    )
     loaded = ratt.load(tmp_path / "run")
     assert loaded.caption(rows[8][0], task="blocks")[0]["caption"] == typed["blocks"]
     assert loaded.caption(rows[20][0], task="curves")[0]["caption"] == typed["curves"]
     shared = torch.load(tmp_path / "run" / "checkpoint.pt")["model"]["spellings"]
     assert "zebedee" not in str(shared).lower() and not shared["blocks"]["pairs"]
+    assert torch.load(tmp_path / "run" / "private_data.pt")["models"][0]["spellings"]["blocks"]["pairs"] == {
+        "let us": " us"
+    }

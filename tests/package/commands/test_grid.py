@@ -57,6 +57,7 @@ def test_ctrl_c_stops_all_workers(tmp_path):
     assert process.returncode == 130 and "interrupted" in rest.splitlines()[-1]
 
 
+@pytest.mark.whole
 def test_a_run_that_another_worker_holds_is_passed_over_and_the_last_worker_reports(tmp_path, monkeypatch, capsys):
     for name, value in dict(ARRAY_TASK_ID=5, ARRAY_TASK_MIN=4, ARRAY_TASK_COUNT=2, PROCID=1, STEP_NUM_TASKS=3).items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))

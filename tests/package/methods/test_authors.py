@@ -71,7 +71,7 @@ def as_task(number, task):
     ids = np.array([words.index(word) for caption in captions for word in caption])
     tokens = Tokens(words, ids, np.array([len(caption) for caption in captions]), np.arange(len(captions)))
     features = torch.tensor([row for batch in task["batches"] for row in batch["features"]])
-    part = SimpleNamespace(tokens=tokens, features=features, captions=captions)
+    part = SimpleNamespace(tokens=tokens, features=features, captions=[[""] for _ in captions])
     ends = np.cumsum([len(batch["captions"]) for batch in task["batches"]])
     return SimpleNamespace(name=str(number), vocabulary=words, train=part), np.split(tokens.images, ends[:-1])
 

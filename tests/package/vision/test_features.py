@@ -193,6 +193,7 @@ def test_per_clip_feature_files_are_averaged_over_time(msvd, tmp_path):
     assert read(tmp_path / "run/captions/all/all.json")[0]["image_id"] == 2
 
 
+@pytest.mark.whole
 def test_video_files_go_through_both_networks(msvd, tmp_path, capsys):
     av = pytest.importorskip("av")
     from torchvision import models
