@@ -83,19 +83,15 @@ def test_a_table_of_the_manual_must_be_an_excerpt_of_a_report_or_say_that_it_has
 
 
 def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):
-    """The record of SI stands in for the reader's run, which takes minutes and needs COCO's captions."""
+    """A record of ours stands in for the reader's run, which takes minutes and needs COCO's captions."""
     _, command = blocks("bash")[1].replace("\\\n", "").splitlines()
-    mine = str(min(ROOT.glob("results/examples/*-si-*")))
-    places = {
-        "runs/anchor": mine,
-        "results/small": str(ROOT / "results/small"),
-        "report": str(tmp_path),
-        "anchor": "si",
-    }
+    ours = shutil.copytree(ROOT / "results/small", tmp_path / "ours", ignore=shutil.ignore_patterns("*-lwf-*"))
+    mine = min(ROOT.glob("results/small/*-lwf-*"))
+    places = {"runs/anchor": mine, "results/small": ours, "report": tmp_path / "report", "anchor": "lwf"}
     _, _, name, *words = shlex.split(command)
-    assert ratt.main([name, *(places.get(word, word) for word in words)]) == 0
-    _, first, *others = rows_of(tmp_path / "table_against.csv")
-    assert first[0] == "FT" and "[" in first[1] and len(others) == 6
+    assert ratt.main([name, *(str(places.get(word, word)) for word in words)]) == 0
+    _, first, *others = rows_of(tmp_path / "report/table_against.csv")
+    assert first[0] == "FT" and "[" in first[1] and len(others) == 5
 
 
 @pytest.mark.whole
