@@ -73,7 +73,7 @@ class TaskData:
         )
         self.train.tokens = task.tokens  # the annotation cache has them ready
         self.vocabulary = task.tokens.vocabulary(config.min_count)
-        self.is_own_data = not facts_of(config.dataset).published_size
+        self.is_own_data = config.dataset != "toy" and not facts_of(config.dataset).published_size
         unknown = float(np.mean(task.tokens.encoded(self.vocabulary) == UNKNOWN))
         if unknown > 0.1:
             say(

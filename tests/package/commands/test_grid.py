@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,7 +51,9 @@ def test_only_keeps_one_method(monkeypatch):
 @pytest.mark.whole
 def test_ctrl_c_stops_all_workers(tmp_path):
     words = ["grid", "--run=", "--seeds", "2", "--jobs", "2", *as_flags(QUICK | dict(epochs=9999, out=tmp_path))]
-    with subprocess.Popen([sys.executable, ROOT / "ratt.py", *words], stderr=subprocess.PIPE, text=True) as process:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job ignores it
+    program = [sys.executable, ROOT / "ratt.py", *words]
+    with subprocess.Popen(program, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         next(line for line in process.stderr if "blocks 2/" in line)
         process.send_signal(signal.SIGINT)
         rest = process.communicate(timeout=120)[1]  # it ends when no worker has the pipe open
@@ -132,11 +135,14 @@ def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_
     tmp_path, monkeypatch, capsys
 ):
     scores = corpus.TaskData.scores
+    on_test = []
 
     def opposed(self, part, captions, *recipe):
         """What is best on test data is worst on validation data."""
         found = scores(self, part, captions, *recipe)
-        return {key: 1 - value for key, value in found.items()} if part is self.val else found
+        if part is self.test:
+            on_test.append(found)
+        return {key: 1 - value for key, value in on_test[-1].items()} if part is self.val else found
 
     monkeypatch.setattr(corpus.TaskData, "scores", opposed)
     words = ["grid", "--run", "--strategy ft", "--run", "--strategy lwf", "--sweep", "--lambda 100,0.1", "--seeds", "2"]

@@ -163,16 +163,16 @@ def test_an_edited_equation_is_refused_and_neither_a_comment_nor_an_upgrade_is(c
 def test_a_new_setting_is_one_line_plus_its_use_and_stored_runs_stay_as_they_are(checkout, tmp_path):
     stored = ["grid", "--run=--strategy ft", "--stored", "inputs/scores.json"]
     planned = checkout.ratt(*stored, "--dry-run")
-    assert checkout.train("--out", "before")[0] == 0
+    assert checkout.train("--strategy", "ft", "--out", "before")[0] == 0
     declared = '    decay: float = setting(0.0, "weight decay")\n'
     change(checkout / "config.py", "    clip: float", f"{declared}    clip: float")
-    assert "is finished" in checkout.train("--out", "before")[1]
+    assert "is finished" in checkout.train("--strategy", "ft", "--out", "before")[1]
 
     change(checkout / "train.py", "weight_decay=0", "weight_decay=self.model.config.decay")
     assert checkout.ratt(*stored, "--dry-run") == planned != checkout.ratt(*stored, "--decay", 0.1, "--dry-run")
     assert "figures match the stored ones" in checkout.ratt(*stored)[1]
     assert checkout.ratt("caption", "before", toy.folder() / "test2014")[0] == 0
-    assert checkout.train("--decay", 0.5, "--out", "after")[0] == 0
+    assert checkout.train("--strategy", "ft", "--decay", 0.5, "--out", "after")[0] == 0
     assert outcome(checkout / "after") != outcome(checkout / "before")
     assert checkout.ratt("report", "before", "after", "--out", tmp_path / "report")[0] == 0
     assert "decay 0.5" in rows_of(tmp_path / "report/table_overview.csv")[2][0]
