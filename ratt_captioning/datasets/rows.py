@@ -50,9 +50,8 @@ def _check_unpacked(files: Sequence[Path]) -> None:
 def _from_folder(folder: Path, config: Config) -> Sheet:
     files = visible_files(folder)
     photos = [file for file in files if file.suffix.lower() in PHOTO_SUFFIXES]
-    suffixes = (
-        (".txt", ".caption") if rules_of(config).caption_files else (".txt",)
-    )  # where a photo has both, the later is taken
+    # Where a photo has both, the later is taken.
+    suffixes = (".txt", ".caption") if rules_of(config).caption_files else (".txt",)
     texts = [file for suffix in suffixes for file in files if file.suffix.lower() == suffix]
     tables = _tables(folder, files)
     if found := _beside(photos, texts) or (not tables and _in_parallel_folders(photos, texts)):
