@@ -135,13 +135,13 @@ class Config:
         group="model",
         traits=Trait.NEUTRAL,
     )
-    decoder: str = setting("lstm", f"the network: {', '.join(DECODERS)}", traits=_DESIGN)
+    decoder: str = setting("lstm", f"{', '.join(DECODERS)}, or the pretrained vlm", traits=_DESIGN)
     centre: str = setting(
         "none", "subtract each task's mean feature, or the first task's", "none", "task", "first", traits=Trait.FIXED
     )
     embedding: int = setting(256, "width of a word's embedding", least=1, limit=8192, traits=Trait.FIXED)
     hidden: int = setting(512, "hidden units", least=1, limit=8192, traits=Trait.FIXED)
-    factors: int = setting(512, "scn: factors per gate", least=1, limit=8192, traits=Trait.FIXED)
+    factors: int = setting(512, "scn: per gate; vlm: the rank of a change", least=1, limit=8192, traits=Trait.FIXED)
     tags: int = setting(1000, "tags per task, for decoders that read tags", least=1, limit=10**9)
     tag_folds: int = setting(1, "above 1, train on tags from taggers that never saw the image", least=1, limit=100)
     init_range: float = setting(0.0, "draw all weights from U(-x, x); 0 scales them by layer")

@@ -223,7 +223,7 @@ def split_command(argv: Sequence[str]) -> None:
 
 def features_command(argv: Sequence[str]) -> None:
     """write the features of the tasks' images to a file, for --features"""
-    settings = {*DATA_SETTINGS, "encoder", "video_encoder", "tokens", "device", "precision"} - {"features"}
+    settings = {*DATA_SETTINGS, "encoder", "video_encoder", "decoder", "tokens", "device", "precision"} - {"features"}
     parser = Parser("features", features_command.__doc__).add_settings(settings)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     args = parser.read(argv)

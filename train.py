@@ -32,7 +32,6 @@ from ratt_captioning.training.scorecard import Scorecard, current_task_bleu, log
 from ratt_captioning.training.sources import new_source, tokens_of
 
 _WARM_UP = 0.1
-_VALIDATION_SLOTS = 16_384  # in a batch; each has a logit for every word
 OnEpoch = Callable[[int, float], None]  # takes the number of captions in the epoch, and its seconds
 Step = Callable[[Shape, Tensor], Tensor]
 
@@ -328,18 +327,18 @@ def _train_and_validate(trainer: Trainer, progress: Progress, tasks: Sequence[Ta
 @torch.no_grad()
 def validation_loss(model: Captioner, task: TaskData) -> float:
     head = model.head(task.name)
-    member = model.member(head, task.val.features)
+    weights = model.view(head)
     tokens = tokens_of(model, task.val)
-    examples = model.decoder.examples(tokens, head.vocabulary, member.features, member.tags, model.hardware)
+    examples = model.examples(head, tokens, task.val.features)
     total = 0.0
     slots = 0
-    size = min(256, _VALIDATION_SLOTS // int(tokens.lengths.mean() + 1))
+    size = min(256, math.ceil(model.decoder.slots_at_once / int(tokens.lengths.mean() + 1)))
     for captions in examples.shuffled(size, rng=np.random.default_rng(0)):
         batch = examples.batch(captions)
         if model.decoder.has_own_tokens:  # it never learns to write <unk>, so the task's unseen pieces are left out
             batch = batch._replace(targets=batch.targets.masked_fill(batch.targets == UNKNOWN, PAD))
         count = int(batch.real.sum())
-        total += count * float(word_loss(model.decoder.logits(member.weights, batch), batch))
+        total += count * float(word_loss(model.decoder.logits(weights, batch), batch))
         slots += count
     return total / slots
 

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -115,14 +115,15 @@ def visible_files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
+@contextmanager
+def written_whole(path: Path) -> Iterator[BinaryIO]:
     """Whenever the process dies, `path` holds all of its old content or all of the new. Several may write at once."""
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(content)
+                yield file
                 file.flush()
                 os.fsync(file.fileno())
             check_still_held(path)
@@ -130,6 +131,11 @@ def write_whole(path: Path, content: bytes | memoryview) -> None:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    with written_whole(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:

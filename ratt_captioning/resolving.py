@@ -44,6 +44,8 @@ def lambda_for(config: Config) -> float:
             by_method |= row
     if config.recipe == "authors":
         by_method["ewc"] = by_method.get("authors' ewc", LAMBDAS[ANY, "coco"]["authors' ewc"])
+    if config.decoder == VLM.name:
+        by_method |= VLM_LAMBDAS
     [name, *_] = method_of(config.strategy).lambdas or [config.strategy]
     return float(by_method.get(name, Config.lambda_))
 
@@ -67,7 +69,10 @@ def defaults_for(config: Config) -> Values:
     if config.recipe == "authors":  # their decoding cuts the first and the last word
         max_words = max(0, values.get("max_words", Config.max_words) - 2)
         values |= dict(masks="soft", centre="none", max_words=max_words, unk=True)
-    return values | dict(decoder_of(config.decoder).defaults) | dict(method_of(config.strategy).defaults)
+    values |= dict(decoder_of(config.decoder).defaults) | dict(method_of(config.strategy).defaults)
+    if config.features:  # which stand in for a decoder's own encoder
+        values.pop("encoder", None)
+    return values
 
 
 class NotInRecipe(UserError):
@@ -195,6 +200,20 @@ def _check_recipe(config: Config) -> None:
 
 # The declared methods.
 
+# The class of this decoder is in methods/vlm.py, and needs torch.
+VLM = Method(
+    "vlm",
+    "SmolVLM",
+    reads=("rows", "factors"),
+    defaults=dict(
+        encoder="HuggingFaceTB/SmolVLM-256M-Instruct", factors=8, centre="none", dropout=0.0,
+        lr=1.5e-3, schedule="decay", clip=1.0, batch=10, epochs=2, first_epochs=2, select="loss",
+        beam=1, max_words=0, unk=False, curves="own", fisher_captions=100,
+    ),
+)  # fmt: skip
+VLM_LAMBDAS = {"ewc": 30, "lwf": 1, "ratt": 0.01}
+DECLARED_DECODERS[VLM.name] = VLM
+
 
 def declare(method: Method, among: dict[str, Method]) -> None:
     """Add a user's method to METHODS, or their decoder to DECLARED_DECODERS."""
@@ -209,6 +228,10 @@ def method_of(strategy: str) -> Method:
 
 def decoder_of(name: str) -> Method:
     return DECLARED_DECODERS.get(name, Method(name, name))
+
+
+def reads_rows(config: Config) -> bool:
+    return "rows" in decoder_of(config.decoder).reads
 
 
 def all_settings() -> dict[str, Field[Any]]:

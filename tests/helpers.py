@@ -120,7 +120,7 @@ def start(**flags):
     config = configure(**QUICK | flags)
     hardware = choose(config.device, config.precision)
     corpus = Corpus(config, hardware.device)
-    return Captioner(config, hardware, corpus.width), corpus.tasks
+    return Captioner(config, hardware, corpus.width, rows=corpus.rows), corpus.tasks
 
 
 def second_lesson(**flags):
@@ -187,17 +187,28 @@ def tasks_of(**flags):
     return {task.name: task.parts for task in data.read_dataset(configure(**flags)).tasks}
 
 
-def save_tiny_model(folder, kind, seed=0):
+def save_tiny_vlm(folder, seed=0, kind="idefics3"):
+    """A seeded model of SmolVLM's family, which gives a photo 4 rows. Returns the flags that use it."""
     import transformers
 
+    special = ["<|im_start|>", "<fake_token_around_image>", "<global-img>", "<image>", "<end_of_utterance>"]
     captions = [caption for _, caption, _ in toy_rows()]
-    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(captions, vocab_size=330, show_progress=False)
-    sizes = dict(vocab_size=len(tokenizer), hidden_size=32, num_hidden_layers=1, num_attention_heads=2)
+    tokenizer = transformers.GPT2Tokenizer().train_new_from_iterator(
+        captions, vocab_size=340, new_special_tokens=special, show_progress=False
+    )
+    sizes = dict(hidden_size=32, intermediate_size=32, num_attention_heads=4, initializer_range=0.2)
+    text = dict(num_hidden_layers=2, num_key_value_heads=2, vocab_size=len(tokenizer), max_position_embeddings=200)
+    config = transformers.AutoConfig.for_model(
+        kind,
+        text_config=sizes | text | dict(model_type="llama"),
+        vision_config=sizes | dict(num_hidden_layers=1, image_size=32, patch_size=8),
+        scale_factor=2,
+        image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+        pad_token_id=0,
+        initializer_range=0.2,
+    )
     torch.manual_seed(seed)
-    if kind == "gpt2":
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, initializer_range=0.2))
-    else:
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, intermediate_size=32))
-    model.save_pretrained(folder)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
-    return dict(decoder="lm", language_model=str(folder), rank=4, tag_folds=1, lr=0.02, max_words=4, batch=256)
+    (folder / "preprocessor_config.json").write_text(json.dumps(dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)))
+    return dict(decoder="vlm", encoder=str(folder), factors=4, lr=0.02, max_words=4)

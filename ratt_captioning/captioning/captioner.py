@@ -21,19 +21,23 @@ from ratt_captioning.captioning.search import Member, sample, search
 from ratt_captioning.captioning.spelling import Spelling
 from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.errors import UserError, nearest
+from ratt_captioning.fast.batches import Examples
 from ratt_captioning.fast.decoder import Decoder, Weights, cast
 from ratt_captioning.files import file_checksum
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.hooks import STRATEGIES, Head, Strategy
-from ratt_captioning.methods import ratt_plus, replay  # noqa: F401 (their classes add themselves to STRATEGIES)
+from ratt_captioning.methods import ratt_plus, replay, vlm  # noqa: F401 (their classes add themselves to our tables)
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
+from ratt_captioning.resolving import reads_rows
 from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.layouts import config_from, saved_settings
 from ratt_captioning.storage.older import rounded_masks, rules_of
-from ratt_captioning.text import SPECIALS, readable, unescaped, written_tokens
+from ratt_captioning.text import Tokens, readable, unescaped, written_tokens
+from ratt_captioning.vision.rows import Rows, Seen, in_memory, means_of
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
+_PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE = 64, 512  # in decoding, where features have rows
 
 
 def strategy_class(name: str) -> type[Strategy]:
@@ -52,9 +56,9 @@ def _strategy_for(config: Config) -> type[Strategy]:
     return RECIPES[config.recipe].strategies.get(config.strategy) or strategy_class(config.strategy)
 
 
-def new_decoder(config: Config, feature_width: int) -> Decoder:
+def new_decoder(config: Config, feature_width: int, rows: int = 1) -> Decoder:
     if config.decoder in NETWORKS:
-        return NetworkDecoder(config, feature_width)
+        return NetworkDecoder(config, feature_width, rows)
     if config.decoder not in DECODERS:
         raise UserError(f"the run's decoder, {config.decoder}, is not ours; use the script that defines it")
     return RECIPES[config.recipe].make_decoder(config, feature_width)
@@ -82,10 +86,11 @@ def stand_in_for(kind: type[Strategy]) -> str:
 class Captioner:
     """The shared weights, a head per task, the strategy's memory and the task guesser."""
 
-    def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "") -> None:
+    def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "", rows: int = 1) -> None:
         self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
         self.encoder_checksum = ""  # where it is known
-        self.decoder = new_decoder(config, width)
+        self.shape = (rows, width) if reads_rows(config) else (width,)  # of a feature, as the decoder reads it
+        self.decoder = new_decoder(replace(config, encoder=config.encoder or encoder), width, rows)
         self.strategy = _strategy_for(config)(config, self.decoder, hardware)
         if not rules_of(config).masks_keep_values:
             vars(self.strategy)["hardened"] = rounded_masks
@@ -107,7 +112,6 @@ class Captioner:
             picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
             own_names[kind] = [self.names[kind][place] for place in places]
         fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
-        fresh |= self.decoder.given_weights(self.names["word"], self.names["tag"])
         fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
         for key, old in self.weights.items():
             fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
@@ -119,21 +123,21 @@ class Captioner:
     def close_task(
         self,
         head: Head,
-        features: Tensor,
+        features: Seen,
         captions: Sequence[Sequence[str]],
-        val_features: Tensor,
+        val_features: Seen,
         val_captions: Sequence[Sequence[str]],
     ) -> None:
         """Once a task is learned: fix its own parameters, and keep what captioning needs of its images."""
         config = self.config
         head.own = {key: value.detach() for key, value in head.own.items()}
-        self.guesser.add(features, val_features)
+        self.guesser.add(means_of(features), means_of(val_features))
         if config.neighbours:
             some = slice(None, None, math.ceil(len(val_features) / consensus.DECIDING))
             written = proposals([self], head.name, val_features[some], config.beam, samples=consensus.SAMPLES)
             truth = References.of(val_captions[some])
-            self.neighbours[head.name] = neighbours = Neighbours.sampled(features, captions)
-            neighbours.choose_trust(val_features[some], written, config.neighbours, config.max_words, truth)
+            self.neighbours[head.name] = neighbours = Neighbours.sampled(means_of(features), captions)
+            neighbours.choose_trust(means_of(val_features)[some], written, config.neighbours, config.max_words, truth)
 
     def head(self, name: str) -> Head:
         for head in self.heads:
@@ -152,37 +156,45 @@ class Captioner:
         open_units = self.decoder.open_units(self.strategy.units(head))
         return cast(self.decoder.cut(weights, open_units), self.hardware.dtype)
 
-    def member(self, head: Head, features: Tensor, tags: Tensor | None = None) -> Member:
-        tags = detect_tags(head.tagger, features) if tags is None else tags
+    def member(self, head: Head, features: Seen, tags: Tensor | None = None) -> Member:
+        tags = detect_tags(head.tagger, means_of(features)) if tags is None else tags
         dtype = self.hardware.dtype
-        return Member(self.decoder, self.view(head), head.centred(features).to(dtype), tags.to(dtype))
+        return Member(self.decoder, self.view(head), head.centred(in_memory(features)).to(dtype), tags.to(dtype))
 
-    def caption(self, head: Head, features: Tensor, beam: int = 1, tags: Tensor | None = None) -> list[str]:
+    def examples(self, head: Head, tokens: Tokens, features: Seen, tags: Tensor | None = None) -> Examples:
+        tags = detect_tags(head.tagger, means_of(features)) if tags is None else tags
+        examples = self.decoder.examples(tokens, head.vocabulary, features, tags, self.hardware)
+        examples.mean = head.mean
+        return examples
+
+    def caption(self, head: Head, features: Seen, beam: int = 1, tags: Tensor | None = None) -> list[str]:
         """By search alone."""
         return caption_together([self], head.name, features, beam, [tags], by_consensus=False)
 
     def as_typed(self, head: Head, caption: str) -> str:
         """A caption as the task's own are typed. A task that was learned before version 0.4 has no spelling."""
         rules = rules_of(self.config)
-        if self.decoder.has_own_tokens:
-            return caption
-        if head.name not in self.spellings:
+        if head.name not in self.spellings and not self.decoder.has_own_tokens:
             return readable(caption)
         if head.name in self.neighbours and caption in self.neighbours[head.name].typed:
             return unescaped(caption, rules)
+        if self.decoder.has_own_tokens:
+            return caption
         return self.spellings[head.name].write(written_tokens(caption, rules))
 
-    def guessed(self, features: Tensor) -> Iterator[tuple[Head, list[int], list[float]]]:
+    def guessed(self, features: Seen) -> Iterator[tuple[Head, list[int], list[float]]]:
         """Each task that is guessed for some images, with their places and the confidence in each."""
-        confidences, guesses = self.guesser.probabilities(features).max(1)
+        confidences, guesses = self.guesser.probabilities(means_of(features)).max(1)
         for number in guesses.unique().tolist():
             places = (guesses == number).nonzero()[:, 0]
             yield self.heads[number], places.tolist(), confidences[places].tolist()
 
-    def check_features(self, run: object, width: int, encoder: str, checksum: str) -> None:
+    def check_features(self, run: object, shape: tuple[int, ...], encoder: str, checksum: str) -> None:
         """Refuse features of another encoder: by its weights where both are known, and otherwise by its name."""
-        if width != self.width:
-            raise UserError(f"{run} reads features of width {self.width}, and these have {width}")
+        if shape[-1] != self.width:
+            raise UserError(f"{run} reads features of width {self.width}, and these have {shape[-1]}")
+        if shape != self.shape:
+            raise UserError(f"{run} reads {self.shape[0]} row(s) of each image, and these features have {shape[0]}")
         ours = self.encoder_checksum
         if not ours and not facts_of(self.config.dataset).is_video and Path(self.encoder).is_file():
             ours = file_checksum(self.encoder)
@@ -195,15 +207,15 @@ class Captioner:
             )
 
     def saved(self) -> dict[str, Any]:
-        frozen = self.decoder.given_weights(SPECIALS, [])
         return {
             "config": saved_settings(self.config),
             "width": self.width,
+            "rows": math.prod(self.shape[:-1]),
             "encoder": self.encoder,
             "encoder_checksum": self.encoder_checksum,
             "captions_as": stand_in_for(type(self.strategy)),
             "names": self.names,
-            "weights": {name: weight for name, weight in self.weights.items() if name not in frozen},
+            "weights": self.weights,
             "heads": [vars(head) | {"parent": head.parent and head.parent.name} for head in self.heads],
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
@@ -221,13 +233,12 @@ class Captioner:
             if not saved["captions_as"]:
                 raise UserError(f"the run's strategy, {config.strategy}, is not ours; use the script that defines it")
             config = replace(config, strategy=saved["captions_as"])
-        model = cls(config, hardware, saved["width"], saved["encoder"])
+        model = cls(config, hardware, saved["width"], saved["encoder"], saved["rows"])
         if saved["frozen"] != model.decoder.frozen_checksum:
             raise UserError(f"the frozen weights of --decoder {config.decoder} are not those that the run learned with")
         model.encoder_checksum = saved["encoder_checksum"]
         model.names = saved["names"]
-        frozen = model.decoder.given_weights(model.names["word"], model.names["tag"])
-        model.weights = {name: weight.to(hardware.device) for name, weight in frozen.items()} | saved["weights"]
+        model.weights = dict(saved["weights"])
         refilled(model.strategy.memory, saved["memory"])
         for head in saved["heads"]:
             parent = model.head(head["parent"]) if head["parent"] else None
@@ -241,7 +252,7 @@ class Captioner:
 def proposals(
     models: Sequence[Captioner],
     task: str,
-    features: Tensor,
+    features: Seen,
     beam: int,
     tags: Sequence[Tensor | None] = (),
     is_scored: bool = True,
@@ -255,6 +266,10 @@ def proposals(
     vocabulary = first.head(task).vocabulary
     if any(model.head(task).vocabulary != vocabulary for model in models):
         raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
+    size = max(1, min(_PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE // max(beam, samples)))
+    if isinstance(features, Rows) and len(features) > size:  # no decoder that reads rows has tags
+        pieces = (features[first : first + size] for first in range(0, len(features), size))
+        return [own for some in pieces for own in proposals(models, task, some, beam, (), is_scored, samples)]
     members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
     max_words = first.config.max_words or first.head(task).max_words
 
@@ -269,7 +284,7 @@ def proposals(
 def caption_together(
     models: Sequence[Captioner],
     task: str,
-    features: Tensor,
+    features: Seen,
     beam: int,
     tags: Sequence[Tensor | None] = (),
     is_scored: bool = True,
@@ -281,4 +296,5 @@ def caption_together(
     written = proposals(models, task, features, beam, tags, is_scored, samples=consensus.SAMPLES if neighbours else 0)
     if not neighbours:
         return [caption for [caption] in written]
-    return neighbours.consensus(features, written, config.neighbours, config.max_words)
+    max_words = config.max_words or models[0].head(task).max_words
+    return neighbours.consensus(means_of(features), written, config.neighbours, max_words)

@@ -23,7 +23,7 @@ def old_logits(model: Captioner, count: int) -> list[Tensor]:
     found = []
     for head, mean in zip(model.heads[:count], model.guesser.sums["means"], strict=False):
         generator = torch.Generator().manual_seed(seed_for("guarantee", head.name))
-        noise = torch.randn(_IMAGES, len(mean), generator=generator).to(mean.device)
+        noise = torch.randn(_IMAGES, *model.shape, generator=generator).to(mean.device)
         words = torch.randint(len(head.vocabulary), (_STEPS, _IMAGES), generator=generator).to(mean.device)
         words[0] = START
         decoder, weights, features, tags = model.member(head, mean + noise * mean.abs().mean())

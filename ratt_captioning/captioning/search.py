@@ -46,7 +46,10 @@ class Beams:
         return scores
 
     def keep(self, rows: Tensor) -> None:
-        self.states = [{name: x.index_select(0, rows) for name, x in s.items()} for s in self.states]
+        self.states = [
+            {name: x.index_select(0, rows) if isinstance(x, Tensor) else x for name, x in state.items()}
+            for state in self.states
+        ]
 
 
 def likeliest(logits: Tensor, rows: Tensor, place: int) -> Tensor:

@@ -1,6 +1,7 @@
 """`caption` and `load`: a finished run's captions for new photos."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,28 +19,33 @@ from ratt_captioning.datasets.tasks import Image
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
 from ratt_captioning.hardware import Hardware, choose
-from ratt_captioning.resolving import tidied
+from ratt_captioning.resolving import reads_rows, tidied
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import PRIVATE
+from ratt_captioning.storage.layouts import PRIVATE, config_from
 from ratt_captioning.text import clean
 from ratt_captioning.vision import features
-from ratt_captioning.vision.encoders import Encoder
-from ratt_captioning.vision.feature_files import checked
+from ratt_captioning.vision.encoders import OF_ROWS, Encoder
+from ratt_captioning.vision.feature_files import Features, Gathered
 from ratt_captioning.vision.features import make_encoder
+from ratt_captioning.vision.rows import means_of
 
 _WORTH_CACHING = 32  # photos in one call. Each call adds a file to the cache, which every later one opens
 _Photo = str | Path | PIL.Image
 
 
-def load_models(run: str | Path, hardware: Hardware) -> list[Captioner]:
-    """A run's model, or an ensemble's members."""
+def load_models(run: str | Path, hardware: Hardware, encoder: str = "") -> list[Captioner]:
+    """A run's model, or an ensemble's members. `encoder` says where theirs is now, for a decoder that is part of it."""
     folder = RunFolder(run)
     if not folder.has("checkpoint.pt"):
         raise UserError(f"{folder.path} has no checkpoint.pt; name first a run folder with a finished task")
     saved = folder.load("checkpoint.pt", hardware.device)
     if "record" not in saved and saved["model"]["config"]["neighbours"]:
         say(f"note: {folder.path} has no {PRIVATE}, so it captions by search alone, with no neighbours")
-    return [Captioner.from_saved(model, hardware) for model in (saved["model"], *saved["others"])]
+    models = []
+    for model in (saved["model"], *saved["others"]):
+        config = config_from(model["config"])
+        models.append(Captioner.from_saved(model, hardware, replace(config, encoder=encoder or config.encoder)))
+    return models
 
 
 def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str]:
@@ -60,36 +66,34 @@ def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str
 def encoder_of(model: Captioner, name: str) -> Encoder:
     if not (name or model.encoder):
         raise UserError("the run's feature file does not say which encoder made it; name that with --encoder")
-    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device)  # in the run's precision
-    model.check_features("the run", model.width, encoder.name, encoder.fingerprint)
+    rows = model.encoder_checksum.endswith(OF_ROWS) if model.encoder_checksum else None
+    encoder = make_encoder(name or model.encoder, model.config, model.hardware.device, rows)  # in the run's precision
+    model.check_features("the run", model.shape, encoder.name, encoder.checksum)
     return encoder
 
 
-def encode(
-    model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool
-) -> tuple[list[Image], Tensor]:
-    found = features.extract(encoder, images, skip_missing, use_cache=len(images) >= _WORTH_CACHING)
-    model.check_features("the run", found.matrix.shape[1], encoder.name, found.checksum)
-    kept = [image for image in images if str(image.id) in found.rows]
-    return kept, torch.from_numpy(found.of(kept)).to(model.hardware.device)
+def encode(model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool) -> Features:
+    found = features.extract(encoder, images, skip_missing, len(images) >= _WORTH_CACHING, reads_rows(model.config))
+    model.check_features("the run", found.shape, found.encoder, found.checksum)
+    return found
 
 
-def _as_features(model: Captioner, array: np.ndarray | Tensor) -> Tensor:
-    """One feature, or a row for each."""
-    rows = np.atleast_2d(array.detach().float().cpu().numpy() if isinstance(array, Tensor) else array).copy()
-    if rows.ndim > 2:
-        raise UserError(f"an array is read as a row of features for each photo, not as {rows.shape}; give a PIL image")
-    model.check_features("the run", rows.shape[1], encoder="", checksum="")
-    matrix = checked(rows, list(map(str, range(len(rows)))), Path("the array")) if len(rows) else rows
-    return torch.from_numpy(matrix).to(model.hardware.device)
+def _add_array(gathered: Gathered, array: np.ndarray | Tensor, width: int) -> list[str]:
+    """One vector, or a feature for each photo. Returns their ids."""
+    array = np.atleast_2d(array.detach().float().cpu().numpy() if isinstance(array, Tensor) else array).copy()
+    if array.ndim > 2 and array.shape[-1] != width:
+        raise UserError(f"an array is read as a row of features for each photo, not as {array.shape}; give a PIL image")
+    if ids := list(map(str, range(len(array)))):
+        gathered.add(ids, array, "the array")
+    return ids
 
 
 class LoadedRun:
     """A run's model and encoder, loaded once: what `ratt.load` returns."""
 
     def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
-        self._models = load_models(run, choose(device, precision))
         self._encoder_name = tidied({"encoder": encoder})["encoder"]
+        self._models = load_models(run, choose(device, precision), self._encoder_name)
         if encoder:  # a wrong one is refused at once
             self._encoder = encoder_of(self._models[0], self._encoder_name)
         self.tasks = [head.name for head in self._models[0].heads]
@@ -120,23 +124,26 @@ class LoadedRun:
             raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
         if len(heads) == 1:  # refuse an unknown tag before the photos are read
             edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
-        if not (read := self._read(photos, skip_missing)):
+        gathered = Gathered(reads_rows(first.config))
+        if not (read := self._read(photos, gathered, skip_missing)):
             return []
         results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
-        vectors = torch.stack([vector for _, vector in read])
+        found = gathered.whole()
+        first.check_features("the run", found.shape, encoder="", checksum="")
+        seen = found.seen((name for _, name in read), first.hardware.device)
 
         if len(heads) > 1:
-            routes = list(first.guessed(vectors))
+            routes = list(first.guessed(seen))
         else:
             routes = [(heads[0], list(range(len(read))), [])]
-        strangers = first.guesser.fits_none(vectors) if is_guessed else []
+        strangers = first.guesser.fits_none(means_of(seen)) if is_guessed else []
         for head, places, confidences in routes:
             own = [model.head(head.name) for model in self._models]
-            detected = [detect_tags(h.tagger, vectors[places]) for h in own]
+            detected = [detect_tags(h.tagger, means_of(seen)[places]) for h in own]
             edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
             as_detected = not (only_tags or replace_tags)  # the neighbours' captions would undo an edit
             captions = caption_together(
-                self._models, head.name, vectors[places], beam, edited, is_scored=False, by_consensus=as_detected
+                self._models, head.name, seen[places], beam, edited, is_scored=False, by_consensus=as_detected
             )
             for i, tags in enumerate(top_tags(head, detected[0])):
                 result = results[places[i]]
@@ -152,27 +159,26 @@ class LoadedRun:
 
     @torch.no_grad()
     def _read(
-        self, photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor, skip_missing: bool
-    ) -> list[tuple[str | None, Tensor]]:
-        """Each photo's file and feature, in order."""
+        self, photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor, gathered: Gathered, skip_missing: bool
+    ) -> list[tuple[str | None, str]]:
+        """Each photo's file, and the id of its feature in `gathered`, in order."""
         model = self._models[0]
         if isinstance(photos, Tensor) or (isinstance(photos, np.ndarray) and photos.dtype.kind not in "OU"):
-            return [(None, vector) for vector in _as_features(model, photos)]
+            return [(None, name) for name in _add_array(gathered, photos, model.width)]
         photos = [photos] if isinstance(photos, _Photo) else photos
         encoder = self._encoder
         suffixes = VIDEO_SUFFIXES if facts_of(model.config.dataset).is_video else PHOTO_SUFFIXES
         listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
-        known: dict[str, Tensor] = {}
-        if files := [Image(file, file) for file in listed if isinstance(file, str)]:
-            images, vectors = encode(model, files, encoder, skip_missing)
-            known = {image.path: vector for image, vector in zip(images, vectors, strict=True)}
-        found: list[tuple[str | None, Tensor]] = []
-        for photo in listed:
+        if files := list(dict.fromkeys(file for file in listed if isinstance(file, str))):
+            features.gather(encoder, files, gathered, skip_missing, use_cache=len(files) >= _WORTH_CACHING)
+        found: list[tuple[str | None, str]] = []
+        for number, photo in enumerate(listed):
             if isinstance(photo, PIL.Image):
-                [vector] = encoder.encode([encoder.read(photo)]).half().to(model.hardware.device)
-                found.append((getattr(photo, "filename", None) or None, vector))
-            elif photo in known:
-                found.append((photo, known[photo]))
+                name = f"\0{number}"  # which no file has
+                gathered.add([name], encoder.encode([encoder.read(photo)]).half().cpu().numpy(), encoder.name)
+                found.append((getattr(photo, "filename", None) or None, name))
+            elif photo in gathered.places:
+                found.append((photo, photo))
         return found
 
 

@@ -16,6 +16,7 @@ def export_features(config: Config, out: Path) -> str:
         raise UserError("--out must name a file outside --data, which is never written to")
     check_replaceable(out, {"format.npy", "ids.npy", "features.npy", "encoder.npy"})
     dataset, found = read_with_features(config, choose(config.device).device)
-    matrix = found.matrix[list(found.rows.values())]
-    save_npz(out, list(found.rows), matrix, found.encoder, found.checksum)
-    return f"{out}: {len(found.rows)} images of {len(dataset.tasks)} task(s), {matrix.shape[1]} numbers each"
+    each = (found.file.read(place) if found.file else found.matrix[place] for place in found.places.values())
+    save_npz(out, list(found.places), each, found.encoder, found.checksum)
+    numbers = " × ".join(map(str, found.shape))
+    return f"{out}: {len(found.places)} images of {len(dataset.tasks)} task(s), {numbers} numbers each"

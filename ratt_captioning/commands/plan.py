@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from config import DECODERS, METHODS, UNAIDED, Config, Values
+from config import DECLARED_DECODERS, METHODS, UNAIDED, Config, Values
 from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
 from ratt_captioning.commands.sweep import applies, make_sweep, read_range
 from ratt_captioning.declaring import flag
@@ -153,7 +153,7 @@ def _kept(entries: list[_Entry], only: str, may_keep_none: bool) -> list[_Entry]
     wanted = set(only.replace(",", " ").split())
     known = {name for entry in entries for name in _names(entry.config)}
     if may_keep_none:  # another grid of the target may have it
-        known |= {*METHODS, *DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
+        known |= {*METHODS, *DECLARED_DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
     if unknown := wanted - known:
         raise UserError(f"--only {min(unknown)}: choose from {', '.join(sorted(known))}")
     return [entry for entry in entries if not wanted or wanted & _names(entry.config)]

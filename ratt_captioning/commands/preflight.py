@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,8 @@ from data import facts_of
 from ratt_captioning.captioning.captioner import Captioner, new_decoder
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.hardware import Hardware, Replayed, choose, unused_gpu
-from ratt_captioning.resolving import configure
+from ratt_captioning.methods.networks import NETWORKS
+from ratt_captioning.resolving import configure, reads_rows
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision.features import make_encoder
 
@@ -43,7 +45,10 @@ def _check_device(configs: Sequence[Config], hardware: Hardware) -> None:
 
 
 def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
-    weights = new_decoder(configs[0], feature_width=2048).draw(words=10_000, tags=configs[0].tags)
+    first = configs[0]
+    if reads_rows(first):  # whose number is not yet known
+        first = replace(first, decoder="lstm")
+    weights = new_decoder(first, feature_width=2048).draw(words=10_000, tags=first.tags)
     # Each run keeps a checkpoint. One in progress also has Adam's state and the best epoch, twice while it writes them.
     copies = 2 * len(configs) + 10 * jobs
     needed = copies * sum(w.nbytes for w in weights.values())
@@ -56,6 +61,8 @@ def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
 
 
 def load_encoder(config: Config, device: torch.device | None = None) -> None:
+    if config.decoder in NETWORKS:
+        NETWORKS[config.decoder].check(config, images=[])
     if not config.features and config.encoder != "boxes":
         make_encoder(config.encoder, config, device or torch.device("cpu")).load()
 

@@ -50,7 +50,7 @@ def train_run(
         model, history = go_on_from(config, corpus, hardware)
         identity["--from run"] = digest(history)
     else:
-        model = Captioner(config, hardware, corpus.width, corpus.encoder)
+        model = Captioner(config, hardware, corpus.width, corpus.encoder, corpus.rows)
         model.encoder_checksum = corpus.encoder_checksum
 
     if folder.finished:
@@ -83,7 +83,7 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
     if saved["others"]:
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(with_masks_rounded(saved["model"], config), hardware, config)
-    model.check_features(earlier.path, corpus.width, corpus.encoder, corpus.encoder_checksum)
+    model.check_features(earlier.path, corpus.shape, corpus.encoder, corpus.encoder_checksum)
     learned = [head.name for head in model.heads]
     new = [task.name for task in corpus.tasks if task.name not in learned]
     if not new:

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from config import Config, Values
 from evaluate import METRICS, References
@@ -20,28 +18,31 @@ from ratt_captioning.files import file_name, write_json
 from ratt_captioning.hardware import choose
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.scores import number
-from ratt_captioning.resolving import configure
+from ratt_captioning.resolving import configure, reads_rows
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.vision import features
+from ratt_captioning.vision.feature_files import Features
+from ratt_captioning.vision.rows import Seen
 
 
 def score(run: Path, flags: Values, out: Path | None) -> Table:
     config = replace(configure(dataset="table", **flags), from_=str(run))
     if out and (taken := sorted(out.glob("*.json"))):
         raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
-    models = load_models(run, choose(config.device, config.precision))
+    encoder = config.encoder if "encoder" in flags else ""
+    models = load_models(run, choose(config.device, config.precision), encoder)
     table = read_rows(Path(config.data), config)
     tasks = _to_score(table, config)
-    vectors = _features_of([image for images in tasks.values() for image in images], models[0], config)
+    found = _features_of([image for images in tasks.values() for image in images], models[0], config, encoder)
     learned = [head.name for head in models[0].heads]
     beam = flags.get("beam", models[0].config.beam)
     rows = []
     for name, listed in tasks.items():
-        if not (images := [image for image in listed if str(image.id) in vectors]):
+        if not (images := [image for image in listed if str(image.id) in found.places]):
             raise UserError(f"task {name!r} has no photo that can be read")
         task = name if table.names_tasks and name in learned else ""
-        captions = _captions(models, task, torch.stack([vectors[str(image.id)] for image in images]), beam)
+        captions = _captions(models, task, found.seen((image.id for image in images), models[0].hardware.device), beam)
         scores = References.of([image.captions for image in images]).scores(list(map(words, captions)))
         if len(images) == 1:  # CIDEr weighs n-grams by their rarity across images
             scores["CIDEr"] = np.nan
@@ -73,27 +74,22 @@ def _to_score(table: Rows, config: Config) -> dict[str, list[Image]]:
     return {name: images for name, images in tasks.items() if images}
 
 
-def _features_of(images: Sequence[Image], model: Captioner, config: Config) -> dict[str, Tensor]:
-    """By id, of those images that have one."""
-    if config.features:
-        found = features.load(config, images, model.hardware.device)
-        model.check_features("the run", found.matrix.shape[1], found.encoder, found.checksum)
-        kept = [image for image in images if str(image.id) in found.rows]
-        vectors = torch.from_numpy(found.of(kept)).to(model.hardware.device)
-    else:
+def _features_of(images: Sequence[Image], model: Captioner, config: Config, encoder: str) -> Features:
+    if not config.features:
         features.check_present(images, config.skip_missing)
-        encoder = encoder_of(model, config.encoder if "encoder" in config.given_by_flags else "")
-        kept, vectors = encode(model, images, encoder, config.skip_missing)
-    return {str(image.id): vector for image, vector in zip(kept, vectors, strict=True)}
+        return encode(model, images, encoder_of(model, encoder), config.skip_missing)
+    found = features.load(config, images, model.hardware.device, reads_rows(model.config))
+    model.check_features("the run", found.shape, found.encoder, found.checksum)
+    return found
 
 
-def _captions(models: Sequence[Captioner], task: str, vectors: Tensor, beam: int) -> list[str]:
+def _captions(models: Sequence[Captioner], task: str, seen: Seen, beam: int) -> list[str]:
     """With no task, each image's is guessed."""
     if task:
-        return caption_together(models, task, vectors, beam)
+        return caption_together(models, task, seen, beam)
     captions: dict[int, str] = {}
-    for head, places, _ in models[0].guessed(vectors):
-        captions |= zip(places, caption_together(models, head.name, vectors[places], beam), strict=True)
+    for head, places, _ in models[0].guessed(seen):
+        captions |= zip(places, caption_together(models, head.name, seen[places], beam), strict=True)
     return [captions[place] for place in sorted(captions)]
 
 

@@ -23,7 +23,7 @@ def submit(
     """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
     names = {part: f"captions_{part}_scn_results.json" for part in ("test2014", "val2014")}
     check_replaceable(out, set(names.values()))
-    models = load_models(run, choose(device))
+    models = load_models(run, choose(device), encoder)
     first = models[0]
     if len(first.heads) > 1:
         raise UserError(f"{run} has several tasks; the test server takes a run with --split karpathy")
@@ -33,11 +33,12 @@ def submit(
     listed = {part: read_coco_images(root, part, {}) for part in names}
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for part, wanted in listed.items():
-            images, vectors = encode(first, wanted, encoder_of(first, encoder), skip_missing=True)
-            if len(images) < len(wanted):
+        for part, images in listed.items():
+            found = encode(first, images, encoder_of(first, encoder), skip_missing=True)
+            if len(found.places) < len(images):
                 raise UserError(f"the test server wants a caption for every photo of {part}; mend those first")
-            captions = caption_together(models, first.heads[0].name, vectors, first.config.beam)
+            seen = found.seen((image.id for image in images), first.hardware.device)
+            captions = caption_together(models, first.heads[0].name, seen, first.config.beam)
             entries = [{"image_id": i.id, "caption": text} for i, text in zip(images, captions, strict=True)]
             archive.writestr(names[part], json.dumps(entries))
     write_whole(out, buffer.getbuffer())

@@ -11,6 +11,7 @@ from torch import Tensor
 from config import Config
 from ratt_captioning.hardware import Hardware
 from ratt_captioning.text import END, PAD, START, Tokens
+from ratt_captioning.vision.rows import Seen, in_memory
 
 _NONE = torch.zeros(0, dtype=torch.long)
 
@@ -29,13 +30,14 @@ class Batch(NamedTuple):
     source: int  # which of a lesson's sets of examples it comes from
     sizes: tuple[int, ...]
     progress: Tensor  # () from 0 at an epoch's first step to 1 at its last, or only, step
-    features: Tensor  # (captions, feature width)
+    features: Tensor  # (captions, feature width), or (captions, rows, feature width) for a decoder that reads rows
     tags: Tensor  # (captions, tags)
     rows: Tensor  # (slots,) each slot's caption
     inputs: Tensor  # (slots,) the word read
     targets: Tensor  # (slots,) the word to predict; PAD in a slot that only fills a fixed shape
     times: Tensor = _NONE  # (slots,) each slot's time step
     captions: Tensor = _NONE  # (captions,) their numbers in their `Examples`, to look up what a strategy stored
+    images: Tensor = _NONE  # (captions,) the numbers of their images there
 
     @property
     def real(self) -> Tensor:
@@ -54,10 +56,10 @@ class Shape(NamedTuple):
 
 
 class Examples:
-    """One task's captions, with its images' features and tags resident on the device."""
+    """One task's captions, with its images' features and tags. All but a feature's rows are on the device."""
 
     def __init__(
-        self, tokens: Tokens, vocabulary: Sequence[str], features: Tensor, tags: Tensor, hardware: Hardware
+        self, tokens: Tokens, vocabulary: Sequence[str], features: Seen, tags: Tensor, hardware: Hardware
     ) -> None:
         self.features, self.tags, self.hardware = features, tags, hardware
         self.mean: Tensor | None = None  # taken off the features of each batch; `Source` sets it under --centre
@@ -118,13 +120,15 @@ class Examples:
         slots = sum(shape.sizes)
         pieces = data.split([1, 1, count, slots, slots, slots, slots, count])
         step, last, images, rows, inputs, targets, times, captions = pieces
-        features = self.features.index_select(0, images)
+        features = in_memory(self.features[images])
         if self.mean is not None:
             features = features - self.mean
         tags = self.tags.index_select(0, images)
         progress = torch.where(last > 0, step / last, 1)[0]
         features, tags = features.to(self.hardware.dtype), tags.to(self.hardware.dtype)
-        return Batch(shape.source, shape.sizes, progress, features, tags, rows, inputs, targets, times, captions)
+        return Batch(
+            shape.source, shape.sizes, progress, features, tags, rows, inputs, targets, times, captions, images
+        )
 
     def batch(self, captions: np.ndarray) -> Batch:
         return self.unpack(*self.pack(captions))

@@ -1,7 +1,7 @@
 """What all decoders share: their weights by name, cutting those to a task, and the fast form of the time loop."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from ratt_captioning.storage.older import rules_of
 from ratt_captioning.text import Tokens, joined
 
 Weights = dict[str, Tensor]
-State = dict[str, Tensor]  # what decoding carries along, one row per caption
+State = dict[str, Any]  # what decoding carries along; each tensor has a row per caption
 
 
 class Role(NamedTuple):
@@ -38,6 +38,8 @@ class Decoder:
     scores_image_step = False
     graphs = True  # whether its steps may be recorded as CUDA graphs
     has_own_tokens = False
+    vocabulary: Sequence[str] = ()  # of every task, if it is pretrained
+    slots_at_once = 16_384  # outside training; each has a logit for every word
     frozen_checksum = ""  # of weights that a run does not store
 
     def __init__(self, config: Config, feature_width: int, gates: int = 4) -> None:
@@ -59,10 +61,6 @@ class Decoder:
     def draw(self, words: int, tags: int) -> Weights:
         """Fresh weights from torch's generator: as torch's own layers start, unless a range is set."""
         return {name: self.draw_weight(name, words, tags) for name in self.roles}
-
-    def given_weights(self, words: Sequence[str], tags: Sequence[str]) -> Weights:
-        """Those that a pretrained decoder brings for these words and tags. They are frozen, and no run stores them."""
-        return {}
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
         return Tokens.of(captions, rules_of(self.config))

@@ -4,9 +4,9 @@ import torch
 
 from config import METHODS
 from models import detect_tags
-from ratt_captioning.fast.batches import Examples
 from ratt_captioning.fast.decoder import Weights
 from ratt_captioning.hooks import Head, Lesson, Source, Strategy
+from ratt_captioning.vision.rows import in_memory
 
 
 class Replay(Strategy):
@@ -19,7 +19,8 @@ class Replay(Strategy):
         for head in earlier:
             features, captions = self.memory[head.name]
             tags = detect_tags(head.tagger, features)
-            examples = Examples(self.decoder.tokens(captions), head.vocabulary, features, tags, self.hardware)
+            tokens = self.decoder.tokens(captions)
+            examples = self.decoder.examples(tokens, head.vocabulary, features, tags, self.hardware)
             sources.append(Source(head, examples, captions, self.config.rehearsals))
         return sources
 
@@ -27,4 +28,5 @@ class Replay(Strategy):
         super().end(lesson, weights)
         source = lesson.sources[0]
         kept = torch.randperm(len(source.captions))[: self.config.memory].tolist()
-        self.memory[source.head.name] = (source.examples.features[kept], [list(source.captions[i]) for i in kept])
+        features = in_memory(source.examples.features[kept])
+        self.memory[source.head.name] = (features, [list(source.captions[i]) for i in kept])

@@ -151,6 +151,7 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
         "encoder_checksum": "",
         "captions_as": "",
         "frozen": "",
+        "rows": 1,
         "spellings": {},
         "held_out": [None for _ in saved["heads"]],
     }

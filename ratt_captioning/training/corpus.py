@@ -20,13 +20,15 @@ from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import noting, say
 from ratt_captioning.files import digest, file_checksums
 from ratt_captioning.methods.authors import RECIPES
-from ratt_captioning.resolving import having
+from ratt_captioning.methods.networks import NETWORKS
+from ratt_captioning.resolving import having, reads_rows
 from ratt_captioning.rules import TODAY, Rules
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.storage.layouts import TaskSummary, TestImage
 from ratt_captioning.text import UNKNOWN, Tokens, written_tokens
 from ratt_captioning.vision import features
 from ratt_captioning.vision.feature_files import Features
+from ratt_captioning.vision.rows import Seen, means_of
 
 
 @dataclass
@@ -34,13 +36,17 @@ class Part:
     """The training, validation or test images of one task."""
 
     images: list[Image]
-    features: Tensor
+    features: Seen
     rules: Rules = TODAY
     rewritten: dict[int | None, References] = field(default_factory=dict)  # for `Bleu_4_paper`, by how many are kept
 
     @property
     def captions(self) -> list[Sequence[str]]:
         return [image.captions for image in self.images]
+
+    @property
+    def means(self) -> Tensor:
+        return means_of(self.features)
 
     @cached_property
     def tokens(self) -> Tokens:
@@ -58,18 +64,20 @@ class TaskData:
     def __init__(self, task: Task, found: Features, config: Config, device: torch.device) -> None:
         self.name = task.name
         self.fingerprint = task.fingerprint
-        matrices = [found.of(task.parts[part]) for part in PARTS]
         self.feature_checksum: object
         self.photo_checksum = ""
         if found.weights:  # encoded again on another device, the same photos would differ in their last bits
             paths = [image.path for part in PARTS for image in task.parts[part]]
             self.feature_checksum = digest(found.weights, list(map(os.path.getsize, paths)))
             self.photo_checksum = digest(file_checksums(paths))
+        elif found.file:
+            places = [found.places[str(image.id)] for part in PARTS for image in task.parts[part]]
+            self.feature_checksum = digest([found.file.checksums[place] for place in places])
         else:
-            self.feature_checksum = [zlib.crc32(matrix.data) for matrix in matrices]
+            self.feature_checksum = [zlib.crc32(found.of(task.parts[part]).data) for part in PARTS]
         self.train, self.val, self.test = (
-            Part(task.parts[part], torch.from_numpy(matrix).to(device), rules=task.rules)
-            for part, matrix in zip(PARTS, matrices, strict=True)
+            Part(images, found.seen((image.id for image in images), device), rules=task.rules)
+            for images in (task.parts[part] for part in PARTS)
         )
         self.train.tokens = task.tokens  # the annotation cache has them ready
         self.vocabulary = task.tokens.vocabulary(config.min_count)
@@ -116,12 +124,16 @@ def read_with_features(config: Config, device: torch.device) -> tuple[Dataset, F
     loaded: list[Features] = []
 
     def usable(images: list[Image]) -> set[str]:
-        loaded.append(features.load(config, images, device))
-        return set(loaded[0].rows)
+        if config.decoder in NETWORKS:
+            NETWORKS[config.decoder].check(config, images)
+        loaded.append(features.load(config, images, device, reads_rows(config)))
+        return set(loaded[0].places)
 
     dataset = read_dataset(config, usable if config.skip_missing else None)
-    found = loaded[0] if loaded else features.load(config, dataset.images(), device)
-    dataset.tasks = [task.only(found.rows) for task in dataset.tasks]  # a photo that is known to be corrupt
+    if not loaded:
+        usable(dataset.images())
+    [found] = loaded
+    dataset.tasks = [task.only(found.places) for task in dataset.tasks]  # a photo that is known to be corrupt
     return dataset, found
 
 
@@ -133,7 +145,8 @@ class Corpus:
             self.tasks = [TaskData(task, found, config, device) for task in dataset.tasks]
         self.warnings = list(dict.fromkeys(said))
         self.about = {"together": dataset.together, "notes": dataset.notes, **remembered(dataset)}
-        self.width = found.matrix.shape[1]
+        self.shape = found.shape
+        self.rows, self.width = (1, *found.shape)[-2:]
         self.encoder = found.encoder
         self.encoder_checksum = found.checksum
 
@@ -149,4 +162,5 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        return [getattr(config, name) for name in having(Trait.DATA | Trait.CORPUS)]
+        rows_for = config.decoder if reads_rows(config) else ""
+        return [rows_for, *(getattr(config, name) for name in having(Trait.DATA | Trait.CORPUS))]

@@ -20,10 +20,9 @@ def rivals(models: Sequence[Captioner], tasks: Sequence[TaskData]) -> dict[str, 
 
 def _test_captions(models: Sequence[Captioner], task: TaskData) -> Iterator[tuple[str, list[str]]]:
     config = models[0].config
-    features = task.test.features
     if neighbours := models[0].neighbours.get(task.name):
-        yield MODEL_ALONE, caption_together(models, task.name, features, config.beam, by_consensus=False)
-        nothing: list[list[str]] = [[] for _ in features]
-        yield NEIGHBOURS_ALONE, neighbours.by_trust(features, nothing, config.neighbours)[PROPOSES]
+        yield MODEL_ALONE, caption_together(models, task.name, task.test.features, config.beam, by_consensus=False)
+        nothing: list[list[str]] = [[] for _ in task.test.images]
+        yield NEIGHBOURS_ALONE, neighbours.by_trust(task.test.means, nothing, config.neighbours)[PROPOSES]
     if task.is_own_data:
-        yield LOOKUP, Neighbours(task.train.features, task.train.captions).lookup(features)
+        yield LOOKUP, Neighbours(task.train.means, task.train.captions).lookup(task.test.means)

@@ -229,7 +229,7 @@ def units(model: Captioner) -> dict[str, list[list[int]]]:
 def _tagger_scores(model: Captioner, task: TaskData) -> dict[str, dict[str, float]]:
     head = model.head(task.name)
     return {
-        name: tagger_quality(detect_tags(head.tagger, part.features), tag_labels(part.tokens, head.tags))
+        name: tagger_quality(detect_tags(head.tagger, part.means), tag_labels(part.tokens, head.tags))
         for name, part in (("train", task.train), ("val", task.val))
     }
 
@@ -238,7 +238,7 @@ def tag_examples(model: Captioner, task: TaskData, count: int = 6) -> list[dict[
     """The poster's tag edits on a seeded draw of test images, the same for every run on this data."""
     head = model.head(task.name)
     drawn = random.Random(0).sample(range(len(task.test.images)), min(count, len(task.test.images)))
-    features = task.test.features[drawn]
+    features = task.test.means[drawn]
     tags = detect_tags(head.tagger, features)
     detected = top_tags(head, tags)
     examples = []

@@ -20,17 +20,16 @@ def new_source(model: Captioner, task: TaskData, fitted: Weights) -> Source:
     torch.manual_seed(seed_for(config.seed, "weights", len(model.heads)))
     tags = train.tokens.tags(config.tags) if model.decoder.reads_tags else []
     tokens = tokens_of(model, train)
-    vocabulary = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
-    head = model.add_head(task.name, vocabulary, tags)
+    in_captions = tokens.vocabulary(min_count=1) if model.decoder.has_own_tokens else task.vocabulary
+    head = model.add_head(task.name, model.decoder.vocabulary or in_captions, tags)
     model.spellings[head.name] = Spelling.learned(train.captions, train.tokens, set(task.vocabulary))
     head.max_words = config.max_words or int(tokens.lengths.max())
     if config.centre == "first" and len(model.heads) > 1:
         head.mean = model.heads[0].mean
     elif config.centre != "none":
-        head.mean = train.features.mean(0, dtype=torch.float32)
-    seen = _add_tagger(model, head, task, fitted) if model.decoder.reads_tags else detect_tags({}, train.features)
-    examples = model.decoder.examples(tokens, head.vocabulary, train.features, seen, model.hardware)
-    return Source(head, examples, train.captions)
+        head.mean = train.means.mean(0, dtype=torch.float32)
+    seen = _add_tagger(model, head, task, fitted) if model.decoder.reads_tags else None
+    return Source(head, model.examples(head, tokens, train.features, seen), train.captions)
 
 
 def tokens_of(model: Captioner, part: Part) -> Tokens:
@@ -42,10 +41,10 @@ def _add_tagger(model: Captioner, head: Head, task: TaskData, fitted: Weights) -
     train, val = task.train, task.val
     train_labels = tag_labels(train.tokens, head.tags)
     val_labels = tag_labels(val.tokens, head.tags)
-    labelled = train.features, train_labels, val.features, val_labels
+    labelled = train.means, train_labels, val.means, val_labels
     head.tagger = fitted or fit_tagger(*labelled)
     if model.config.tag_folds == 1:
-        return detect_tags(head.tagger, train.features)
+        return detect_tags(head.tagger, train.means)
     torch.manual_seed(seed_for(model.config.seed, "folds", len(model.heads)))
     return detect_tags_unseen(model.config.tag_folds, *labelled)
 

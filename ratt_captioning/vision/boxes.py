@@ -58,6 +58,6 @@ def box_features(config: Config) -> Features:
         return Features({str(image): row for row, image in enumerate(rows)}, np.stack(list(rows.values())), "boxes")
 
     def write(path: Path, found: Features) -> None:
-        save_npz(path, list(found.rows), found.matrix, found.encoder)
+        save_npz(path, list(found.places), found.matrix, found.encoder)
 
     return cached(path, make, write, read_npz)

@@ -1,8 +1,8 @@
 """What every encoder does, and the two that need no other library: `pixels` and the ResNets. All are frozen."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -24,6 +24,7 @@ _SAFE_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 _PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*-of-*.bin")  # only for a model that has no others
 _DESCRIPTIONS = ("*.index.json", "config.json", "*processor_config.json")
 _ELSEWHERE = "name a model's folder or a ResNet's .safetensors file as the encoder"
+OF_ROWS = " rows"  # ends the checksum of features that have several rows
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
 
@@ -37,10 +38,8 @@ def model_folder(model: str) -> Path:
     """A model's own folder, or its copy in the Hugging Face cache. What is cached needs no network."""
     if Path(model).is_dir():
         return Path(model)
-    from huggingface_hub import constants, errors, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
     cached = None
     for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
         with suppress(OSError, ValueError):  # not cached
@@ -50,10 +49,38 @@ def model_folder(model: str) -> Path:
     if cached and _is_whole(cached, model):
         return cached
     try:
-        return _download(model)
-    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
+        with _fetching(model):
+            return _download(model)
+    except UserError:
         if cached:  # the file that it lacks is named when it is needed
             return cached
+        raise
+
+
+def model_file(model: str, *names: str) -> Path:
+    """The first of some small files that a model has. Its weights are not fetched for this."""
+    from huggingface_hub import errors, hf_hub_download, utils
+
+    for name in names:
+        if Path(model, name).is_file():
+            return Path(model, name)
+        with suppress(OSError, ValueError):  # not cached
+            return Path(hf_hub_download(model, name, local_files_only=True))
+    for name in () if Path(model).is_dir() else names:
+        with _fetching(model), suppress(errors.RemoteEntryNotFoundError), utils.disable_progress_bars():
+            return Path(hf_hub_download(model, name))
+    raise UserError(f"the encoder {model} has no {' and no '.join(names)}; take another, or {_ELSEWHERE}")
+
+
+@contextmanager
+def _fetching(model: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
+    try:
+        yield
+    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
         refusal = error.__cause__ if isinstance(error, errors.DryRunError) else error
         if isinstance(refusal, errors.GatedRepoError):
             cause = f"it is gated; accept its terms at huggingface.co/{model} and log in with `hf auth login`"
@@ -105,6 +132,8 @@ class Encoder:
     """`pixels`: the photo shrunk to 12×12, less its background. It needs no download, and suits the toy data."""
 
     shows_progress = True
+    is_slow = False  # its features are then cached every few files
+    gives_rows = False  # `encode` then gives (photos, rows, width), and not (photos, width)
     dtype = torch.float32
     rules = TODAY  # a run keeps reading photos as it did when it began (--tokens)
 
@@ -115,11 +144,16 @@ class Encoder:
     def fingerprint(self) -> str:
         return "pixels"
 
+    @property
+    def checksum(self) -> str:
+        """Equal for encoders that give equal features, up to their precision."""
+        return self.fingerprint + OF_ROWS if self.gives_rows else self.fingerprint
+
     def cache_name(self, *versions: object) -> str:
         """Of the folder for its features. Each precision has its own."""
         if self.dtype == torch.float32:
-            return digest(*versions, self.fingerprint)
-        return digest(*versions, self.fingerprint, str(self.dtype))
+            return digest(*versions, self.checksum)
+        return digest(*versions, self.checksum, str(self.dtype))
 
     def load(self) -> None:
         """Fetch, load and try the weights now, so that a fault in them is not taken for a photo's."""
@@ -139,7 +173,7 @@ class Encoder:
 
 
 class ResNet(Encoder):
-    """The pooled outputs of a frozen torchvision ResNet."""
+    """The pooled outputs of a frozen torchvision ResNet. Its rows are the 7×7 places of the map before that."""
 
     @cached_property
     def weights_file(self) -> Path:
@@ -186,7 +220,11 @@ class ResNet(Encoder):
         return centre(read_photo(path), short=256, crop=224)
 
     def encode(self, inputs: list[np.ndarray]) -> Tensor:
-        return self.network(normalised(np.stack(inputs), self.statistics, self.device).to(self.dtype)).float()
+        pixels = normalised(np.stack(inputs), self.statistics, self.device).to(self.dtype)
+        if not self.gives_rows:
+            return self.network(pixels).float()
+        *layers, _pooling, _classifier = self.network.children()
+        return torch.nn.Sequential(*layers)(pixels).flatten(2).mT.float()
 
 
 def fold_batch_norms(network: torch.nn.Module) -> None:

@@ -1,81 +1,172 @@
 """Features as files: one .npz for all images, or a folder with a file for each."""
 
-import io
+import math
 import os
 import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
 
 from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import write_whole
+from ratt_captioning.errors import UserError, say
+from ratt_captioning.files import written_whole
 from ratt_captioning.storage.layouts import FORMAT, check_format
+from ratt_captioning.vision.rows import RowFile, Rows, Seen
 
 RECIPE = 3  # raise it whenever a photo would get another feature, so that the cache starts anew
 # The task guesser keeps sums of width² products of two values.
 _MAX_WIDTH = 32_768
 _MAX_VALUE = 1e9
+_MAX_SIZE = 2**22  # numbers in all the rows of one feature; 1,024 patches of 1,152 have a quarter of that
 NOT_NPZ = (KeyError, ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass
 class Features:
-    """The vectors of some images, by id."""
+    """The vectors of some images, by id. That of a feature with several rows is their mean."""
 
-    rows: dict[str, int]
+    places: dict[str, int]  # in `matrix` and in `file`
     matrix: np.ndarray
     encoder: str = ""  # empty where a file does not say what made it
-    weights: str = ""  # the encoder's fingerprint, where the features come straight from photos
+    weights: str = ""  # the encoder's checksum, where the features come straight from photos
     checksum: str = ""  # the same, also where a file gives it
+    file: RowFile | None = None  # has the rows themselves, for a decoder that reads them
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of one feature, as the decoder reads it."""
+        return self.file.shape if self.file else self.matrix.shape[1:]
 
     def of(self, images: Sequence[Image]) -> np.ndarray:
-        return self.matrix[[self.rows[str(image.id)] for image in images]]
+        return self.matrix[[self.places[str(image.id)] for image in images]]
+
+    def seen(self, ids: Iterable[int | str], device: torch.device) -> Seen:
+        """Some images' features, as the decoder reads them."""
+        numbers = [self.places[str(name)] for name in ids]
+        means = torch.from_numpy(self.matrix[numbers]).to(device)
+        return Rows(self.file, torch.tensor(numbers).to(device), means) if self.file else means
 
 
-def save_npz(path: Path, ids: Sequence[str], matrix: np.ndarray, encoder: str, weights: str = "") -> None:
-    buffer = io.BytesIO()
-    np.savez(buffer, format=FORMAT, ids=np.array(ids), features=matrix, encoder=encoder, weights=weights)
-    write_whole(path, buffer.getbuffer())
+class Gathered:
+    """Features as they arrive, a few at a time, so that their rows are never all in memory."""
+
+    def __init__(self, keeps_rows: bool) -> None:
+        self.keeps_rows = keeps_rows
+        self.places: dict[str, int] = {}
+        self.means: list[np.ndarray] = []
+        self.file: RowFile | None = None
+        self.most_rows = 1
+
+    def add(self, ids: Sequence[str], features: np.ndarray, source: object) -> None:
+        """`features` is (ids, width) or (ids, rows, width)."""
+        features = checked(features, ids, source)
+        rows = features.reshape(len(ids), -1, features.shape[-1])
+        if self.means and rows.shape[2] != (width := self.means[0].shape[1]):
+            raise UserError(f"{source} has {rows.shape[2]} numbers a row, and the features before it {width}")
+        self.places |= {name: place for place, name in enumerate(ids, len(self.places))}
+        self.means.append(features if features.ndim == 2 else features.astype(np.float32).mean(1))
+        self.most_rows = max(self.most_rows, rows.shape[1])
+        if not self.keeps_rows:
+            return
+        self.file = self.file or RowFile(rows.shape[1:])
+        if rows.shape[1:] != self.file.shape:
+            raise UserError(
+                f"{source} has {rows.shape[1]} row(s), and the features before it {self.file.shape[0]}; "
+                "this decoder reads rows, so pad them all to one number"
+            )
+        for feature in rows:
+            self.file.add(feature)
+
+    def whole(self, source: object = "") -> Features:
+        """With a `source`, it says so if rows were averaged."""
+        if source and self.most_rows > 1 and not self.keeps_rows:
+            note = f"{source} has up to {self.most_rows} rows an image, and this decoder reads their mean"
+            say(f"note: {note}", is_progress=True)
+        matrix = self.means[0] if len(self.means) == 1 else np.concatenate(self.means)
+        return Features(self.places, matrix, file=self.file)
 
 
-def checked(matrix: np.ndarray, ids: Sequence[str], source: Path) -> np.ndarray:
-    if matrix.ndim != 2 or len(matrix) != len(ids) or not matrix.size or matrix.dtype.kind not in "fiub":
-        raise UserError(f"{source}: needs a row of numbers for each of its {len(ids)} ids, not {matrix.shape}")
-    if matrix.shape[1] > _MAX_WIDTH:
+def save_npz(path: Path, ids: Sequence[str], features: Iterable[np.ndarray], encoder: str, weights: str = "") -> None:
+    """What `np.savez` would write, but one feature at a time."""
+    with written_whole(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, value in dict(format=FORMAT, ids=ids, encoder=encoder, weights=weights).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, np.array(value))
+        with archive.open("features.npy", "w", force_zip64=True) as member:
+            for number, feature in enumerate(features):
+                if number == 0:
+                    header = {"descr": feature.dtype.str, "fortran_order": False, "shape": (len(ids), *feature.shape)}
+                    np.lib.format.write_array_header_1_0(member, header)
+                member.write(feature.tobytes())
+
+
+def _check_shape(shape: tuple[int, ...], dtype: np.dtype, ids: int, source: object) -> None:
+    if len(shape) not in (2, 3) or shape[0] != ids or 0 in shape or dtype.kind not in "fiub":
+        raise UserError(f"{source}: needs a row of numbers, or several, for each of its {ids} ids, not {shape}")
+    if shape[-1] > _MAX_WIDTH:
         raise UserError(
-            f"{source}: a feature has {matrix.shape[1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them"
+            f"{source}: a row has {shape[-1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them, or keep a "
+            "feature's rows apart"
         )
-    matrix = matrix if matrix.dtype == np.float16 else matrix.astype(np.float32, copy=False)
-    extremes = torch.stack([torch.from_numpy(matrix).amin(1), torch.from_numpy(matrix).amax(1)]).float()
+    if (size := math.prod(shape[1:])) > _MAX_SIZE:
+        raise UserError(f"{source}: a feature has {size:,} numbers; the limit is {_MAX_SIZE:,}, so pool some rows")
+
+
+def checked(features: np.ndarray, ids: Sequence[str], source: object) -> np.ndarray:
+    _check_shape(features.shape, features.dtype, len(ids), source)
+    features = np.require(features, np.float16 if features.dtype == np.float16 else np.float32, "W")
+    numbers = torch.from_numpy(features).flatten(1)
+    extremes = torch.stack([numbers.amin(1), numbers.amax(1)]).float()
     in_range = (extremes.abs() <= _MAX_VALUE).all(0)  # NaN is not
     if len(bad := (~in_range).nonzero()):
         raise UserError(
             f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity "
             f"(the first: id {ids[int(bad[0])]}); make them again"
         )
-    return matrix
+    return features
 
 
-def read_npz(path: Path) -> Features:
+def read_npz(path: Path, keeps_rows: bool = False) -> Features:
+    gathered = Gathered(keeps_rows)
     try:
-        with zipfile.ZipFile(path), np.load(path) as stored:
+        with zipfile.ZipFile(path) as archive, np.load(path) as stored:
             check_format({"format": int(stored.get("format", FORMAT))}, path)
             ids = stored["ids"].astype(str).ravel().tolist()
-            matrix = stored["features"]
             encoder, checksum = (str(stored.get(name, "")) for name in ("encoder", "weights"))
+            if twice := [name for name, count in Counter(ids).items() if count > 1]:
+                count = f"{len(twice)} id(s) stand twice or more (the first: {twice[0]})"
+                raise UserError(f"{path}: {count}; keep one row each")
+            with archive.open("features.npy") as member:
+                for some, features in _in_pieces(member, ids, path):
+                    gathered.add(some, features, path)
     except NOT_NPZ as error:
         raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
-    if twice := [name for name, count in Counter(ids).items() if count > 1]:
-        raise UserError(f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one row each")
-    return Features({name: row for row, name in enumerate(ids)}, checked(matrix, ids, path), encoder, checksum=checksum)
+    return replace(gathered.whole(path), encoder=encoder, checksum=checksum)
+
+
+def _in_pieces(file: IO[bytes], ids: list[str], source: Path) -> Iterator[tuple[list[str], np.ndarray]]:
+    """The features in an .npy file. numpy would read them all, and cannot map a file within a zip."""
+    major, _ = np.lib.format.read_magic(file)
+    read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+    shape, is_transposed, dtype = read_header(file)
+    _check_shape(shape, dtype, len(ids), source)
+    if len(shape) == 2 or is_transposed:
+        file.seek(0)
+        yield ids, np.lib.format.read_array(file)
+        return
+    size = math.prod(shape[1:])
+    count = _MAX_SIZE // size
+    for first in range(0, len(ids), count):
+        some = ids[first : first + count]
+        yield some, np.frombuffer(file.read(len(some) * size * dtype.itemsize), dtype).reshape(len(some), *shape[1:])
 
 
 def _frames_in(path: Path) -> np.ndarray:
@@ -96,14 +187,14 @@ def _plain_arrays(stored: Mapping[str, np.ndarray]) -> Iterator[np.ndarray]:
             yield stored[name]
 
 
-def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
+def read_npy_folder(folder: Path, images: Sequence[Image], keeps_rows: bool = False) -> Features:
     """A file per image or clip, NAME.npy, NAME.avi.npy or ID.npy, in folders as a table has them or not.
 
-    It may be an .npz too. Several rows are frames or regions, and are averaged.
+    It may be an .npz too. Several rows are frames or regions.
     """
     files = {path.stem: path for path in folder.glob("*.np[yz]")}
     files = {Path(stem).stem: path for stem, path in files.items()} | files
-    vectors: dict[str, np.ndarray] = {}
+    gathered = Gathered(keeps_rows)
     owners: dict[Path, str] = {}
     for image in images:
         stem = Path(image.path).stem
@@ -116,12 +207,10 @@ def read_npy_folder(folder: Path, images: Sequence[Image]) -> Features:
                 raise UserError(
                     f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy"
                 )
-            frames = _frames_in(path)
-            vectors[str(image.id)] = checked(frames, [path.stem] * len(frames), path).mean(0)
-            if frames.shape[1] != (width := len(next(iter(vectors.values())))):
-                raise UserError(f"{path} has {frames.shape[1]} numbers a frame, and the files before it {width}")
-    if not vectors:
+            if str(image.id) not in gathered.places:  # several tasks may have it
+                gathered.add([str(image.id)], _frames_in(path)[None], path)
+    if not gathered.places:
         raise UserError(
             f"{folder} has no .npy or .npz file named after an image or clip, such as {Path(images[0].path).stem}.npy"
         )
-    return Features({name: row for row, name in enumerate(vectors)}, np.stack(list(vectors.values())))
+    return gathered.whole(folder)

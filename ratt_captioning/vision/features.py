@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,20 +25,32 @@ from ratt_captioning.errors import UserError, say, ways_out
 from ratt_captioning.files import cache_folder, digest, if_cache_allows, stamp
 from ratt_captioning.locks import locked
 from ratt_captioning.quotas import usable_cores
+from ratt_captioning.resolving import reads_rows
 from ratt_captioning.storage.code import edited_files
 from ratt_captioning.storage.layouts import FORMAT
 from ratt_captioning.storage.older import photo_rules_of
 from ratt_captioning.vision.boxes import box_features
 from ratt_captioning.vision.encoders import Encoder, ResNet, weight_files
-from ratt_captioning.vision.feature_files import NOT_NPZ, RECIPE, Features, checked, read_npy_folder, read_npz, save_npz
+from ratt_captioning.vision.feature_files import (
+    NOT_NPZ,
+    RECIPE,
+    Features,
+    Gathered,
+    read_npy_folder,
+    read_npz,
+    save_npz,
+)
 from ratt_captioning.vision.photos import UNREADABLE
+from ratt_captioning.vision.smolvlm import SmolVLMEncoder, is_of_family
 from ratt_captioning.vision.transformers_encoder import TransformersEncoder
 from ratt_captioning.vision.video import Video
 
 SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
 
 
-def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
+def make_encoder(name: str, config: Config, device: torch.device, rows: bool | None = None) -> Encoder:
+    """Unless `rows` says otherwise, it gives rows if it has any and the decoder reads them."""
+    rows = reads_rows(config) if rows is None else rows
     if name == "boxes":
         raise UserError("box features come from COCO's annotations, so a run on them cannot read photos")
     rules = photo_rules_of(config)
@@ -50,9 +63,14 @@ def make_encoder(name: str, config: Config, device: torch.device) -> Encoder:
         encoder.shows_progress = config.dataset != "toy"  # checks read the toy data unasked
     elif _is_resnet(name):
         encoder = ResNet(name, device)
+        encoder.gives_rows = rows
         encoder.dtype = fastest if rules.resnet_in_bf16 else torch.float32
+    elif is_of_family(name):
+        encoder = SmolVLMEncoder(name, device)
+        encoder.dtype = fastest
     else:
         encoder = TransformersEncoder(name, device)
+        encoder.gives_rows = rows
         encoder.dtype = fastest if rules.transformers_in_bf16 else torch.float32
     encoder.rules = rules
     return encoder
@@ -107,7 +125,7 @@ def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str])
     """Path -> feature, a shard at a time. Files that cannot be read go into `problems`."""
     batch = 8 if encoder.device.type == "cpu" else 64
     shard = SHARD
-    if isinstance(encoder, Video):  # a clip is slow, so its cache is written more often
+    if encoder.is_slow:
         shard = batch = 8
     futures = read_ahead(encoder, paths)
     with tqdm(
@@ -130,14 +148,17 @@ def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str])
                 yield done
 
 
-def _cached(folder: Path, path_of: dict[str, str]) -> dict[str, np.ndarray]:
-    """Path -> feature, for the keys that the cache has. What a damaged shard held is simply made again."""
-    vectors: dict[str, np.ndarray] = {}
+def _cached(folder: Path, path_of: dict[str, str]) -> Iterator[dict[str, np.ndarray]]:
+    """Path -> feature for the keys that the cache has, a shard at a time. What a damaged one held is made again."""
+    lacking = dict(path_of)
     for shard in sorted(folder.glob("*.npz")):
+        found = {}
         with suppress(*NOT_NPZ), np.load(shard) as stored:
-            if wanted := {path_of[k]: i for i, k in enumerate(stored["ids"].tolist()) if k in path_of}:
-                vectors |= zip(wanted, stored["features"][list(wanted.values())], strict=True)
-    return vectors
+            if wanted := {key: place for place, key in enumerate(stored["ids"].tolist()) if key in lacking}:
+                features = stored["features"][list(wanted.values())]
+                found = dict(zip(map(lacking.pop, wanted), features, strict=True))
+        if found:
+            yield found
 
 
 def _passing(
@@ -169,9 +190,8 @@ def check_present(images: Sequence[Image], skip_missing: bool) -> None:
     _passing(os.stat, paths, len(paths), {}, skip_missing)
 
 
-def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_cache: bool = True) -> Features:
-    """Features from the cache where it has them, and from the encoder otherwise."""
-    paths = list(dict.fromkeys(image.path for image in images))
+def gather(encoder: Encoder, paths: Sequence[str], into: Gathered, skip_missing: bool, use_cache: bool) -> None:
+    """Add photos' features under their paths: from the cache where it has them, and from the encoder otherwise."""
     problems: dict[str, str] = {}
     passing = partial(_passing, total=len(paths), problems=problems, skip_missing=skip_missing)
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
@@ -181,36 +201,45 @@ def extract(encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_c
         if use_cache:
             with if_cache_allows():
                 locks.enter_context(locked(folder / "lock"))  # one worker extracts, and the rest find it done
-        vectors = _cached(folder, {key: path for path, key in keys.items()}) if use_cache else {}
-        if todo := [path for path in keys if path not in vectors]:
+        for done in _cached(folder, {key: path for path, key in keys.items()}) if use_cache else ():
+            into.add(list(done), np.stack(list(done.values())), encoder.name)
+        if todo := [path for path in keys if path not in into.places]:
             encoder.load()
         for done in encode_all(encoder, list(passing(encoder.check, todo)), problems):
             ids = [keys[path] for path in done]
             if use_cache:
                 with if_cache_allows():
-                    save_npz(folder / f"{digest(ids)}.npz", ids, np.stack(list(done.values())), encoder.name)
-            vectors |= done
-    report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(vectors))
-    row = {path: number for number, path in enumerate(vectors)}
-    rows = {str(image.id): row[image.path] for image in images if image.path in row}
-    matrix = checked(np.stack(list(vectors.values())), list(vectors), Path(encoder.name))
-    return Features(rows, matrix, encoder.name, encoder.fingerprint, encoder.fingerprint)
+                    save_npz(folder / f"{digest(ids)}.npz", ids, done.values(), encoder.name)
+            into.add(list(done), np.stack(list(done.values())), encoder.name)
+    report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(into.places))
 
 
-def load(config: Config, images: Sequence[Image], device: torch.device) -> Features:
+def extract(
+    encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_cache: bool = True, keeps_rows: bool = False
+) -> Features:
+    gathered = Gathered(keeps_rows)
+    gather(encoder, list(dict.fromkeys(image.path for image in images)), gathered, skip_missing, use_cache)
+    found = gathered.whole()
+    places = {str(image.id): found.places[image.path] for image in images if image.path in found.places}
+    return replace(found, places=places, encoder=encoder.name, weights=encoder.checksum, checksum=encoder.checksum)
+
+
+def load(config: Config, images: Sequence[Image], device: torch.device, keeps_rows: bool = False) -> Features:
     """The images' features, from wherever the settings say."""
     if not config.features and config.encoder != "boxes":
         check_present(images, config.skip_missing)
-        return extract(make_encoder(config.encoder, config, device), images, config.skip_missing)
+        return extract(make_encoder(config.encoder, config, device), images, config.skip_missing, keeps_rows=keeps_rows)
     if config.features:
         path = Path(config.features)
-        found = read_npy_folder(path, images) if path.is_dir() else read_npz(path)
+        found = read_npy_folder(path, images, keeps_rows) if path.is_dir() else read_npz(path, keeps_rows)
+    elif keeps_rows:
+        raise UserError(f"--decoder {config.decoder} reads rows, and box features have none; give another --encoder")
     else:
         path = Path(config.data, "annotations")
         found = box_features(config)
     ids = {str(image.id): os.path.basename(image.path) for image in images}
-    lacking = [f"id {name}: no feature in {path} for {file}" for name, file in ids.items() if name not in found.rows]
+    lacking = [f"id {name}: no feature in {path} for {file}" for name, file in ids.items() if name not in found.places]
     report_problems(lacking, len(ids), config.skip_missing)
     if config.images:
-        found.rows = {name: row for name, row in found.rows.items() if name in ids}
+        found.places = {name: place for name, place in found.places.items() if name in ids}
     return found

@@ -24,7 +24,10 @@ class _Vision(NamedTuple):
 
 
 class TransformersEncoder(Encoder):
-    """A vision model of `transformers`, with its own preprocessing: its pooled output, class token or mean token."""
+    """A vision model of `transformers`, with its own preprocessing: its pooled output, class token or mean token.
+
+    Its rows are its last layer's tokens, or the places of its last map.
+    """
 
     @cached_property
     def files(self) -> list[Path]:
@@ -105,5 +108,12 @@ class TransformersEncoder(Encoder):
 
     def encode(self, inputs: list[np.ndarray]) -> Tensor:
         if len({pixels.shape for pixels in inputs}) > 1:
-            return torch.cat([self.encode([pixels]) for pixels in inputs])
-        return self._feature(self._output(inputs), self.takes_mean).float()
+            each = [self.encode([pixels]) for pixels in inputs]
+            if len({feature.shape for feature in each}) > 1:
+                raise UserError(f"{self.name} gives photos of other sizes other numbers of rows; take another")
+            return torch.cat(each)
+        output = self._output(inputs)
+        if not self.gives_rows:
+            return self._feature(output, self.takes_mean).float()
+        states = output.last_hidden_state.float()
+        return states.flatten(2).mT if states.dim() == 4 else states

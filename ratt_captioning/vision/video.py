@@ -32,6 +32,8 @@ def _opened(path: str) -> Any:
 class Video(ResNet):
     """A clip's feature from a torchvision video network (standing in for C3D), joined to its frames'."""
 
+    is_slow = True
+
     def __init__(self, name: str, video_name: str, device: torch.device) -> None:
         super().__init__(name, device)
         self.video_name = video_name
