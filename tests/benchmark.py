@@ -1,10 +1,9 @@
 """Times the fast path against the plain loop at COCO's shapes. Every figure is a ratio within one run.
 
-python tests/benchmark.py [train] [closed] [jobs] [busy] [scn] [beam] [evaluate] [features] [lm] [--precision ...]
+python tests/benchmark.py [train] [closed] [jobs] [busy] [scn] [beam] [evaluate] [features] [vlm] [--precision ...]
 """
 
 import argparse
-import importlib.util
 import itertools
 import json
 import os
@@ -18,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-import benchmark_lm
+import benchmark_vlm
 import numpy as np
 import plain
 import torch
@@ -307,22 +306,17 @@ def time_features(hardware, rounds):
         )
 
 
-def time_lm(hardware, rounds):
-    if not importlib.util.find_spec("peft"):
-        print("lm           not timed: it needs transformers and peft")
-        return
-    kinds = {"plain": benchmark_lm.plain_steps, "ours": benchmark_lm.our_steps}
-    peaks = {name: benchmark_lm.peak_bytes(make, hardware, made_up_captions) for name, make in kinds.items()}
-    seconds = race({name: make(hardware, made_up_captions) for name, make in kinds.items()}, rounds)
-    for name in kinds:
-        print(
-            f"lm           {seconds[name] / benchmark_lm.STEPS:8.2f} s a step, "
-            f"{seconds['plain'] / seconds[name]:.2f}× the plain loop's speed, in {peaks[name] / 1e9:.2f} GB: {name}"
-        )
+def time_vlm(hardware, rounds):
+    photos = benchmark_vlm.made_up_photos(made_up_captions)
+    kinds = {"plain": benchmark_vlm.plain_steps, "ours": benchmark_vlm.our_steps}
+    seconds = race({name: make(hardware, *photos) for name, make in kinds.items()}, rounds)
+    for name, taken in seconds.items():
+        ratio = seconds["plain"] / taken
+        print(f"vlm          {taken / benchmark_vlm.STEPS:8.2f} s a step, {ratio:.2f}× the plain loop's speed: {name}")
 
 
 PARTS = dict(train=time_training, closed=time_closed, jobs=time_jobs, busy=time_busy, scn=time_scn, beam=time_beam)
-PARTS |= dict(evaluate=time_evaluate, features=time_features, lm=time_lm)
+PARTS |= dict(evaluate=time_evaluate, features=time_features, vlm=time_vlm)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])

@@ -131,5 +131,4 @@ def test_every_name_that_the_examples_take_from_us_is_promised():
     page = (ROOT / "docs/hooks.md").read_text("utf-8")
     code = "".join(path.read_text("utf-8") for path in ROOT.glob("examples/*.py"))
     used = set(re.findall(r"(?=\b((?:decoder|lesson|source|examples|batch|head)\.\w+))", code))
-    used -= {"head.weight", "head.bias"}  # of the language model's own head
     assert "lesson.head" in used and [name for name in used if f"`{name}" not in page] == []

@@ -59,10 +59,12 @@ class Described(NamedTuple):
             f"--decoder vlm reads the rows of a SmolVLM, and {name} is of another family; "
             f"give --encoder {VLM.defaults['encoder']}, or features that it made"
         )
-        if name in ("pixels", "boxes") or name.endswith(".safetensors") or not smolvlm.is_of_family(name):
+        if name in ("pixels", "boxes") or name.endswith(".safetensors"):
+            raise refusal
+        if not smolvlm.is_of_family(settings := model_file(name, "config.json")):
             raise refusal
         transformers.logging.set_verbosity_error()
-        settings, pieces = model_file(name, "config.json"), model_file(name, "tokenizer.json")
+        pieces = model_file(name, "tokenizer.json")
         with expecting(settings, "a model's config.json"):
             whole = transformers.AutoConfig.for_model(**read_json(settings))
         read_json(pieces)  # which names the fault of a damaged file

@@ -30,7 +30,7 @@ from ratt_captioning.storage.code import edited_files
 from ratt_captioning.storage.layouts import FORMAT
 from ratt_captioning.storage.older import photo_rules_of
 from ratt_captioning.vision.boxes import box_features
-from ratt_captioning.vision.encoders import Encoder, ResNet, weight_files
+from ratt_captioning.vision.encoders import Encoder, ResNet, model_files, weight_files
 from ratt_captioning.vision.feature_files import (
     NOT_NPZ,
     RECIPE,
@@ -65,7 +65,7 @@ def make_encoder(name: str, config: Config, device: torch.device, rows: bool | N
         encoder = ResNet(name, device)
         encoder.gives_rows = rows
         encoder.dtype = fastest if rules.resnet_in_bf16 else torch.float32
-    elif is_of_family(name):
+    elif is_of_family(model_files(name, "config.json")[0]):
         encoder = SmolVLMEncoder(name, device)
         encoder.dtype = fastest
     else:

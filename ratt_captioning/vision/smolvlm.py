@@ -17,10 +17,9 @@ from ratt_captioning.vision.photos import read_photo
 FAMILY = ("idefics3", "smolvlm")  # as a config.json has them under `model_type`
 
 
-def is_of_family(model: str) -> bool:
-    path = model_file(model, "config.json")
-    with expecting(path, "a model's config.json"):
-        return read_json(path).get("model_type") in FAMILY
+def is_of_family(settings: Path) -> bool:
+    with expecting(settings, "a model's config.json"):
+        return read_json(settings).get("model_type") in FAMILY
 
 
 def load(model: str, dtype: torch.dtype) -> Any:

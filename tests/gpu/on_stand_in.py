@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import stand_in
 import torch
-from helpers import ROOT, as_flags, noise, save_tiny_model, seeded_weights, toy_rows, write_table
+from helpers import ROOT, as_flags, noise, save_tiny_vlm, seeded_weights, toy_rows, write_table
 from torch.utils._python_dispatch import _disable_current_modes
 
 import models
@@ -30,7 +30,7 @@ RUNS = {
     "der": dict(strategy="der++"),
     "packnet": dict(strategy="packnet"),
     "transformer": dict(decoder="transformer", strategy="ratt", layers=1, heads=2),
-    "language_model": dict(strategy="ratt+"),
+    "vlm": dict(strategy="ratt+", neighbours=2),
 }
 
 
@@ -67,9 +67,9 @@ def test_recorded_steps_give_the_losses_of_unrecorded_ones(name, precision, exam
     flags = RUNS[name] | dict(precision=precision)
     if (ROOT / "examples" / f"{name}.py").exists():
         example(name)
-    if name == "language_model":
+    if name == "vlm":
         with _disable_current_modes():
-            flags |= save_tiny_model(tmp_path / "model", "gpt2")
+            flags |= save_tiny_vlm(tmp_path / "model")
     is_recorded = flags.get("decoder", "lstm") in DECODERS
     if is_recorded:
         recorded, direct = recorded_and_not(monkeypatch, **flags)

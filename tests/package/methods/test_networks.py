@@ -30,6 +30,7 @@ from ratt_captioning.captioning.search import search
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.text import UNKNOWN
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 TRANSFORMER = dict(decoder="transformer", layers=1)
@@ -202,3 +203,32 @@ def test_the_manuals_gru_learns_every_task_and_forgets_nothing(flags, tmp_path):
     ratt.fit(tmp_path, **QUICK | flags | dict(decoder="gru", hidden=64, epochs=3, batch=48))
     run = Run(tmp_path)
     assert run.fresh("Bleu_1").min() > 0.4 and run.final("CIDEr").tolist() == run.fresh("CIDEr").tolist()
+
+
+def test_a_large_module_reads_captions_in_groups_of_like_length_and_gives_the_same_logits(transformer):
+    model, tasks = start(**TRANSFORMER)
+    lesson = train.prepare(model, tasks[:1])
+    batch = lesson.sources[0].examples.batch(np.arange(14) * 5)
+    at_once = model.decoder.logits(lesson.weights, batch)
+    shapes = []
+    model.decoder.network.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape[:2]))
+    model.decoder.is_large = True
+    torch.testing.assert_close(model.decoder.logits(lesson.weights, batch), at_once)
+    assert [captions for captions, _ in shapes] == [4, 4, 4, 2] and shapes[-1][1] < shapes[0][1]
+
+
+def test_own_tokens_that_a_task_never_had_do_not_swamp_its_validation_loss(transformer, monkeypatch):
+    monkeypatch.setattr(transformer, "pieces", lambda self, caption: list(caption))
+    model, [task, *_] = start(**TRANSFORMER)
+    train.prepare(model, [task])
+    model.weights["classifier_bias"][UNKNOWN] = -20  # as after training
+    usual = train.validation_loss(model, task)
+    for captions in task.val.captions:
+        captions[:] = [caption + " @#%&@#%&@#%&" for caption in captions]
+    assert usual != train.validation_loss(model, task) == pytest.approx(usual, rel=0.2)
+
+
+def test_frozen_words_need_a_vocabulary(transformer, monkeypatch):
+    monkeypatch.setattr(transformer, "word_weights", lambda self, pieces: {})
+    with pytest.raises(UserError, match="`word_weights` and `vocabulary` go together"):
+        start(**TRANSFORMER)

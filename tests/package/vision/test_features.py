@@ -101,7 +101,7 @@ def test_an_interrupted_extraction_goes_on_where_it_stopped(photos, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         features.extract(Counting(die_after=16), photos, False)
     encoder = Counting()
-    assert len(features.extract(encoder, photos, False).rows) == 20 and encoder.encoded == 4
+    assert len(features.extract(encoder, photos, False).places) == 20 and encoder.encoded == 4
 
 
 @pytest.mark.parametrize("size, cause", [(900, "truncated"), (0, "empty file"), (None, "No such file")])
@@ -112,7 +112,7 @@ def test_bad_photos_are_counted_and_named_and_can_be_skipped(photos, size, cause
     with pytest.raises(UserError, match=f"2 of 20 images .*5.jpg: .*{cause}.*--skip-missing"):
         features.extract(encoder, photos, False)
     assert encoder.encoded == (18 if size else 0)  # what a header shows is refused before any work
-    assert set(features.extract(encoder, photos, True).rows) == {str(i) for i in range(20)} - {"5", "6"}
+    assert set(features.extract(encoder, photos, True).places) == {str(i) for i in range(20)} - {"5", "6"}
     assert encoder.encoded == 18 and "2 of 20" in capsys.readouterr().err
 
 
@@ -161,7 +161,7 @@ def test_a_feature_file_trains_like_the_photos_and_remembers_its_encoder(trained
         (dict(ids=["1", "2"], features=np.zeros((2, 100_352), "f2")), "the limit is 32,768"),
         (dict(ids=[[1], [1]], features=[[0.0], [1]]), "twice"),
         (dict(ids=["1", "1"], features=[[0.0], [1]]), "twice"),
-        (dict(ids=["1", "2"], features=[[0.0]]), "a row of numbers for each"),
+        (dict(ids=["1", "2"], features=[[0.0]]), "or several, for each"),
         (dict(ids=["1"], features=[[0.0]]), "1 of 2 images .*id 2: no feature"),
         (dict(ids=["1", "2"]), "arrays ids and features"),
         (dict(ids=["1"], features=[[0.0]], format=2), "has format 2"),
@@ -250,7 +250,7 @@ def test_box_features_by_hand(tmp_path):
     content["images"].append({"id": 2, "width": 9, "height": 9})
     (tmp_path / "annotations/instances_val2014.json").write_text(json.dumps(content))
     listed = configure(dataset="coco", data=tmp_path, encoder="boxes", images="any")
-    assert list(features.load(listed, [Image(1, "")], CPU).rows) == ["1"]  # `features` writes these
+    assert list(features.load(listed, [Image(1, "")], CPU).places) == ["1"]  # `features` writes these
     for box in ([1, 2, 3], [0, 0, -5, 5], [0, 0, "5", 5], None):
         content["annotations"][0]["bbox"] = box
         (tmp_path / "annotations/instances_val2014.json").write_text(json.dumps(content))
@@ -263,13 +263,13 @@ def test_any_decoders_error_and_32_bit_pixels_can_be_skipped(photos, monkeypatch
     with pytest.raises(UserError, match="0.jpg: 32-bit pixels"):
         features.extract(Counting(), photos[:2], False)
     monkeypatch.setattr(encoders, "read_photo", lambda path: {}["exif"] if path == photos[5].path else read_photo(path))
-    assert len(features.extract(Counting(), photos, True).rows) == 18
+    assert len(features.extract(Counting(), photos, True).places) == 18
 
 
 def test_cocos_known_corrupt_photo_passes_with_a_note(photos, tmp_path, capsys):
     (tmp_path / data.COCO.corrupt_photos[0]).write_bytes(b"junk")
     found = features.extract(Counting(), [*photos, Image(167126, str(tmp_path / data.COCO.corrupt_photos[0]))], False)
-    assert len(found.rows) == 20 and "known to be corrupt" in capsys.readouterr().err
+    assert len(found.places) == 20 and "known to be corrupt" in capsys.readouterr().err
 
 
 def test_an_emptied_cache_file_is_made_again(photos, tmp_path, monkeypatch):
