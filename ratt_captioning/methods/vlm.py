@@ -268,6 +268,5 @@ def expected_time(model: Described, config: Config, photos: int, tokens: int) ->
     encoding = 0 if config.features else 2 * photos * patches * weights(model.vision, 2) * minutes
     passes = 2 * config.epochs + (6 if config.neighbours else 3)  # with those of captioning
     learning = passes * tokens * weights(model.text, 3) * minutes
-    return f"expect about {math.ceil(learning)} min to learn and score {photos:,} photos with {model.name}" + (
-        f", after up to {math.ceil(encoding)} min to encode them" if encoding else ""
-    )
+    expected = f"with {model.name}, a run on {photos:,} photos should take about {math.ceil(learning)} min here"
+    return expected + (f", after {math.ceil(encoding)} min to encode those that are new" if encoding else "")

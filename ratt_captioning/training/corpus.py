@@ -19,6 +19,7 @@ from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Task
 from ratt_captioning.declaring import Trait
 from ratt_captioning.errors import noting, say
 from ratt_captioning.files import digest, file_checksums
+from ratt_captioning.methods import vlm  # noqa: F401 (its class adds itself to NETWORKS)
 from ratt_captioning.methods.authors import RECIPES
 from ratt_captioning.methods.networks import NETWORKS
 from ratt_captioning.resolving import having, reads_rows
