@@ -37,7 +37,7 @@ BEFORE = "<|im_start|>User:<fake_token_around_image><global-img>"
 AFTER = "<fake_token_around_image>Describe this image in one sentence.<end_of_utterance>\nAssistant:"
 STOP = "<end_of_utterance>"
 ADAPTED = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj")
-_NEVER = -1e4  # the bias of our special tokens that are never written
+_NEVER = -1e4  # added to a logit, it leaves no chance
 _PROMPT = -1  # as the owner of a token. Captions count from 1, since 0 pads
 
 
@@ -122,6 +122,14 @@ class Layout:
         theirs = self.by_photo(owners)[self.photos]
         is_no_later = torch.arange(self.shape[1], device=owners.device) <= self.columns[:, None]
         return is_no_later & ((theirs == _PROMPT) | (theirs == owners[:, None]))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """Attention where several heads of queries share one of keys. In bf16 on a CPU, torch's is four times as slow."""
+    photos, _, queries, width = q.shape
+    grouped = (q / math.sqrt(width)).reshape(photos, k.shape[1], -1, width)
+    scores = (grouped @ k.mT).view(photos, -1, queries, k.shape[2]) + mask[:, None]
+    return (scores.softmax(3).view(*grouped.shape[:3], -1) @ v).view(q.shape)
 
 
 class SmolVLM(Network):
@@ -221,8 +229,7 @@ class SmolVLM(Network):
         stream = padded(x).float()
         positions = layout.by_photo(visible.sum(1) - 1)
         cos, sin = (turn[:, None].to(x.dtype) for turn in self.rotary(stream, positions))
-        mask = layout.by_photo(visible)[:, None]  # (photos, 1, queries, keys)
-        mask[..., 0] = True  # so that a query which only pads has something to attend to
+        mask = layout.by_photo(torch.where(visible, 0, _NEVER).to(x.dtype))  # (photos, queries, keys)
 
         def normed(norm: Any) -> Tensor:
             return F.rms_norm(stream, stream.shape[1:], eps=norm.variance_epsilon).to(x.dtype) * norm.weight
@@ -243,7 +250,7 @@ class SmolVLM(Network):
                 new = torch.stack([k, v])
                 past[number] = torch.cat([past[number], new], 3) if number in past else new
                 k, v = past[number]
-            mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+            mixed = attend(q, k, v, mask)
             stream = stream + attention.o_proj(padded(layout.as_list(mixed.transpose(1, 2)).flatten(1)))
             stream = stream + layer.mlp(normed(layer.post_attention_layernorm))
         return normed(self.norm)
