@@ -136,7 +136,9 @@ class Captioner:
             some = slice(None, None, math.ceil(len(val_features) / consensus.DECIDING))
             written = proposals([self], head.name, val_features[some], config.beam, samples=consensus.SAMPLES)
             truth = References.of(val_captions[some])
-            self.neighbours[head.name] = neighbours = Neighbours.sampled(means_of(features), captions)
+            is_pretrained = bool(self.decoder.vocabulary)
+            at_first = consensus.JUDGES_A_QUARTER if is_pretrained else consensus.PROPOSES
+            self.neighbours[head.name] = neighbours = Neighbours.sampled(means_of(features), captions, at_first)
             neighbours.choose_trust(means_of(val_features)[some], written, config.neighbours, config.max_words, truth)
 
     def head(self, name: str) -> Head:

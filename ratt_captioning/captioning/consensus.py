@@ -30,8 +30,8 @@ LOOKUP_TEMPERATURE = 0.2
 
 # The ways to choose a caption, by their trust in the model. The values are its captions' share of the judges' weight.
 # The last way is `LOOKUP`, which does not trust it at all.
-PROPOSES = "it proposes"
-SHARES = {PROPOSES: 0.0, "it judges a quarter": 0.25, "it judges half": 0.5, "it judges all": 1.0}
+PROPOSES, JUDGES_A_QUARTER = "it proposes", "it judges a quarter"
+SHARES = {PROPOSES: 0.0, JUDGES_A_QUARTER: 0.25, "it judges half": 0.5, "it judges all": 1.0}
 
 
 class Neighbours:
@@ -42,9 +42,9 @@ class Neighbours:
         self.trust = trust
 
     @classmethod
-    def sampled(cls, features: Tensor, captions: Sequence[Sequence[str]]) -> "Neighbours":
+    def sampled(cls, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES) -> "Neighbours":
         kept = np.sort(np.random.default_rng(0).permutation(len(captions))[:KEPT]).tolist()
-        return cls(features[kept], [list(captions[place]) for place in kept])
+        return cls(features[kept], [list(captions[place]) for place in kept], trust)
 
     @cached_property
     def references(self) -> References:
@@ -108,14 +108,14 @@ class Neighbours:
     def choose_trust(
         self, features: Tensor, written: Sequence[Sequence[str]], count: int, max_words: int, truth: References
     ) -> None:
-        """On validation photos. They may be few, so a way must lead `PROPOSES` by two standard errors to replace it."""
+        """On validation photos. They may be few, so a way must lead `trust` by two standard errors to replace it."""
         captions = self.by_trust(features, written, count, max_words)
         if not max_words:  # which the lookup does not keep to
             captions[LOOKUP] = self.lookup(features)
         cider = {trust: truth.cider(list(map(words, found))) for trust, found in captions.items()}
 
         def sure_lead(trust: str) -> float:
-            lead = cider[trust] - cider[PROPOSES]
+            lead = cider[trust] - cider[self.trust]
             return lead.mean() - 2 * lead.std() / max(len(lead) - 1, 1) ** 0.5
 
         self.trust = max(cider, key=sure_lead)
