@@ -235,7 +235,7 @@ def features_command(argv: Sequence[str]) -> None:
 
 def download_command(argv: Sequence[str]) -> None:
     """fetch COCO, or Flickr30k's annotations, and the encoder, into the cache"""
-    parser = Parser("download", download_command.__doc__).add_settings(["split", "encoder"])
+    parser = Parser("download", download_command.__doc__).add_settings(["split", "encoder", "decoder"])
     parser.add_argument("--dataset", choices=[name for name in FACTS if FACTS[name].downloads], required=True)
     config = configure(**given(parser.read(argv)))
     from ratt_captioning.commands.preflight import load_encoder

@@ -7,7 +7,7 @@ from typing import Any
 from config import DECLARED_DECODERS, SETTINGS, Config, Values
 from ratt_captioning.declaring import Trait, flag, settings_read, shown
 from ratt_captioning.errors import UserError
-from ratt_captioning.resolving import completed, decoder_of, defaults_for, having, tidied, unread_settings
+from ratt_captioning.resolving import VLM, completed, decoder_of, defaults_for, having, tidied, unread_settings
 
 PLACES = having(Trait.PATH | Trait.PLACE)  # where the data lies; what it holds is compared by checksums
 DATA_SETTINGS = having(Trait.DATA)
@@ -63,6 +63,8 @@ def idle_settings(config: Config) -> dict[str, str]:
         idle |= dict.fromkeys(lacked, f"--decoder {config.decoder}")
     if "tags" in idle:
         idle["tag_folds"] = idle["tags"]
+    if config.decoder == VLM.name:  # which brings its own
+        idle |= dict.fromkeys(("embedding", "hidden", "init_range"), f"--decoder {config.decoder}")
     for name, spec in SETTINGS.items():
         causes = [other for other, value in spec.metadata["needs"].items() if getattr(config, other) != value]
         causes += [other for other, value in spec.metadata["unless"].items() if getattr(config, other) == value]

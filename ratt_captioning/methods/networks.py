@@ -94,6 +94,8 @@ class NetworkDecoder(Decoder):
 
     def __init__(self, config: Config, feature_width: int, rows: int = 1) -> None:
         super().__init__(config, feature_width)
+        if "tags" in NETWORKS[config.decoder].method.reads:
+            raise self._refuse('a Network is given no tags; take "tags" out of its `reads`')
         shape = (rows, feature_width) if reads_rows(config) else (feature_width,)
         self.words: Weights = {}  # a pretrained module's frozen embedding and classifier
         with torch.random.fork_rng(devices=[]):

@@ -6,7 +6,7 @@ The model is the one that --encoder names, since it can read the rows of its own
 All captions of a photo lie in one sequence, behind one prompt. Each sees the prompt and its own earlier words:
 
     token      <photo's rows> Describe …   :   a  red  bus   :   a  bus
-    position   0 …                   79    80  81  82   83   80  81  82
+    position   0 …                   80    81  82  83   84   81  82  83
     owner      the prompt                  first caption     second caption
 """
 

@@ -23,6 +23,7 @@ from PIL import Image as PIL
 
 import ratt
 import train
+from evaluate import References
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.search import sample, search
 from ratt_captioning.errors import UserError
@@ -168,6 +169,12 @@ def test_the_default_forgets_nothing_and_has_the_neighbours(finished):
     results = read(finished / "results.json")
     assert read(finished / "captions/blocks/blocks.json") == read(finished / "captions/curves/blocks.json")
     assert results["config"]["strategy"] == "ratt+" and list(results["consensus"]) == ["blocks", "curves"]
+
+
+def test_it_judges_a_quarter_of_the_consensus_until_another_way_leads(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(References, "cider", lambda self, captions: np.ones(len(captions)))
+    results = ratt.fit(tmp_path, **QUICK | tiny | dict(epochs=1))
+    assert {task["trust"] for task in results["consensus"].values()} == {"it judges a quarter"}
 
 
 def test_a_run_captions_scores_and_reports(finished, tiny, tmp_path, capsys, no_meteor):
