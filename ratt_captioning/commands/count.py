@@ -14,7 +14,7 @@ def count_tasks(config: Config) -> list[dict[str, Any]]:
         from ratt_captioning.vision import features
 
         if config.features or config.encoder == "boxes":
-            return set(features.load(config, images, choose("cpu").device).rows)
+            return set(features.load(config, images, choose("cpu").device).places)
         absent = [f"{image.path}: no such file" for image in images if not os.path.exists(image.path)]
         features.report_problems(absent, len(images), skip=True)
         return {str(image.id) for image in images if os.path.exists(image.path)}

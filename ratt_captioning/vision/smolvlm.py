@@ -29,8 +29,9 @@ def load(model: str, dtype: torch.dtype) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     folder = weight_files(model)[0].parent
+    loader: Any = transformers.AutoModelForImageTextToText
     try:
-        whole, loading = transformers.AutoModelForImageTextToText.from_pretrained(
+        whole, loading = loader.from_pretrained(
             folder, dtype=dtype, output_loading_info=True, trust_remote_code=False, local_files_only=True
         )
     except Exception as error:
