@@ -25,7 +25,9 @@ REPORTS = {  # each one's records under results/, its --kind and its --against
     "hundred": (["hundred"], "scores", ""),
     "coco-photos": (["coco-photos"], "scores", ""),
     "domains": (["domains"], "scores", ""),
+    "both-decoders": (["hundred", "hundred-vlm"], "scores", "the default"),
 }
+LABELS = {"both-decoders": {"hundred": "the default", "hundred-vlm": "SmolVLM"}}  # by report, and then by folder
 LINK = re.compile(r'\]\(\S+ "(.+)"\)')
 SCORE = re.compile(r"\b\d\.\d{3}\b")
 
@@ -33,7 +35,9 @@ SCORE = re.compile(r"\b\d\.\d{3}\b")
 def draw(name, out):
     patterns, kind, against = REPORTS[name]
     records = [path for pattern in patterns for path in sorted(ROOT.glob(f"results/{pattern}")) or [ROOT / pattern]]
-    return report.write(records, out / name, kind, against=against)
+    named = LABELS.get(name, {}).items()
+    labels = {path: label for folder, label in named for path in ROOT.glob(f"results/{folder}/*.json.gz")}
+    return report.write(records, out / name, kind, against=against, labels=labels)
 
 
 def tables_of(text):

@@ -273,7 +273,7 @@ def expected_time(model: Described, config: Config, photos: int, tokens: int) ->
 
     patches = (model.vision.image_size // model.vision.patch_size) ** 2
     encoding = 0 if config.features else 2 * photos * patches * weights(model.vision, 2) * minutes
-    passes = 2 * config.epochs + (6 if config.neighbours else 3)  # with those of captioning
+    passes = 2 * config.epochs + (13 if config.neighbours else 3)  # with those of captioning
     learning = passes * tokens * weights(model.text, 3) * minutes
     expected = f"with {model.name}, a run on {photos:,} photos should take about {math.ceil(learning)} min here"
     return expected + (f", after {math.ceil(encoding)} min to encode those that are new" if encoding else "")

@@ -15,7 +15,7 @@ from ratt_captioning.declaring import flag, shown
 from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import digest
 from ratt_captioning.reports.scores import Run, number, resampled, sketches_agree, with_mean
-from ratt_captioning.resolving import method_of, unread_settings
+from ratt_captioning.resolving import decoder_of, method_of, unread_settings
 from ratt_captioning.settings import idle_settings, varied_settings
 
 _OF_FINAL_CAPTIONS: dict[str, Callable[[Run], np.ndarray]] = {  # the scores that results.json does not hold
@@ -183,6 +183,10 @@ def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
         usual = one.defaults()
         by_preset = {name for values in PRESETS.values() for name in values} | {"lambda_"}
         telling -= {name for name in by_preset if usual[name] == getattr(config, name)}
+    if "decoder" in telling:  # and so does a decoder that has defaults of its own
+        usual = one.defaults()
+        by_decoder = {name for run in everyone for name in decoder_of(run.config.decoder).defaults} & usual.keys()
+        telling -= {name for name in by_decoder if usual[name] == one.settings[name]}
     return sorted(telling - {"strategy", "order"} - idle_settings(config).keys())
 
 

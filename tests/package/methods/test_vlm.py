@@ -9,10 +9,12 @@ import torch
 import transformers
 from helpers import (
     QUICK,
+    ROOT,
     as_flags,
     by_default,
     outcome,
     read,
+    rows_of,
     save_tiny_vlm,
     start,
     stopped_at_every_save,
@@ -29,6 +31,7 @@ from ratt_captioning.captioning.search import sample, search
 from ratt_captioning.errors import UserError
 from ratt_captioning.hardware import choose
 from ratt_captioning.methods import vlm
+from ratt_captioning.reports import report
 from ratt_captioning.resolving import VLM, configure
 from ratt_captioning.text import END, SPECIALS
 from ratt_captioning.vision import encoders, features, smolvlm
@@ -249,3 +252,8 @@ def test_bad_input_is_refused_before_any_encoding(fault, tiny, tmp_path, monkeyp
 def test_it_resumes_to_the_bit(tiny, finished, tmp_path, monkeypatch):
     assert stopped_at_every_save(tiny, tmp_path, monkeypatch) == 6
     assert outcome(tmp_path) == outcome(finished)
+
+
+def test_beside_the_default_a_report_names_it_by_its_decoder_and_not_by_that_decoders_defaults(tmp_path):
+    report.write([ROOT / "results/hundred", ROOT / "results/hundred-vlm"], tmp_path)
+    assert rows_of(tmp_path / "table_overview.csv")[-1][0] == "RATT+ (ours), decoder vlm, with stored data"
