@@ -205,8 +205,8 @@ def expecting(path: Path, layout: str) -> Iterator[None]:
         raise UserError(f"{path} is not {layout}: {cause}") from error
 
 
-def named_encoder(features: str) -> str:
-    """The encoder that a feature file names, if any. A file that cannot be read is refused later, with its cause."""
+def named_encoder(features: str, key: str = "encoder") -> str:
+    """The encoder that a feature file names, or under "weights" its checksum. An unreadable file is refused later."""
     with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(features) as archive:
-        return str(np.load(archive.open("encoder.npy")))
+        return str(np.load(archive.open(f"{key}.npy")))
     return ""

@@ -118,8 +118,6 @@ def _experiment_for(flags: Values) -> Values:
 
 def tidied(flags: Values) -> Values:
     """Checked, and each value in one spelling, so that equal runs get equal names."""
-    if flags.get("encoder") and flags.get("features"):
-        raise UserError("give --encoder or --features, not both")
     tidy: Values = {}
     for name, value in flags.items():
         value = value.item() if isinstance(value, np.generic) else value
@@ -140,6 +138,8 @@ def completed(values: Values, given: Collection[str]) -> Config:
     for kind, name, known in (("strategy", strategy, METHODS), ("decoder", decoder, DECLARED_DECODERS)):
         if name not in known:
             raise UserError(f"--{kind} {name}: choose from {', '.join(known)}, or use the script that defines it")
+    if all(name in given and values[name] for name in ("encoder", "features")) and decoder != VLM.name:
+        raise UserError("give --encoder or --features, not both")
     if unknown := values.keys() - all_settings().keys():
         raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
     added = {}

@@ -110,7 +110,8 @@ def _inherited(earlier: Config, flags: Values) -> Values:
 def _departures(values: Values) -> Values:
     """What another --preset changes under --from: where it departs from the paper's values, and weights allow it."""
     asked = Config(**{name: value for name, value in values.items() if name in SETTINGS})
-    changeable = {name: value for name, value in defaults_for(asked).items() if name not in having(Trait.FIXED)}
+    fixed = having(Trait.FIXED | Trait.MODEL)
+    changeable = {name: value for name, value in defaults_for(asked).items() if name not in fixed}
     return {
         name: value for name, value in changeable.items() if name == "lambda_" or value != getattr(Config, name, None)
     }

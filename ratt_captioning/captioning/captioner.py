@@ -34,6 +34,7 @@ from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.layouts import config_from, saved_settings
 from ratt_captioning.storage.older import rounded_masks, rules_of
 from ratt_captioning.text import Tokens, readable, unescaped, written_tokens
+from ratt_captioning.vision.encoders import OF_ROWS
 from ratt_captioning.vision.rows import Rows, Seen, in_memory, means_of
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
@@ -202,6 +203,11 @@ class Captioner:
             ours = file_checksum(self.encoder)
         named_alike = not (self.encoder and encoder) or Path(self.encoder).name == Path(encoder).name
         same = ours == checksum if ours and checksum else named_alike
+        if not same and ours and ours.removesuffix(OF_ROWS) == checksum.removesuffix(OF_ROWS):
+            raise UserError(
+                f"{run} and these features differ in whether {encoder} gave rows or its pooled output; "
+                "give --features that were made as the run's were"
+            )
         if not same:
             raise UserError(
                 f"{run} reads features of {self.encoder} as it was then, and {encoder} has other weights; "

@@ -18,7 +18,7 @@ from ratt_captioning.files import file_name, write_json
 from ratt_captioning.hardware import choose
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.scores import number
-from ratt_captioning.resolving import configure, reads_rows
+from ratt_captioning.resolving import VLM, configure, reads_rows, tidied
 from ratt_captioning.scoring.treebank import words
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.vision import features
@@ -27,11 +27,14 @@ from ratt_captioning.vision.rows import Seen
 
 
 def score(run: Path, flags: Values, out: Path | None) -> Table:
-    config = replace(configure(dataset="table", **flags), from_=str(run))
+    encoder = tidied({"encoder": flags.get("encoder", "")})["encoder"]
+    reading = {name: value for name, value in flags.items() if name != "encoder"}
+    config = replace(configure(dataset="table", **reading), from_=str(run))
     if out and (taken := sorted(out.glob("*.json"))):
         raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
-    encoder = config.encoder if "encoder" in flags else ""
     models = load_models(run, choose(config.device, config.precision), encoder)
+    if encoder and config.features and models[0].config.decoder != VLM.name:
+        raise UserError("give --encoder or --features, not both")
     table = read_rows(Path(config.data), config)
     tasks = _to_score(table, config)
     found = _features_of([image for images in tasks.values() for image in images], models[0], config, encoder)

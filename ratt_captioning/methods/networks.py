@@ -129,6 +129,9 @@ class NetworkDecoder(Decoder):
         """They stay out of the weights, which Adam trains and a run stores. Those keep their rows, with no columns."""
         self.vocabulary = [*SPECIALS, *self.network.vocabulary]
         self.words = self.network.word_weights(self.vocabulary)
+        for name in ("embed", "classifier", "classifier_bias"):
+            if len(self.words.get(name, ())) != len(self.vocabulary):
+                raise self._refuse(f"`word_weights` must return {name!r}, with a row for each of the pieces")
         self.widths |= {"x": self.words["embed"].shape[1], "h": self.words["classifier"].shape[1]}
         self.parts = dict.fromkeys(self.words, "frozen")
         self.slots_at_once = _SLOTS_AT_ONCE
@@ -256,7 +259,7 @@ class NetworkDecoder(Decoder):
     def _photos(self, batch: Batch) -> tuple[Tensor, Captions]:
         """The features of a batch's photos, and the photo of each caption."""
         own = torch.arange(len(batch.features), device=batch.rows.device)
-        steps = torch.zeros_like(own).index_add(0, batch.rows, batch.real.long())
+        steps = torch.zeros_like(own).scatter_reduce(0, batch.rows, batch.real * (batch.times + 1), "amax")
         if not self.network.shares_photos:
             return batch.features, Captions(own, steps)
         first_with_same = (batch.images[:, None] == batch.images).int().argmax(1)

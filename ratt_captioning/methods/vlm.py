@@ -155,6 +155,9 @@ class SmolVLM(Network):
             tokens += model.prompt_length + sum(lengths)
         if images:
             say(expected_time(model, config, len(images), tokens), is_progress=True)
+        made_by = named_encoder(config.features, "weights")
+        if made_by and made_by != smolvlm.SmolVLMEncoder(model.name, torch.device("cpu")).checksum:
+            raise UserError(f"{config.features} was made by other weights than {model.name} has; make it again")
 
     def __init__(self, config: Config, feature_width: int, rows: int) -> None:
         super().__init__()

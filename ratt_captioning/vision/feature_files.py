@@ -25,7 +25,7 @@ RECIPE = 3  # raise it whenever a photo would get another feature, so that the c
 # The task guesser keeps sums of width² products of two values.
 _MAX_WIDTH = 32_768
 _MAX_VALUE = 1e9
-_MAX_SIZE = 2**22  # numbers in all the rows of one feature; 1,024 patches of 1,152 have a quarter of that
+_MAX_SIZE = 2**22  # numbers in a feature whose rows are read; 1,024 patches of 1,024 have a quarter of that
 NOT_NPZ = (KeyError, ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
@@ -76,6 +76,8 @@ class Gathered:
         self.most_rows = max(self.most_rows, rows.shape[1])
         if not self.keeps_rows:
             return
+        if rows[0].size > _MAX_SIZE:
+            raise UserError(f"{source}: a feature has {rows[0].size:,} numbers; the limit is {_MAX_SIZE:,}, so pool it")
         self.file = self.file or RowFile(rows.shape[1:])
         if rows.shape[1:] != self.file.shape:
             raise UserError(
@@ -116,8 +118,6 @@ def _check_shape(shape: tuple[int, ...], dtype: np.dtype, ids: int, source: obje
             f"{source}: a row has {shape[-1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them, or keep a "
             "feature's rows apart"
         )
-    if (size := math.prod(shape[1:])) > _MAX_SIZE:
-        raise UserError(f"{source}: a feature has {size:,} numbers; the limit is {_MAX_SIZE:,}, so pool some rows")
 
 
 def checked(features: np.ndarray, ids: Sequence[str], source: object) -> np.ndarray:
@@ -163,7 +163,7 @@ def _in_pieces(file: IO[bytes], ids: list[str], source: Path) -> Iterator[tuple[
         yield ids, np.lib.format.read_array(file)
         return
     size = math.prod(shape[1:])
-    count = _MAX_SIZE // size
+    count = max(1, _MAX_SIZE // size)
     for first in range(0, len(ids), count):
         some = ids[first : first + count]
         yield some, np.frombuffer(file.read(len(some) * size * dtype.itemsize), dtype).reshape(len(some), *shape[1:])

@@ -232,6 +232,8 @@ def load(config: Config, images: Sequence[Image], device: torch.device, keeps_ro
     if config.features:
         path = Path(config.features)
         found = read_npy_folder(path, images, keeps_rows) if path.is_dir() else read_npz(path, keeps_rows)
+        if "encoder" in config.given_by_flags:  # it says where a decoder's model is now
+            found.encoder = config.encoder or found.encoder
     elif keeps_rows:
         raise UserError(f"--decoder {config.decoder} reads rows, and box features have none; give another --encoder")
     else:

@@ -232,6 +232,9 @@ def test_frozen_words_need_a_vocabulary(transformer, monkeypatch):
     monkeypatch.setattr(transformer, "word_weights", lambda self, pieces: {})
     with pytest.raises(UserError, match="`word_weights` and `vocabulary` go together"):
         start(**TRANSFORMER)
+    monkeypatch.setattr(transformer, "vocabulary", ["a"])
+    with pytest.raises(UserError, match="must return 'embed'"):
+        start(**TRANSFORMER)
 
 
 def test_a_network_that_asks_for_tags_is_refused(transformer, monkeypatch):

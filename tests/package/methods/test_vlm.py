@@ -33,7 +33,7 @@ from ratt_captioning.hardware import choose
 from ratt_captioning.methods import vlm
 from ratt_captioning.reports import report
 from ratt_captioning.resolving import VLM, configure
-from ratt_captioning.text import END, SPECIALS
+from ratt_captioning.text import END, PAD, SPECIALS
 from ratt_captioning.vision import encoders, features, smolvlm
 
 
@@ -115,6 +115,15 @@ def test_the_real_model_has_the_logits_of_transformers_own_processor_and_forward
         assert_equal_on_its_words(ours, whole(**inputs).logits[0], model, 2e-3)
 
 
+@torch.no_grad()
+def test_a_target_that_is_left_out_changes_no_logit(tiny):
+    model, [task, _] = start(**tiny)
+    lesson = train.prepare(model, [task])
+    batch = lesson.sources[0].examples.batch(np.arange(3))
+    masked = batch._replace(targets=batch.targets.masked_fill(batch.times == 2, PAD))
+    assert torch.equal(model.decoder.logits(lesson.weights, masked), model.decoder.logits(lesson.weights, batch))
+
+
 def test_the_encoder_in_bf16_is_close_to_that_in_fp32(model_flags, monkeypatch):
     monkeypatch.setattr("ratt_captioning.hardware.has_bf16", lambda device: True)
     found = []
@@ -193,7 +202,7 @@ def test_a_run_captions_scores_and_reports(finished, tiny, tmp_path, capsys, no_
 
 def test_from_adds_a_task_and_leaves_the_old_captions(finished, tmp_path):
     table = write_table(tmp_path / "t.csv", toy_rows(["signs"], 20))
-    ratt.fit(tmp_path / "run", from_=str(finished), data=str(table))
+    ratt.fit(tmp_path / "run", from_=str(finished), data=str(table), preset="few")
     photos = [row[0] for row in toy_rows(["blocks"], 3)]
     before, after = (ratt.load(run) for run in (finished, tmp_path / "run"))
     assert after.tasks == ["blocks", "curves", "signs"]
@@ -207,6 +216,13 @@ def test_exported_rows_give_the_run_that_the_photos_gave(finished, tiny, tmp_pat
     del flags["encoder"]
     ratt.fit(tmp_path / "run", **flags)
     assert outcome(tmp_path / "run") == outcome(finished)
+
+    moved = str(shutil.copytree(tiny["encoder"], tmp_path / "moved"))
+    ratt.fit(tmp_path / "again", **flags | dict(encoder=moved, epochs=1, neighbours=0))
+    assert read(tmp_path / "again/data.json")["encoder"] == moved
+    save_tiny_vlm(tmp_path / "moved", seed=1)
+    with pytest.raises(UserError, match="was made by other weights"):
+        ratt.fit(tmp_path / "refused", **flags, encoder=moved)
 
 
 def test_a_moved_model_is_named_with_encoder_and_other_weights_are_refused(finished, tiny, tmp_path):

@@ -122,6 +122,13 @@ def test_rows_of_unequal_number_are_refused_only_where_they_are_read(tmp_path):
         read_npy_folder(tmp_path, IMAGES[:2], keeps_rows=True)
 
 
+def test_a_features_size_is_limited_only_where_its_rows_are_read(tmp_path):
+    np.save(tmp_path / "0.npy", np.ones((1200, 4096), "f2"))
+    assert read_npy_folder(tmp_path, IMAGES[:1]).matrix.tolist() == [[1] * 4096]
+    with pytest.raises(UserError, match="a feature has 4,915,200 numbers"):
+        read_npy_folder(tmp_path, IMAGES[:1], keeps_rows=True)
+
+
 @pytest.mark.parametrize(
     "shape, message", [((24, 2, 2, 5), "or several"), ((23, 3, 5), "24 ids"), ((24, 0, 5), "or several")]
 )
@@ -157,3 +164,6 @@ def test_a_vision_transformers_rows_are_its_tokens_also_for_a_run_on_their_mean(
     run = ratt.load(tmp_path / "run")
     from_photos, from_rows = run.caption(stored["ids"].tolist()), run.caption(stored["features"])
     assert [row["tags"] for row in from_photos] == [row["tags"] for row in from_rows]
+    more = str(write_table(tmp_path / "more.csv", toy_rows(["signs"], 10)))
+    with pytest.raises(UserError, match="gave rows or its pooled output"):
+        ratt.fit(tmp_path / "on", from_=str(tmp_path / "run"), data=more)
