@@ -53,8 +53,8 @@ def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequen
 def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float, measure: str) -> Figure:
     """Each panel is [after task i, on task j], on the one scale from 0 to `top`."""
     side = max(1.9, 0.42 * len(tasks))
-    across = min(len(panels), max(1, int(11 // side)))
-    down = math.ceil(len(panels) / across)
+    down = math.ceil(len(panels) / max(1, int(11 // side)))
+    across = math.ceil(len(panels) / down)
     figure = Figure(figsize=(side * across + 1.8, (side + 0.45) * down + 0.65), layout="constrained")
     axes = figure.subplots(down, across, squeeze=False)
     for place, (ax, (title, values)) in enumerate(zip(axes.flat, panels.items(), strict=False)):
