@@ -211,7 +211,7 @@ VLM = Method(
         beam=1, max_words=0, unk=False, curves="own", fisher_captions=100,
     ),
 )  # fmt: skip
-VLM_LAMBDAS = {"ewc": 30, "lwf": 1, "ratt": 0.01}
+VLM_LAMBDAS = {"ewc": 30, "lwf": 0.3, "ratt": 0.03}  # the best on the validation photos of `hundred`
 DECLARED_DECODERS[VLM.name] = VLM
 
 
