@@ -20,7 +20,8 @@ from ratt_captioning.storage.naming import run_name
 
 LEASE, HEARTBEAT = 1.5, 0.1
 HOLDER = f"""
-import pathlib, socket, sys
+import pathlib, signal, socket, sys
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup ignores
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
 from ratt_captioning import files, locks
