@@ -88,5 +88,8 @@ def refilled(now: Any, saved: Any) -> Any:
 def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
     """The class itself if the program has it, and otherwise one with the same fields. Nothing is imported."""
     kind = getattr(sys.modules.get(module), name, None) or getattr(sys.modules.get(module_now(module)), name, None)
-    is_it = isinstance(kind, type) and issubclass(kind, tuple) and getattr(kind, "_fields", None) == fields
-    return kind if is_it else namedtuple(name, fields)
+    if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        optional = getattr(kind, "_field_defaults", {})  # a later version may have added such fields
+        if set(kind._fields) - set(optional) <= set(fields) <= set(kind._fields):
+            return kind
+    return namedtuple(name, fields)
