@@ -118,7 +118,7 @@ class Neighbours:
             lead = cider[trust] - cider[self.trust]
             return lead.mean() - 2 * lead.std() / max(len(lead) - 1, 1) ** 0.5
 
-        self.trust = max(cider, key=sure_lead)
+        self.trust = max([self.trust, *cider], key=sure_lead)  # of equals, the first
 
     def _nearest(self, features: Tensor, count: int) -> Iterator[tuple[Tensor, list[int], Tensor]]:
         """For each photo: its direction from the training photos' mean, and its neighbours' places and directions."""
