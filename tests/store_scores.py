@@ -15,17 +15,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 
 from config import INPUTS
-from ratt_captioning.commands.stored_scores import compared_settings, stored_run
-from ratt_captioning.reports.scores import Run, headline_figures
+from ratt_captioning.commands.stored_scores import checked_figures, compared_settings, stored_run
+from ratt_captioning.reports.scores import Run
 
 FILE = INPUTS / "scores.json"
 
 
 def entry(seeds):
     """A further seed may lie four standard deviations from their mean."""
-    figures = [headline_figures(run) for run in seeds]
+    figures = [checked_figures(run) for run in seeds]
     spreads = {name: np.std([one[name] for one in figures], ddof=1) for name in figures[0]}
     tolerances = {name: 4 * spread * (1 + 1 / len(seeds)) ** 0.5 for name, spread in spreads.items()}
+    changed = "old captions changed %"
+    tolerances[changed] = max(tolerances[changed], 2)  # one caption, which a near tie may turn on a GPU
     stored = stored_run(seeds, tolerances)
     for name, (value, tolerance) in stored["figures"].items():  # soft masks leak a little in a network this small
         stored["figures"][name] = np.round([value, max(tolerance, tolerances[name])], 4).tolist()

@@ -58,12 +58,19 @@ def read_stored(path: Path) -> StoredScores:
     return content
 
 
+def checked_figures(run: Run) -> dict[str, float]:
+    """Gains and losses may cancel in forgetting, so a baseline may have none by luck. But its captions change."""
+    pairs = list(zip(run.fresh_per_image, run.per_image, strict=True))[:-1]
+    changed = [np.mean(fresh.cider != final.cider) for fresh, final in pairs if fresh and final]
+    return headline_figures(run) | {"old captions changed %": 100 * float(np.mean(changed or [math.nan]))}
+
+
 def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredRun:
     """The means over some seeds of one experiment. A method that should not forget is held to that."""
     first = seeds[0]
     if first.config.strategy in ("ratt", "ratt+") and first.config.mask_layers == "all":
         tolerances = {**tolerances, "forgetting %": ratt_paper.NO_FORGETTING}
-    means = {name: float(np.mean([headline_figures(run)[name] for run in seeds])) for name in tolerances}
+    means = {name: float(np.mean([checked_figures(run)[name] for run in seeds])) for name in tolerances}
     return StoredRun(
         label=method_name(first.config),
         settings=compared_settings(first),
@@ -132,7 +139,7 @@ def _flags_in_the_way(run: Run, nearest: StoredRun, flags: Collection[str]) -> s
 
 
 def _figure_rows(run: Run, stored: StoredRun) -> list[list[str]]:
-    found = headline_figures(run)
+    found = checked_figures(run)
     rows = []
     for name, (value, tolerance) in stored["figures"].items():
         digits = 1 if "%" in name else 3
