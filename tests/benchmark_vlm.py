@@ -37,13 +37,18 @@ def our_steps(hardware, captions, rows):
     return lambda: trainer.epoch(0, trainer.step)
 
 
+class LowRankOnSequences(vlm.LowRank):
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1)).unflatten(0, x.shape[:2])
+
+
 def plain_steps(hardware, captions, rows):
     """The same rows, changes, precision and clipping, with a padded sequence for each caption and torch's Adam."""
     described = vlm.Described.of(CONFIG)
     whole = smolvlm.load(CONFIG.encoder, hardware.dtype)
     for layer in whole.model.text_model.layers:
         for name in vlm.ADAPTED:
-            layer.set_submodule(name, vlm.LowRank(layer.get_submodule(name), CONFIG.factors))
+            layer.set_submodule(name, LowRankOnSequences(layer.get_submodule(name), CONFIG.factors))
     whole.to(hardware.device)
     learned = [parameter for parameter in whole.parameters() if parameter.requires_grad]
     optimizer = torch.optim.Adam(learned, CONFIG.lr)

@@ -26,6 +26,8 @@ REPORTS = {  # each one's records under results/, its --kind and its --against
     "coco-photos": (["coco-photos"], "scores", ""),
     "domains": (["domains"], "scores", ""),
     "both-decoders": (["hundred", "hundred-vlm"], "scores", "the default"),
+    "vlm": (["vlm"], "scores", "FT"),
+    "vlm-lambdas": (["vlm", "vlm-other-lambdas"], "scores", ""),
 }
 LABELS = {"both-decoders": {"hundred": "the default", "hundred-vlm": "SmolVLM"}}  # by report, and then by folder
 LINK = re.compile(r'\]\(\S+ "(.+)"\)')
