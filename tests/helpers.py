@@ -68,6 +68,12 @@ def copy_of_the_checkout(folder):
     return folder
 
 
+def checkout_without_fingerprints(folder):
+    """They take half a minute before each target, and the test of `smoke` has them."""
+    change(copy_of_the_checkout(folder) / "reproduce.sh", '"$python" "$here/ratt.py" fingerprints', ":")
+    return folder
+
+
 def change(path, old, new):
     code = path.read_text("utf-8")
     assert code.count(old) == 1, old

@@ -2,7 +2,7 @@
 
 A table of scores says in its first header cell where it comes from. That is either the words "no record", or a link
 whose title names the reports' tables that it is an excerpt of, as in [lite](results/lite "lite/table_overview").
-Or each row begins with such a link, to tables of one row.
+Or each row begins with such a link, to tables of one row. A column's name may go on with ", minus …".
 """
 
 import argparse
@@ -77,8 +77,9 @@ def faults_of(header, rows, out):
                 yield f"the table under {' | '.join(header)!r} neither names its records nor says that it has no record"
             continue
         for column, cell in zip(header[1:], row[1:], strict=True):
-            right = drawn.get(column, "no such cell").removeprefix("'")  # which guards a spreadsheet
-            if cell.replace("−", "-") != right:
+            name = column.partition(", minus ")[0]
+            right = drawn.get(name, "no such cell").removeprefix("'")  # which guards a spreadsheet
+            if cell and cell.replace("−", "-") != right:
                 yield f"{row[0]}, {column}: it has {cell}, and the report has {right}"
 
 

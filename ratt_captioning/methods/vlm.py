@@ -154,7 +154,8 @@ class SmolVLM(Network):
                 )
             tokens += model.prompt_length + sum(lengths)
         if images:
-            say(expected_time(model, config, len(images), tokens), is_progress=True)
+            photos = len({image.id for image in images})  # one may be in several tasks
+            say(expected_time(model, config, photos, tokens), is_progress=True)
         made_by = named_encoder(config.features, "weights")
         if made_by and made_by != smolvlm.SmolVLMEncoder(model.name, torch.device("cpu")).checksum:
             raise UserError(f"{config.features} was made by other weights than {model.name} has; make it again")
@@ -279,4 +280,4 @@ def expected_time(model: Described, config: Config, photos: int, tokens: int) ->
     passes = 2 * config.epochs + (13 if config.neighbours else 3)  # with those of captioning
     learning = passes * tokens * weights(model.text, 3) * minutes
     expected = f"with {model.name}, a run on {photos:,} photos should take about {math.ceil(learning)} min here"
-    return expected + (f", after {math.ceil(encoding)} min to encode those that are new" if encoding else "")
+    return expected + (f", and {math.ceil(encoding)} min more if none of them is encoded yet" if encoding else "")

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
-from helpers import as_flags, copy_of_the_checkout, read, reproduce, rows_of
+from helpers import as_flags, checkout_without_fingerprints, read, reproduce, rows_of
 
 import data
 import ratt
@@ -177,7 +177,7 @@ def test_the_target_coco_goes_from_the_download_to_its_report(server, tmp_path, 
     (hub / "refs" / "main").write_text("0")
     save_file(resnet152(zero_init_residual=True).state_dict(), hub / "snapshots/0/model.safetensors")
     # The target runs in other processes, which must expect the checksums of the mirror's files.
-    checkout = copy_of_the_checkout(tmp_path / "checkout")
+    checkout = checkout_without_fingerprints(tmp_path / "checkout")
     code = (checkout / "data.py").read_text("utf-8")
     for name, md5 in OFFICIAL_MD5.items():
         code = code.replace(md5, hashlib.md5(server.files[name]).hexdigest())
