@@ -21,7 +21,7 @@ from ratt_captioning.reports import report
 
 REPORTS = {  # each one's records under results/, its --kind and its --against
     "lite": (["lite"], "paper", "FT"),
-    "small": (["small"], "paper", "FT"),
+    "small": (["small", "small-masks"], "paper", "FT"),
     "hundred": (["hundred"], "scores", ""),
     "coco-photos": (["coco-photos"], "scores", ""),
     "domains": (["domains"], "scores", ""),
