@@ -15,14 +15,19 @@ def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
     runs = {group.first.origin["features"]: group for group in groups if LOOKUP in group.first.results["rivals"]}
     rows = []
     for group in runs.values():
-        run = group.first
-        scores = run.rival_draws(LOOKUP)[0]
-        if key == "Bleu_4":
-            by_task = run.results["rivals"][LOOKUP]
-            scores = np.array([by_task[task]["Bleu_4"] if task in by_task else np.nan for task in run.tasks])
         label = LOOKUP if len(runs) == 1 else f"{LOOKUP}, on the features of {group.label}"
-        rows.append([label, *map(number, with_mean(scores))])
+        rows.append([label, *map(number, with_mean(_lookup_scores(group, key)))])
     return rows
+
+
+def _lookup_scores(group: Group, key: str) -> np.ndarray:
+    """By task. Seeds differ in it only if their photos were encoded in different precisions."""
+    scores = []
+    for run in group.runs:
+        if by_task := run.results["rivals"].get(LOOKUP):
+            bleu = [by_task[task]["Bleu_4"] if task in by_task else np.nan for task in run.tasks]
+            scores.append(dict(zip(run.tasks, bleu if key == "Bleu_4" else run.rival_draws(LOOKUP)[0], strict=True)))
+    return np.array([np.mean([own[task] for own in scores]) for task in group.first.tasks])
 
 
 def against_lookup(groups: Sequence[Group]) -> list[Item]:
@@ -44,7 +49,7 @@ def _beside_rivals(group: Group) -> list[str]:
     return [
         group.label,
         *group.cells(lambda run: run.final("CIDEr").mean()),
-        number(group.first.rival_draws(LOOKUP)[0].mean()),
+        number(_lookup_scores(group, "CIDEr").mean()),
         with_interval(lead.mean(1)),
         *group.cells(lambda run: [run.rival_draws(half)[0].mean() for half in (MODEL_ALONE, NEIGHBOURS_ALONE)]),
         *group.cells(_copied, digits=0),

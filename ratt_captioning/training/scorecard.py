@@ -118,6 +118,8 @@ class Scorecard:
         guessed: list[str] = []
         for task in (task for task in self.tasks if config.curves == "all" or task.name in learned):
             head = model.head_or_latest(task.name).name
+            if config.neighbours and not any(name == task.name for _, name, *_ in self.written):  # it may take minutes
+                say(f"captioning the validation and test photos of {task.name}", is_progress=True)
             val = self.decoded.pop(task.name, None) or self._captions(models, head, task, "val")
             test = self._captions(models, head, task, "test")
             auto, share_right = self._without_label(models, task)

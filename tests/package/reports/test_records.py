@@ -183,3 +183,10 @@ def test_our_records_are_small_and_open():
     for record in map(Record, files):
         each = [scored.cider.mean() for scored in record.per_image]
         assert each == pytest.approx(record.final("CIDEr"), abs=1e-6)
+
+
+def test_the_lead_over_the_lookup_adds_up_where_seeds_were_encoded_in_different_precisions(tmp_path):
+    report.write([ROOT / "results/hundred-vlm"], tmp_path)
+    _, (_, *cells) = rows_of(tmp_path / "table_lookup.csv")
+    cider, lookup, lead = (float(cell.split()[0]) for cell in cells[:3])
+    assert cider - lookup == pytest.approx(lead, abs=0.0015)
