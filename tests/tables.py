@@ -2,7 +2,8 @@
 
 A table of scores says in its first header cell where it comes from. That is either the words "no record", or a link
 whose title names the reports' tables that it is an excerpt of, as in [lite](results/lite "lite/table_overview").
-Or each row begins with such a link, to tables of one row. A column's name may go on with ", minus …".
+Or each row begins with such a link, to tables of one row. The columns of `table_against` are named as in
+"CIDEr, minus FT's", since other tables have the same names.
 """
 
 import argparse
@@ -55,6 +56,9 @@ def drawn_rows(cell, out):
     for name in LINK.search(cell)[1].split():
         with open(out / f"{name}.csv", encoding="utf-8-sig", newline="") as file:
             header, *drawn = csv.reader(file)
+        folder, table = name.split("/")
+        if table == "table_against":
+            header = [f"{column}, minus {REPORTS[folder][2]}'s" for column in header]
         for label, *cells in drawn:
             rows.setdefault(label, {}).update(zip(header[1:], cells, strict=True))
     return rows
@@ -77,9 +81,10 @@ def faults_of(header, rows, out):
                 yield f"the table under {' | '.join(header)!r} neither names its records nor says that it has no record"
             continue
         for column, cell in zip(header[1:], row[1:], strict=True):
-            name = column.partition(", minus ")[0]
-            right = drawn.get(name, "no such cell").removeprefix("'")  # which guards a spreadsheet
-            if cell and cell.replace("−", "-") != right:
+            if not cell and drawn and column not in drawn:  # such as a baseline's gap from itself
+                continue
+            right = drawn.get(column, "no such cell").removeprefix("'")  # which guards a spreadsheet
+            if cell.replace("−", "-") != right:
                 yield f"{row[0]}, {column}: it has {cell}, and the report has {right}"
 
 

@@ -67,6 +67,7 @@ def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_pa
     [
         ('[x](results/x "x/table")', "FT | −0.120", None),
         ('[x](results/x "x/table")', "FT | 0.120", "FT, gap: it has 0.120, and the report has -0.120"),
+        ('[x](results/x "x/table")', "FT | ", "and the report has -0.120"),
         ("x", '[a](results/x "x/table") | −0.120', None),
         ("x", '[a](results/x "x/table") | 0.120', "it has 0.120"),
         ('[x](results/x "x/table")', "EWC | −0.120", "no such cell"),
