@@ -70,7 +70,8 @@ def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredR
     first = seeds[0]
     if first.config.strategy in ("ratt", "ratt+") and first.config.mask_layers == "all":
         tolerances = {**tolerances, "forgetting %": ratt_paper.NO_FORGETTING}
-    means = {name: float(np.mean([checked_figures(run)[name] for run in seeds])) for name in tolerances}
+    figures = list(map(checked_figures, seeds))
+    means = {name: float(np.mean([own[name] for own in figures])) for name in tolerances}
     return StoredRun(
         label=method_name(first.config),
         settings=compared_settings(first),

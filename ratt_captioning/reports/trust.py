@@ -11,7 +11,7 @@ from ratt_captioning.storage.layouts import LOOKUP, MODEL_ALONE, NEIGHBOURS_ALON
 
 
 def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
-    """The score with no model, which a model should beat. Every run on the same features has the same."""
+    """The score with no model, which a model should beat. It has a row for each kind of feature."""
     runs = {group.first.origin["features"]: group for group in groups if LOOKUP in group.first.results["rivals"]}
     rows = []
     for group in runs.values():
