@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ratt_captioning.declaring import Method, Trait, check_value, setting
 from ratt_captioning.errors import UserError
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 INPUTS = Path(__file__).resolve().with_name("inputs")  # what reproduce.sh reads
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
 TABLE_ENCODER = "google/siglip-base-patch16-224"
