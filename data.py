@@ -72,6 +72,8 @@ class Facts(NamedTuple):
     """What we know of a dataset besides its files. config.py has its splits, and the papers' settings on it."""
 
     label: str
+    page: str = ""  # the dataset's own, with {} for an image's id
+    credit: str = ""  # for its captions
     tasks: Mapping[str, Sequence[str]] = {}  # each task's categories
     cap: Mapping[str, int] = {}  # on a task's images in each part, unless the data is one task
     published_size: Mapping[str, int] = {}  # by split; fewer training images cannot be the published data
@@ -123,6 +125,8 @@ def coco_downloads(config: Config) -> list[Remote]:
 
 COCO = Facts(
     "MS-COCO",
+    page="https://cocodataset.org/#explore?id={}",
+    credit="the COCO Consortium, CC BY 4.0",
     tasks=COCO_TASKS,
     published_size={"disjoint": 55_000, "karpathy": 113_287},
     s_max_ablation=(50, 250, 400, 1000),
@@ -182,6 +186,8 @@ def flickr30k_downloads(config: Config) -> list[Remote]:
 
 FLICKR30K = Facts(
     "Flickr30k",
+    page="http://hockenmaier.cs.illinois.edu/DenotationGraph/",
+    credit="Young et al., for non-commercial research",
     tasks={name: [name] for name in ("scene", "animals", "vehicles", "instruments")},  # RATT supplement, §1.4
     cap={"train": 7000, "val": 250, "test": 250},
     published_size={"incremental": 15_600},
@@ -233,7 +239,13 @@ def read_flickr30k(root: Path, config: Config) -> Dataset:
 
 # Youtube2Text, which is also called MSVD.
 
-MSVD = Facts("Youtube2Text", published_size={"": 1200}, is_video=True)
+MSVD = Facts(
+    "Youtube2Text",
+    page="https://www.cs.utexas.edu/users/ml/clamp/videoDescription/",
+    credit="Chen and Dolan",
+    published_size={"": 1200},
+    is_video=True,
+)
 
 
 def two_columns(path: Path) -> Iterator[tuple[int, str, str]]:

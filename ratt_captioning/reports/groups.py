@@ -52,8 +52,8 @@ class Group:
 
     @property
     def with_captions(self) -> Run | None:
-        """The run whose captions stand as examples. A record has none."""
-        return next((run for run in self.runs if run.has_captions), None)
+        """The run whose captions stand as examples. A record of a user's own data has none."""
+        return next((run for run in self.runs if any(run.examples.values())), None)
 
     def average(self, measure: Callable[[Run], Any]) -> np.ndarray:
         return np.mean([measure(run) for run in self.runs], 0)

@@ -183,6 +183,7 @@ class Picture:
     title: str
     figure: "Figure"
     note: str = ""
+    links: Mapping[str, str] = field(default_factory=dict)  # text -> address, for the photos that it cannot show
 
     def save(self, out: Path, label: str) -> str:
         """The files carry the label, since they can travel alone. The page has it once already."""
@@ -192,7 +193,9 @@ class Picture:
         write_whole(out / f"{self.name}.png", self._rendered("png") if label else bare)
         write_whole(out / f"{self.name}.pdf", self._rendered("pdf"))
         source = "data:image/png;base64," + base64.b64encode(bare).decode()
-        return f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
+        image = f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
+        links = [f'<a href="{escape(address)}">{escape(text)}</a>' for text, address in self.links.items()]
+        return f'{image}\n<p class="note">See {", ".join(links)}.</p>' if links else image
 
     def _rendered(self, kind: str) -> bytes:
         buffer = io.BytesIO()

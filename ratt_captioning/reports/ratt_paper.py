@@ -1,6 +1,5 @@
 """The RATT paper's claims, tables and figures, numbered as in its supplement."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -15,8 +14,9 @@ from ratt_captioning.reports.claims import Finding, betters, claims_table, judge
 from ratt_captioning.reports.groups import SPREAD, Group, recipe_note, without_meteor
 from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.page import Item, Picture, Table
-from ratt_captioning.reports.scores import Run, mean, number, with_mean
+from ratt_captioning.reports.scores import LAST_TASKS_EXAMPLES, Run, mean, number, with_mean
 from ratt_captioning.settings import varied_settings
+from ratt_captioning.storage.layouts import Example
 
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
 _AS_AUTHORS = "The references keep their punctuation, and their rare words become the unknown token."
@@ -326,48 +326,54 @@ def ablations(study: Study) -> list[Item]:
     return items
 
 
+def with_photos(name: str, title: str, rows: Sequence[figures.Example], note: str, run: Run) -> Picture:
+    """A figure of examples. A public dataset's references are credited, and its photos linked."""
+    facts = facts_of(run.config.dataset)
+    links = {f"image {row.image}": facts.page.format(row.image) for row in rows if facts.page and not row.photo}
+    credit = f" The references are by {facts.credit}." if facts.credit else ""
+    return Picture(name, title, figures.examples(rows), note + credit, links)
+
+
+def written(run: Run, task: str, image: object, after: str) -> str:
+    example = run.example(task, image)
+    return (example["written"].get(after, "(not at hand)") or "(empty)") if example else "(not at hand)"
+
+
 def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
     shown = {label: group.with_captions for label, group in study.sequential.items() if group.with_captions}
     if not shown:
         return []
-    test_images = next(iter(shown.values())).test_images
+    first = next(iter(shown.values()))
     last = study.tasks[-1]
 
-    def example(task: str, place: int, afters: Sequence[str]) -> figures.Example:
-        image = test_images(task)[place]
-        columns = [[("References", ""), *(("", caption) for caption in image["captions"][:5])]]
+    def row(task: str, image: Example, afters: Sequence[str]) -> figures.Example:
+        columns = [[("Reference", ""), *(("", caption) for caption in image["captions"][:5])]]
         for after in afters:
-            written = {label: run.captions(task, after) for label, run in shown.items()}
-            lines = [(label, (c[place] or "(empty)") if c else "(not at hand)") for label, c in written.items()]
+            lines = [(label, written(run, task, image["id"], after)) for label, run in shown.items()]
             columns.append([(f"After {after}", ""), *lines])
         return figures.Example(image["id"], image["photo"], columns)
 
     items: list[Item] = []
-    rows = []
-    for task in study.tasks[:-1]:
-        images = test_images(task)
-        with_photo = [place for place, image in enumerate(images) if image["photo"]]
-        rows.append(example(task, random.Random(task).choice(with_photo or range(len(images))), [task, last]))
-    if rows:
+    if rows := [row(task, image, [task, last]) for task in study.tasks[:-1] for image in first.examples[task][:1]]:
         figure = 11 if study.like_flickr else 10
-        note = "One test image a task, by a seeded draw (among those whose photo is at hand, if any is)."
+        note = "One test image a task, drawn by a fixed rule."
         if left_out := [label for label in study.main if label not in study.sequential]:
             note += f" Left out, as they did not learn task after task: {'; '.join(left_out)}."
         if left_out := [label for label in study.sequential if label not in shown]:
-            note += f" Left out, as a record holds no captions: {'; '.join(left_out)}."
+            note += f" Left out, as their records hold no captions: {'; '.join(left_out)}."
         title = f"Figure {figure}. Captions right after each task, and at the end"
-        items.append(Picture(f"fig{figure}_captions", title, figures.examples(rows), note))
+        items.append(with_photos(f"fig{figure}_captions", title, rows, note, first))
     rivals = [study.methods[name].with_captions for name in ("ft", "ratt") if name in study.methods]
-    if with_figure_12 and len(scored := [run.per_image[-1] for run in rivals if run]) == 2:
-        ft, ratt = scored
-        if ft and ratt:
-            gap = ft.cider - ratt.cider
-            widest = np.argsort(-gap, kind="stable")[:3]
-            drawn = figures.examples([example(last, int(place), [last]) for place in widest])
-            note = (
-                f"The last task's test images with the largest gap in CIDEr. FT wins on {sum(gap > 0)} of {len(gap)}."
-            )
-            items.append(Picture("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT most", drawn, note))
+    scored = [run.per_image[-1].cider for run in rivals if run and run.per_image[-1]]
+    if with_figure_12 and len(scored) == 2 and (drawn := first.examples[last][:LAST_TASKS_EXAMPLES]):
+        gap = scored[0] - scored[1]
+        widest = sorted(drawn, key=lambda image: -gap[image["place"]])[:2]
+        note = (
+            f"Of {len(drawn)} test images of the last task, drawn by a fixed rule, those where FT's CIDEr leads most. "
+            f"FT wins on {sum(gap > 0)} of all {len(gap)}, and RATT on {sum(gap < 0)}."
+        )
+        rows = [row(last, image, [last]) for image in widest]
+        items.append(with_photos("fig12_ft_beats_ratt", "Figure 12. Where fine-tuning beats RATT", rows, note, first))
     return items
 
 

@@ -1,4 +1,4 @@
-"""A record: all that a report needs of a finished run, in one small file with no weights, captions or paths."""
+"""A record: all that a report needs of a finished run, in one small file with no weights and no user's data."""
 
 import gzip
 import json
@@ -11,19 +11,27 @@ from typing import Any, cast
 import numpy as np
 
 from config import MASK_LAYERS, METHODS
+from data import facts_of
 from ratt_captioning.errors import UserError
 from ratt_captioning.files import digest, write_whole
 from ratt_captioning.reports.scores import Meteor, Run, Scored
 from ratt_captioning.settings import shareable_settings
 from ratt_captioning.storage import older
-from ratt_captioning.storage.layouts import FORMAT, DataFile, RecordFile, Results, check_format, config_from
+from ratt_captioning.storage.layouts import (
+    RECORD_FORMAT,
+    DataFile,
+    Example,
+    RecordFile,
+    Results,
+    check_format,
+    config_from,
+)
+from ratt_captioning.storage.privacy import is_public
 
 SUFFIX = ".json.gz"
 
 
 class Record(Run):
-    has_captions = False
-
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.name = self.path.name.removesuffix(SUFFIX)
@@ -41,6 +49,7 @@ class Record(Run):
         self.authors_cider = np.array(stored["authors_cider"], float)
         self.meteor = _meteor_from(stored["meteor"])
         self.authors_meteor = _meteor_from(stored["authors_meteor"])
+        self.examples = stored.get("examples", {})
         self.shared_words = stored["shared_words"]
         self.wrote_unk = stored["wrote_unk"]
         self.variety = np.array(stored["variety"], float)
@@ -52,7 +61,7 @@ def _read(path: Path) -> RecordFile:
         content = json.loads(gzip.decompress(path.read_bytes()))
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
         raise UserError(f"{path} is damaged, or is no record; give a run's folder, or what `record` wrote") from error
-    check_format(content, path)
+    check_format(content, path, newest=RECORD_FORMAT)
     if content.pop("checksum", None) != digest(content):
         raise UserError(f"{path} is damaged: it has changed since `record` wrote it; restore it")
     return content
@@ -115,9 +124,14 @@ def _content(run: Run) -> dict[str, Any]:
     ids = run.test_set["ids"]
     are_numbers = all(image.isdecimal() for images in ids.values() for image in images)
     meteor = run.meteor if len(run.tasks) == 1 else Meteor(np.zeros(0), "only the poster's table has it")
+    examples = run.examples if isinstance(run, Record) else _public_examples(run)
+    edits = {
+        task: [edited for edited in own if edited["image_id"] in [example["id"] for example in examples.get(task, ())]]
+        for task, own in run.results["tag_examples"].items()
+    }
     return {
-        "format": FORMAT,
-        "results": _shareable_results(run),
+        "format": RECORD_FORMAT,
+        "results": _shareable_results(run) | {"tag_examples": edits},
         "data": _shareable_data(run),
         "has_older_scores": run.has_older_scores,
         "origin": run.origin,
@@ -127,10 +141,21 @@ def _content(run: Run) -> dict[str, Any]:
         "authors_cider": _listed(run.authors_cider),
         "meteor": {"scores": _listed(meteor.scores), "obstacle": meteor.obstacle},
         "authors_meteor": {"scores": _listed(run.authors_meteor.scores), "obstacle": run.authors_meteor.obstacle},
+        "examples": examples,
         "shared_words": run.shared_words,
         "wrote_unk": run.wrote_unk,
         "variety": _listed(run.variety),
         "kept_bytes": _listed(run.kept_bytes),
+    }
+
+
+def _public_examples(run: Run) -> dict[str, list[Example]]:
+    """A model that went on from another run may have learned a user's captions there."""
+    if run.config.from_ or not facts_of(run.config.dataset).page:
+        return {}
+    return {
+        task: [example | {"photo": None, "captions": example["captions"][:1]} for example in own if is_public(example)]
+        for task, own in run.examples.items()
     }
 
 
@@ -154,10 +179,8 @@ def _shareable_data(run: Run) -> DataFile:
 def _scored_as_lists(scored: Scored | None) -> dict[str, Any] | None:
     if not scored:
         return None
-    lists = {"counts": scored.counts.T.astype(int).tolist(), "cider": scored.cider.tolist()}
-    if scored.authors_counts is not None:
-        lists["authors_counts"] = scored.authors_counts.T.astype(int).tolist()
-    return lists
+    numbers = {name: rows for name, rows in scored._asdict().items() if rows is not None}
+    return {name: (rows.T.astype(int) if "counts" in name else rows).tolist() for name, rows in numbers.items()}
 
 
 def _listed(values: np.ndarray) -> list[float | None]:

@@ -7,7 +7,8 @@ from data import facts_of
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.claims import betters, claims_table, together
 from ratt_captioning.reports.groups import SPREAD, Group, method_name, without_meteor
-from ratt_captioning.reports.page import Item, Picture, Table
+from ratt_captioning.reports.page import Item, Table
+from ratt_captioning.reports.ratt_paper import with_photos, written
 from ratt_captioning.reports.scores import Run
 
 COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
@@ -109,31 +110,27 @@ def tagger_table(group: Group) -> Table:
 
 
 def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
-    task = tagged.tasks[0]
-    images = {image["id"]: (place, image) for place, image in enumerate(tagged.test_images(task))}
-    captions = {decoder: run.captions(task) for decoder, run in runs.items()}
+    [task] = tagged.tasks
     edited = []
     compared = []
     for example in tagged.results["tag_examples"][task]:
-        place, image = images[example["image_id"]]
+        name = example["image_id"]
+        [image] = [image for image in tagged.examples[task] if image["id"] == name]
         tags = [("Detected tags", ""), ("", ", ".join(f"{tag} ({p:.3f})" for tag, p in example["tags"].items()))]
         tags += [("A reference", ""), ("", image["captions"][0])]
-        edits = {"as detected": tagged.captions(task)[place]} | example["edits"]
-        edited.append(
-            figures.Example(image["id"], image["photo"], [tags, [(k, v or "(empty)") for k, v in edits.items()]])
-        )
-        written = [(_label(decoder), own[place] or "(empty)") for decoder, own in captions.items()]
-        compared.append(figures.Example(image["id"], image["photo"], [tags, written]))
-    note = "A seeded draw of test images."
+        edits = [("as detected", written(tagged, task, name, task))]
+        edits += [(edit, caption or "(empty)") for edit, caption in example["edits"].items()]
+        edited.append(figures.Example(name, image["photo"], [tags, edits]))
+        captions = [(_label(decoder), written(run, task, name, task)) for decoder, run in runs.items()]
+        compared.append(figures.Example(name, image["photo"], [tags, captions]))
+    if not edited:
+        return []
+    note = "Test images, drawn by a fixed rule."
     how = f"{note} {_label(tagged.config.decoder)} with only some tags, or with one replaced (old=new)."
+    adding = "What the tags add, and what the visual feature adds"
     return [
-        Picture("fig_tag_editing", "Composing and editing tags", figures.examples(edited), how),
-        Picture(
-            "fig_tags_and_features",
-            "What the tags add, and what the visual feature adds",
-            figures.examples(compared),
-            note,
-        ),
+        with_photos("fig_tag_editing", "Composing and editing tags", edited, how, tagged),
+        with_photos("fig_tags_and_features", adding, compared, note, tagged),
     ]
 
 

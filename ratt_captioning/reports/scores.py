@@ -21,13 +21,15 @@ from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
 from ratt_captioning.scoring.treebank import Sentence, words
 from ratt_captioning.settings import experiment_of, settings_of, shareable_settings, without_folder
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import DataFile, Origin, TestImage, TestSet, config_from
+from ratt_captioning.storage.layouts import DataFile, Example, Origin, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
+from ratt_captioning.storage.privacy import drawn_as_examples
 from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 
 _SKETCH = 100  # captions that stand for a dataset
 _SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions
 BOOTSTRAP_DRAWS = 1000
+LAST_TASKS_EXAMPLES = 12  # Figure 12 chooses among them, and the poster's panels show the first. Other tasks have one
 NAMES = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}  # of the two scores that every report has
 
 
@@ -71,13 +73,12 @@ class Scored(NamedTuple):
 
     counts: np.ndarray  # (images, 10), from `References.bleu_counts`
     cider: np.ndarray  # (images,)
-    authors_counts: np.ndarray | None = None  # behind `Bleu_4_paper`, under --recipe authors
+    authors_counts: np.ndarray | None = None  # the same two as the authors scored; an older record may lack them
+    authors_cider: np.ndarray | None = None
 
 
 class Run:
     """A run's folder. `records.Record` answers the same questions from one small file."""
-
-    has_captions = True
 
     def __init__(self, path: str | Path) -> None:
         self.folder = RunFolder(path)
@@ -253,14 +254,33 @@ class Run:
         return references, [written_tokens(caption, rules) for caption in self.captions(task, after)]
 
     def scored(self, task: str, after: str) -> Scored | None:
-        references, results = self._to_score(task, after, as_authors=False)
-        if not results:
-            return None
-        scored = Scored(references.bleu_counts(results), references.cider(results).round(6))  # as a record has it
-        if self.config.recipe == "authors":
-            references, results = self._to_score(task, after, as_authors=True)
-            scored = scored._replace(authors_counts=references.bleu_counts(results))
-        return scored
+        numbers = []
+        for as_authors in (False, True):
+            references, results = self._to_score(task, after, as_authors)
+            if not results:
+                return None
+            numbers += [references.bleu_counts(results), references.cider(results).round(6)]  # as a record has it
+        return Scored(*numbers)
+
+    @cached_property
+    def examples(self) -> dict[str, list[Example]]:
+        """By task. All runs on the same data have the same images, and an older run also those of its tag edits."""
+        found: dict[str, list[Example]] = {}
+        last = self.results["after"][-1]
+        for task in self.tasks:
+            images = self.test_images(task)
+            edited = {example["image_id"] for example in self.results["tag_examples"].get(task, ())}
+            drawn = drawn_as_examples(images)
+            count = LAST_TASKS_EXAMPLES if task == self.tasks[-1] else 1
+            captions = {after: self.captions(task, after) for after in (task, last)}
+            found[task] = []
+            for place in drawn[:count] + [place for place in drawn[count:] if images[place]["id"] in edited]:
+                written = {after: own[place] for after, own in captions.items() if own}
+                found[task].append(Example(**images[place], place=place, written=written))
+        return found
+
+    def example(self, task: str, image: object) -> Example | None:
+        return next((example for example in self.examples.get(task, ()) if example["id"] == image), None)
 
     @cached_property
     def authors_cider(self) -> np.ndarray:

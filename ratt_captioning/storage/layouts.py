@@ -12,8 +12,9 @@ from ratt_captioning.errors import UserError
 if TYPE_CHECKING:
     import torch
 
-FORMAT = 1  # of every file that we write, but for the two files of a checkpoint
+FORMAT = 1  # of every file that we write, but for these
 CHECKPOINT_FORMAT = 2  # format 1 had both in one file
+RECORD_FORMAT = 2  # format 1 had no examples, and no image's CIDEr as the authors computed it
 PRIVATE = "private_data.pt"  # the file beside a checkpoint, which has all that it keeps of the user's data
 SCORE_KEYS = (*METRICS, "Bleu_4_paper")
 LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE = "the lookup", "the model alone", "the neighbours alone"  # a run's rivals
@@ -181,6 +182,13 @@ class TestSet(TypedDict):
     ids: dict[str, list[str]]  # by task; a record has them only if all are numbers, since a table's are paths
 
 
+class Example(TestImage):
+    """A test image with what a run wrote for it. In a record it has no photo, and one of its references."""
+
+    place: int  # among its task's test images
+    written: dict[str, str]  # by the task after which it was written: its own and the last
+
+
 class RecordFile(TypedDict):
     """A finished run as one file of gzipped JSON. A number that is undefined is null.
 
@@ -189,7 +197,7 @@ class RecordFile(TypedDict):
 
     format: int
     checksum: str  # of all other keys
-    results: Results  # with no `tag_examples`, and each path cut to its last name
+    results: Results  # with `tag_examples` for `examples` alone, and each path cut to its last name
     data: DataFile  # with no vocabularies, test images, `drawn`, `subjects` or `checksums`
     has_older_scores: bool
     origin: Origin
@@ -199,6 +207,7 @@ class RecordFile(TypedDict):
     authors_cider: list[float | None]
     meteor: dict[str, Any]  # the fields of `scores.Meteor`
     authors_meteor: dict[str, Any]
+    examples: dict[str, list[Example]]  # by task, those that are a public dataset's
     shared_words: list[list[int]]
     wrote_unk: bool
     variety: list[float | None]

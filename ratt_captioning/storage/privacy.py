@@ -1,11 +1,16 @@
-"""A checkpoint is the file that people share, so all that a run keeps of the user's data goes into a file beside it."""
+"""What the files that people share may hold: a checkpoint has no data, and a record only public examples."""
 
+import re
+from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
+from config import INPUTS
 from ratt_captioning.files import digest
 from ratt_captioning.settings import shareable_settings, without_folder
-from ratt_captioning.storage.layouts import Checkpoint
+from ratt_captioning.storage.layouts import Checkpoint, TestImage
 
+PUBLIC = INPUTS / "public_images.txt"  # `image_checksum` of test images of the papers' datasets
 _Content = dict[str, Any]
 
 
@@ -43,3 +48,24 @@ def joined(public: _Content, private: _Content | None) -> _Content:
     models = zip([public["model"], *public["others"]], private["models"], strict=True)
     first, *others = (model | kept_back for model, kept_back in models)
     return {"model": first, "others": others, "record": private["record"]}
+
+
+def image_checksum(image: object, captions: Iterable[str]) -> str:
+    """Of an id with its captions. Copies of a dataset differ in their case, punctuation and order."""
+    return digest(str(image), sorted(re.sub(r"\W", "", caption.lower()) for caption in captions))[:10]
+
+
+@cache
+def _public_checksums() -> frozenset[str]:
+    return frozenset(PUBLIC.read_text().split())
+
+
+def is_public(image: TestImage) -> bool:
+    """By its captions, since a user's own data may have a public dataset's layout, names and ids."""
+    return image_checksum(image["id"], image["captions"]) in _public_checksums()
+
+
+def drawn_as_examples(images: Sequence[TestImage]) -> list[int]:
+    """The places of test images, in the order in which every run shows them: public ones first, and by checksum."""
+    checksums = [image_checksum(image["id"], image["captions"]) for image in images]
+    return sorted(range(len(images)), key=lambda place: (checksums[place] not in _public_checksums(), checksums[place]))

@@ -1,6 +1,5 @@
 """Scoring a model as it learns, and writing that down as the run's results."""
 
-import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +20,7 @@ from ratt_captioning.scoring.treebank import SCORER, words
 from ratt_captioning.storage import older
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import SCORE_KEYS, Consensus, History, Point, Pooled, Results, Row, saved_settings
+from ratt_captioning.storage.privacy import drawn_as_examples
 from ratt_captioning.training.corpus import Corpus, TaskData
 from ratt_captioning.training.rivals import rivals
 
@@ -194,7 +194,7 @@ class Scorecard:
                 "own": [sum(w.nbytes for w in head.own.values()) // 4 for head in model.heads],  # as fp32 numbers
             },
             "tagger": {task.name: _tagger_scores(model, task) for task in tagged},
-            "tag_examples": {task.name: tag_examples(model, task) for task in tagged},
+            "tag_examples": {task.name: self._tag_examples(model, task) for task in tagged},
             "members": len(models),
             "environment": self.hardware.describe(),
             "method": {
@@ -217,6 +217,9 @@ class Scorecard:
             self._write_curves(self.history["curves"])
         self.folder.write("results.json", results)
 
+    def _tag_examples(self, model: Captioner, task: TaskData) -> list[dict[str, Any]]:
+        return tag_examples(model, task, drawn_as_examples(self.history["data"][task.name]["test"])[:6])
+
     def _consensus(self, neighbours: Neighbours, task: TaskData) -> Consensus:
         captions = self.folder.test_captions(self.history["rows"][-1]["after"], task.name, len(task.test.images))
         return Consensus(trust=neighbours.trust, copied=float(np.mean(list(map(neighbours.has, captions)))))
@@ -236,10 +239,9 @@ def _tagger_scores(model: Captioner, task: TaskData) -> dict[str, dict[str, floa
     }
 
 
-def tag_examples(model: Captioner, task: TaskData, count: int = 6) -> list[dict[str, Any]]:
-    """The poster's tag edits on a seeded draw of test images, the same for every run on this data."""
+def tag_examples(model: Captioner, task: TaskData, drawn: list[int]) -> list[dict[str, Any]]:
+    """The poster's tag edits on some test images."""
     head = model.head(task.name)
-    drawn = random.Random(0).sample(range(len(task.test.images)), min(count, len(task.test.images)))
     features = task.test.means[drawn]
     tags = detect_tags(head.tagger, features)
     detected = top_tags(head, tags)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import QUICK, ROOT, as_flags, read, rows_of, toy_rows, write_table
 
+import data
 import ratt
 from ratt_captioning.datasets import toy
 from ratt_captioning.errors import UserError
@@ -15,6 +16,7 @@ from ratt_captioning.reports import page, report, scores
 from ratt_captioning.reports.groups import check_comparable, group_runs
 from ratt_captioning.reports.records import Record, open_runs, write_records
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.storage import privacy
 from ratt_captioning.storage.layouts import RecordFile, check_layout
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -80,6 +82,58 @@ def test_a_record_of_a_table_has_no_caption_photo_or_path_and_outlives_its_run(n
     naming_photos = {"table_warnings", "cider_by_image"}
     assert {name.split(".")[0] for name in right if found[name] != right[name]} == naming_photos
     assert "1 of 91 images are missing or unreadable; going on" in found["table_warnings.csv"]
+
+
+@pytest.fixture
+def on_coco(coco, tmp_path_factory):
+    """Trains on the toy data as if it were COCO, and gives the run's folder."""
+    out = tmp_path_factory.mktemp("on-coco")
+    (out / "tasks.json").write_text(json.dumps(toy.TASKS))
+    assert ratt.main(["features", "--split", "karpathy", "--out", str(out / "f.npz")]) == 0
+
+    def run(name, **flags):
+        tasks = {} if "split" in flags else dict(tasks=out / "tasks.json")
+        ratt.fit(
+            out / name, **QUICK | dict(dataset="coco", data=coco, preset="toy", features=out / "f.npz") | tasks | flags
+        )
+        return out / name
+
+    return run
+
+
+def test_a_users_data_in_cocos_layout_leaves_no_caption_in_a_record(on_coco, tmp_path_factory):
+    [file] = write_records([on_coco("run", decoder="lstm-rt2")], tmp_path_factory.mktemp("records"))
+    assert [word for word in ("floor", "sky", "wall", "yellow") if word in unzipped(file)] == []
+
+
+def test_records_of_public_data_draw_the_very_examples_of_their_runs(on_coco, coco, tmp_path_factory, monkeypatch):
+    known = {privacy.image_checksum(i.id, i.captions) for i in data.read_coco_images(coco, "val2014", {})}
+    monkeypatch.setattr(privacy, "_public_checksums", lambda: known)
+    one_task = dict(strategy="ft", split="karpathy")
+    cases = {
+        "fig12_ft_beats_ratt": [on_coco("ft", strategy="ft"), on_coco("ratt", masks="soft")],
+        "fig_tag_editing": [on_coco("lstm", **one_task), on_coco("scn", **one_task, decoder="scn-lstm")],
+    }
+    for figure, folders in cases.items():
+        out = tmp_path_factory.mktemp("records")
+        for folder, file in zip(folders, write_records(folders, out), strict=True):
+            run, record = Run(folder), Record(file)
+            assert [len(record.examples[task]) for task in run.tasks] == [1, 1, 12][-len(run.tasks) :]
+            for example in record.examples[run.tasks[0]]:
+                assert example["captions"] == run.test_images(run.tasks[0])[example["place"]]["captions"][:1]
+                assert example["written"][run.tasks[-1]] == run.captions(run.tasks[0])[example["place"]]
+            assert record.results["tag_examples"] == run.results["tag_examples"]
+        report.write([out], out / "report")
+        page = (out / "report/index.html").read_text("utf-8")
+        assert (out / f"report/{figure}.png").exists() and "COCO Consortium" in page
+        assert f'href="https://cocodataset.org/#explore?id={example["id"] if len(run.tasks) > 1 else ""}' in page
+
+
+@pytest.mark.parametrize("folder", ["coco-photos", "coco-official"])
+def test_copies_of_coco_are_known_as_public_and_an_edited_caption_is_not(folder, sample):
+    images = data.read_coco_images(sample / folder, "val2014", {})
+    assert all(privacy.is_public(dict(id=i.id, captions=[c.upper() for c in i.captions[::-1]])) for i in images)
+    assert not any(privacy.is_public(dict(id=i.id, captions=[*i.captions[1:], "My own."])) for i in images)
 
 
 def test_each_test_image_has_its_cider_in_the_report(trained, no_pictures, tmp_path):

@@ -214,3 +214,48 @@ def test_a_stopped_run_of_0_3_goes_on_with_the_memory_in_its_checkpoint(of_0_3, 
     assert ratt.main([*of_0_3["commands"]["replay"].split(), "--out", "runs/replay-stopped"]) == 0
     assert "going on after epoch 2" in capsys.readouterr().err
     assert losses("runs/replay-stopped") == pytest.approx(losses("runs/replay"), rel=2e-3)
+
+
+@pytest.fixture
+def of_0_4(registries, monkeypatch):
+    """The runs in c230203.tar.xz. Their table has copies, smaller copies and crops, and a user's strategy made one."""
+    shutil.unpack_archive("c230203.tar.xz", ".", filter="data")
+    monkeypatch.syspath_prepend(".")
+    for name in ("pulling", "helper"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    importlib.import_module("pulling")
+    written = read("written.json")
+    for name in ("vlm", "vlm-stopped"):  # the model has moved with the runs
+        file = Path(f"runs/{name}/run.json")
+        file.write_text(file.read_text().replace("/tmp/fx/", f"{Path.cwd()}/"))
+    return written
+
+
+@pytest.mark.parametrize("name", ["default", "pulling", "later", "vlm"])
+def test_a_run_of_0_4_is_skipped_and_its_stopped_twin_ends_as_it_did(name, of_0_4, capsys):
+    for folder, said in ((name, "is finished"), (f"{name}-stopped", "going on after epoch 2")):
+        assert ratt.main([*of_0_4["commands"][name].split(), "--out", f"runs/{folder}"]) == 0
+        assert said in capsys.readouterr().err
+    assert losses(f"runs/{name}-stopped") == pytest.approx(losses(f"runs/{name}"), rel=2e-3)
+    parts = [
+        {Path(photo).name: part for photo, part in read(f"runs/{folder}/data.json")["drawn"].items()}
+        for folder in (name, f"{name}-stopped")
+    ]
+    assert parts[0] == parts[1]
+
+
+def test_a_run_of_0_4_is_refused_after_an_edit_to_a_file_that_its_strategy_imports(of_0_4, capsys):
+    Path("helper.py").write_text("SHARE = 0.6")
+    importlib.reload(sys.modules["pulling"])
+    assert ratt.main([*of_0_4["commands"]["pulling"].split(), "--out", "runs/pulling"]) == 1
+    assert "other code" in capsys.readouterr().err
+
+
+def test_a_pretrained_run_of_0_4_captions_as_it_did_and_records_of_0_4_stand_for_their_runs(of_0_4):
+    found = ratt.load("runs/vlm", encoder="own/model", precision="fp32").caption(
+        [r["file"] for r in of_0_4["captions"]]
+    )
+    assert [row["caption"] for row in found] == [row["caption"] for row in of_0_4["captions"]]
+    for out, runs in (("a", ["runs/default", "runs/pulling"]), ("b", ["records"])):
+        assert ratt.main(["report", *runs, "--out", out]) == 0
+    assert rows_of("a/table_overview.csv") == rows_of("b/table_overview.csv")
