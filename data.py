@@ -1,33 +1,98 @@
-"""The RATT paper's two splits into tasks, and the public datasets: each one's facts, and then its reader.
+"""The RATT paper's two splits into tasks, the papers' datasets, their captions' tokens, and a file of features.
 
-To add a dataset, put its reader into READERS, at the foot, and its name into `config.SPLITS`.
+To add a dataset, put its reader into READERS and its name into `config.SPLITS`.
 """
 
+import csv
+import html
 import os
 import random
 import re
+import unicodedata
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from itertools import combinations, product
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from html.entities import html5
+from itertools import combinations, count, product
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from config import Config
-from ratt_captioning.cells import captions_in
-from ratt_captioning.datasets import toy
-from ratt_captioning.datasets.choosing import in_order, read_task_file
-from ratt_captioning.datasets.coco_files import read_coco_categories, read_coco_images
-from ratt_captioning.datasets.download import Remote, download
-from ratt_captioning.datasets.json_rows import json_records
-from ratt_captioning.datasets.parse_cache import Reader, parsed_once
-from ratt_captioning.datasets.table import read_table
-from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, Parts, Task, cleaned, listed_ids
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import decode, expecting, read_text, seed_for
-from ratt_captioning.resolving import download_folder
-from ratt_captioning.storage.older import rules_of
+import numpy as np
+
+from base import UserError, decode, digest, expecting, nearest, read_json, read_text, say, seed_for, ways_out
+from config import EDITION, Config
+
+PARTS = ("train", "val", "test")
+PART_NAMES = {  # as datasets call them
+    **dict.fromkeys(["train", "training", "restval"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+MAX_NAME = 60  # characters in a task's name, which becomes a file name
+
+
+class Rules:
+    """The rules that have changed between versions, each with its first edition. A stored run keeps its own."""
+
+    def __init__(self, edition: int = EDITION) -> None:
+        self.splits_inner_stops = edition >= 2  # and other scripts' punctuation, which NLTK leaves on their words
+        self.tags_with_marks = edition >= 2  # a tag may hold the marks that Devanagari writes inside a word
+        self.drops_markers = edition >= 2  # such as <start> and <end>
+        self.keeps_placeholders = edition >= 3  # <person>, @name and #topic are one word, as for the scorer
+        self.invisible_is_blank = edition >= 3  # a caption of invisible characters alone is left out
+        self.cuts_unspaced = edition >= 4  # a script without spaces is cut into characters
+        self.decodes_entities = edition >= 4  # such as &amp;
+
+
+TODAY = Rules()
+
+
+class Image(NamedTuple):
+    id: int | str
+    path: str
+    captions: Sequence[str] = ()
+    categories: frozenset[str] = frozenset()
+
+
+Parts = dict[str, list[Image]]
+
+
+@dataclass
+class Task:
+    name: str
+    parts: Parts  # "train", "val" and "test"
+    rules: Rules = TODAY
+
+    @cached_property
+    def tokens(self) -> "Tokens":
+        return Tokens.of([image.captions for image in self.parts["train"]], self.rules)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tasks with the same captions in the same parts, wherever their files lie."""
+        return digest([[image.captions for image in self.parts[part]] for part in PARTS])
+
+    def only(self, ids: Container[str]) -> "Task":
+        parts = {part: [image for image in self.parts[part] if str(image.id) in ids] for part in PARTS}
+        return self if parts == self.parts else Task(self.name, parts, self.rules)
+
+
+@dataclass
+class Dataset:
+    tasks: list[Task]
+    together: dict[str, dict[str, int]] = field(default_factory=dict)  # images per category pair
+    notes: list[str] = field(default_factory=list)  # how it departs from the published data
+    remembered: dict[str, Any] = field(default_factory=dict)  # what a reader must know again in a later run
+
+    def images(self) -> list[Image]:
+        return [image for task in self.tasks for part in PARTS for image in task.parts[part]]
+
+
+# The two splits.
 
 
 def disjoint(categories: Collection[str], tasks: Mapping[str, Sequence[str]]) -> str | None:
@@ -78,13 +143,12 @@ class Facts(NamedTuple):
     cap: Mapping[str, int] = {}  # on a task's images in each part, unless the data is one task
     published_size: Mapping[str, int] = {}  # by split; fewer training images cannot be the published data
     s_max_ablation: tuple[int, ...] = ()  # the values in the supplement's Figures 3 to 5
-    downloads: Callable[[Config], list[Remote]] | None = None  # the files that a run needs
-    photos_on_request: tuple[str, str] | None = None  # their folder, and how to get them
     corrupt_photos: tuple[str, ...] = ()  # in the official download
+    can_be_fetched: bool = False
     is_video: bool = False
 
 
-# MS-COCO. The toy data has its layout.
+# MS-COCO.
 
 
 COCO_TASKS = {  # RATT supplement, §1.3
@@ -97,32 +161,6 @@ COCO_TASKS = {  # RATT supplement, §1.3
     "interior": ["chair", "couch", "potted plant", "bed", "toilet", "tv", "laptop", "mouse", "remote",
                  "keyboard", "cell phone", "microwave", "oven", "toaster", "sink", "refrigerator"],
 }  # fmt: skip
-
-
-_SITE = "https://s3.amazonaws.com/images.cocodataset.org"
-_LISTING = "annotations/image_info_test2014"
-COCO_TEST_SERVER = [  # only `submit` needs these
-    Remote(f"{_SITE}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
-    Remote(f"{_SITE}/{_LISTING}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{_LISTING}.json",)),
-]
-
-
-def coco_downloads(config: Config) -> list[Remote]:
-    kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
-    wanted = [
-        Remote(f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))
-    ]
-    is_one_task = config.split == "karpathy"
-    needs_photos = not config.features and config.encoder != "boxes"
-    if is_one_task:
-        karpathy = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
-        wanted.append(Remote(karpathy, unpacks=("dataset_coco.json",)))
-    if needs_photos:
-        wanted.append(Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
-        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
-    return wanted
-
-
 COCO = Facts(
     "MS-COCO",
     page="https://cocodataset.org/#explore?id={}",
@@ -130,7 +168,7 @@ COCO = Facts(
     tasks=COCO_TASKS,
     published_size={"disjoint": 55_000, "karpathy": 113_287},
     s_max_ablation=(50, 250, 400, 1000),
-    downloads=coco_downloads,
+    can_be_fetched=True,
     corrupt_photos=("COCO_train2014_000000167126.jpg",),
 )
 
@@ -141,8 +179,8 @@ def read_coco(root: Path, config: Config) -> Dataset:
         if whole and path.exists():
             return read_karpathy(path, root, config)
     if not (root / "annotations" / "captions_train2014.json").exists():
-        how = "COCO 2014 is needed (2017 divides the photos otherwise); give any other dataset to --dataset table"
-        raise UserError(f"{root} holds no annotations/captions_train2014.json: {how}, as docs/data.md shows")
+        how = "COCO 2014 is needed (2017 divides the photos otherwise); docs/data.md shows how to give other data"
+        raise UserError(f"{root} holds no annotations/captions_train2014.json: {how}")
     parts = {}
     known = []
     for part in ("train", "val"):
@@ -155,7 +193,7 @@ def read_coco(root: Path, config: Config) -> Dataset:
         dataset = Dataset([Task("all", parts)], notes=[note])
     else:
         dataset = Dataset(split_by_category(parts, set(known), config))
-        if config.split == "incremental" and config.dataset == "toy":
+        if config.split == "incremental" and len(set(known)) < 20:  # few enough to draw
             dataset.together = count_together(parts)
     for task in dataset.tasks:
         held_out = task.parts["val"]
@@ -164,24 +202,56 @@ def read_coco(root: Path, config: Config) -> Dataset:
     return dataset
 
 
+def coco_captions(path: Path, content: Any) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """From a captions file: the images by id, and each annotation with its image's id."""
+    with expecting(path, "a COCO captions file"):
+        images = {str(image["id"]): image for image in content["images"]}
+        annotations = [(str(annotation["image_id"]), annotation) for annotation in content.get("annotations", ())]
+    if len(images) < len(content["images"]):
+        raise UserError(f"{path}: two images have one id; give each its own")
+    if unlisted := [name for name, _ in annotations if name not in images]:
+        raise UserError(f"{path}: image {unlisted[0]} is captioned but not listed")
+    return images, annotations
+
+
+def read_coco_categories(path: Path) -> tuple[list[str], dict[str, set[str]]]:
+    """The category names, and each image's. The polygons, nearly all of the file, are dropped while reading."""
+    content = read_json(path, frozenset({"annotations", "categories", "image_id", "category_id", "id", "name"}))
+    with expecting(path, "a COCO instances file"):
+        names = {category["id"]: category["name"] for category in content["categories"]}
+        found = defaultdict(set)
+        for box in content["annotations"]:
+            found[str(box["image_id"])].add(names[box["category_id"]])
+    return list(names.values()), found
+
+
+def read_coco_images(root: Path, part: str, categories: Mapping[str, set[str]]) -> list[Image]:
+    """Every image that the annotations of `part`, such as val2014, list; in order of id."""
+    path = root / "annotations" / f"{'image_info' if part == 'test2014' else 'captions'}_{part}.json"
+    images, annotations = coco_captions(path, read_json(path))
+    captions = defaultdict(list)
+    folder = f"{root / part}{os.sep}"
+    with expecting(path, "a COCO captions file"):
+        for name, annotation in annotations:
+            captions[name].append(annotation["caption"].strip())
+        return sorted(
+            Image(image["id"], folder + image["file_name"], captions[name], frozenset(categories.get(name, ())))
+            for name, image in images.items()
+        )
+
+
 def read_karpathy(path: Path, root: Path, config: Config) -> Dataset:
-    """His file is a table's records, with COCO's id in each."""
     keys = frozenset({"images", "filepath", "filename", "cocoid", "split", "sentences", "raw"})
     parts: Parts = {part: [] for part in PARTS}
-    with expecting(path, "Karpathy's split of COCO (give any other dataset to --dataset table)"):
-        for where, record in json_records(path, read_text(path), keys).items():
-            captions = [caption.strip() for caption in captions_in(record["sentences"], where, rules_of(config))]
-            photo = os.path.join(root, record["filepath"], record["filename"])
-            parts[PART_NAMES[record["split"]]].append(Image(record["cocoid"], photo, captions))
+    with expecting(path, "Karpathy's split of COCO (docs/data.md shows how to give other data)"):
+        for entry in read_json(path, keys)["images"]:
+            captions = [sentence["raw"].strip() for sentence in entry["sentences"]]
+            photo = os.path.join(root, entry["filepath"], entry["filename"])
+            parts[PART_NAMES[entry["split"]]].append(Image(entry["cocoid"], photo, captions))
     return Dataset([Task("all", cleaned(parts, config, path.name))])
 
 
 # Flickr30k, with the phrase types of Flickr30k Entities as its categories.
-
-
-def flickr30k_downloads(config: Config) -> list[Remote]:
-    site = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master"
-    return [Remote(f"{site}/{name}") for name in ("annotations.zip", "train.txt", "val.txt", "test.txt")]
 
 
 FLICKR30K = Facts(
@@ -192,11 +262,7 @@ FLICKR30K = Facts(
     cap={"train": 7000, "val": 250, "test": 250},
     published_size={"incremental": 15_600},
     s_max_ablation=(50, 400, 2000, 6000),
-    downloads=flickr30k_downloads,
-    photos_on_request=(
-        "flickr30k-images",
-        "fill in the form at http://hockenmaier.cs.illinois.edu/DenotationGraph/, unpack flickr30k-images.tar",
-    ),
+    can_be_fetched=True,
 )
 PHRASE = re.compile(r"\[/EN#\d+/(\S+) ([^\]]*)\]")
 
@@ -279,20 +345,9 @@ def read_msvd(root: Path, config: Config) -> Dataset:
 
 # Every dataset.
 
-READERS: dict[str, Reader] = {
-    "toy": read_coco,
-    "coco": parsed_once(read_coco),
-    "flickr30k": read_flickr30k,
-    "msvd": read_msvd,
-    "table": read_table,
-}
-FACTS = {
-    "toy": Facts("toy data", tasks=toy.TASKS),
-    "coco": COCO,
-    "flickr30k": FLICKR30K,
-    "msvd": MSVD,
-    "table": Facts("own data"),
-}
+Reader = Callable[[Path, Any], Dataset]  # from --data and the `Config`
+READERS: dict[str, Reader] = {"coco": read_coco, "flickr30k": read_flickr30k, "msvd": read_msvd}
+FACTS = {"coco": COCO, "flickr30k": FLICKR30K, "msvd": MSVD}
 
 
 def facts_of(dataset: str) -> Facts:
@@ -302,13 +357,13 @@ def facts_of(dataset: str) -> Facts:
 def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | None = None) -> Dataset:
     """The tasks that the settings describe. `usable` gives the ids that --skip-missing keeps."""
     facts = facts_of(config.dataset)
-    root = Path(config.data) if config.data else toy.folder()
+    root = Path(config.data)
     if not root.exists():
-        how = f", or fetch it with `ratt.py download --dataset {config.dataset}`"
-        raise UserError(f"{root} does not exist; name the data with --data{how if facts.downloads else ''}")
+        how = f", or fetch it with `ratt.py download --dataset {config.dataset}`" if facts.can_be_fetched else ""
+        raise UserError(f"{root} does not exist; name the data with --data{how}")
     dataset = READERS[config.dataset](root, config)
     for task in dataset.tasks:
-        task.rules = rules_of(config)
+        task.rules = Rules(config.tokens)
     if config.images:  # our readers have done so before any split; a user's may not have
         listed = listed_ids(config)
         dataset.tasks = [task.only(listed) for task in dataset.tasks]
@@ -329,16 +384,356 @@ def read_dataset(config: Config, usable: Callable[[list[Image]], set[str]] | Non
     return dataset
 
 
-def fetch(config: Config) -> None:
-    """Download what a run lacks, unless the user has named a folder of their own."""
-    facts = facts_of(config.dataset)
-    root = download_folder(config.dataset)
-    if config.data != str(root) or not facts.downloads:
-        return
-    download(facts.downloads(config), root)
-    if facts.photos_on_request and not config.features:
-        folder, how = facts.photos_on_request
-        if not (root / folder).is_dir():
+def cleaned(groups: Parts, config: Config, source: str) -> Parts:
+    """What every reader does before it splits its images. `source` has {} for a group's name."""
+    if config.images:
+        listed = listed_ids(config)
+        every = [str(image.id) for images in groups.values() for image in images]
+        if listed.isdisjoint(every):
+            raise UserError(f"{config.images} names none of the images; write one id a line, such as {every[:1]}")
+        if unknown := listed.difference(every):
+            say(f"warning: {config.images}: {len(unknown)} id(s) name no image (the first: {min(unknown)[:60]!r})")
+        groups = {name: [image for image in images if str(image.id) in listed] for name, images in groups.items()}
+    rules = Rules(config.tokens)
+    kept = {}
+    for name, images in groups.items():
+        where = source.replace("{}", name)
+        if rules.drops_markers:
+            bare = [image._replace(captions=list(map(without_markers, image.captions))) for image in images]
+            if bare != images:
+                say(f"{where}: dropped markers such as <start> and <end>; the model adds its own")
+            images = bare
+        if config.skip_missing:
+            images = _without_overlong(images, where)
+        kept[name] = with_captions(images, where, rules)
+    return kept
+
+
+def _without_overlong(images: list[Image], source: str) -> list[Image]:
+    if not (long := [image.id for image in images for caption in image.captions if overlong(caption)]):
+        return images
+    say(f"{source}: left out {len(long)} caption(s) that are too long (the first: of image {long[0]})")
+    return [image._replace(captions=[c for c in image.captions if not overlong(c)]) for image in images]
+
+
+def with_captions(images: list[Image], source: object, rules: Rules = TODAY) -> list[Image]:
+    """Check the captions' lengths; count and leave out blank ones, and images that have none."""
+    kept = []
+    bare = []  # the ids of images with no caption
+    blank = 0
+    for image in images:
+        captions = [caption for caption in image.captions if not is_blank(caption, rules)]
+        blank += len(image.captions) - len(captions)
+        for caption in captions:
+            check_length(caption, f"{source}, image {image.id}")
+        if captions:
+            kept.append(Image(image.id, image.path, captions, image.categories))
+        else:
+            bare.append(image.id)
+    if blank:
+        say(f"{source}: left out {blank} blank caption(s)")
+    if bare:
+        say(f"{source}: left out {len(bare)} image(s) with no caption (the first: {bare[0]})")
+    return kept
+
+
+# A user's own choice of images, of tasks and of their order.
+
+
+def listed_ids(config: Config) -> set[str]:
+    """The ids in --images: one a line, or numbers with spaces or commas between them."""
+    lines = [line.strip() for line in read_text(Path(config.images)).splitlines() if line.strip()]
+    ids: list[str] = []
+    for line in _without_index(lines, config.images):
+        ids += re.findall(r"\d+", line) if re.fullmatch(r"[\d\s,]+", line) else [line]
+    return {re.sub(r"^(\d+)\.0$", r"\1", name) for name in ids}  # pandas writes 42.0 in a column that had a gap
+
+
+def _without_index(lines: list[str], source: str) -> list[str]:
+    """pandas writes its index before each id, under an empty heading or, with no header, counting from 0."""
+    rows = [_cells(line) for line in lines]
+    has_header = any(row[0] == "" and any(row) for row in rows)
+    numbered = [row for row in rows if row[0].isdecimal()]
+    are_pairs = bool(numbered) and all(len(row) == 2 for row in numbered)
+    counts_up = len(numbered) > 1 and [int(row[0]) for row in numbered] == list(range(len(numbered)))
+    below_header = rows[rows.index(numbered[0]) :] if numbered else []
+    if are_pairs and (has_header or counts_up) and numbered == list(filter(any, below_header)):
+        return [name for _, name in numbered]
+    are_two_columns = are_pairs and len(numbered) > 2 and all(name.isdecimal() for _, name in numbered)
+    if has_header or are_two_columns:
+        raise UserError(f"{source} has several columns, and one may be an index; write one id a line")
+    return lines
+
+
+def _cells(line: str) -> list[str]:
+    if separator := re.search("[,;]", line):
+        return [cell.strip() for cell in next(csv.reader([line.rstrip(",;") or '""'], delimiter=separator[0]))]
+    return line.split(maxsplit=1)
+
+
+def in_order(tasks: Sequence[Task], order: str) -> list[Task]:
+    """Only the order of learning changes: each task keeps its images, also under the incremental split."""
+    by_name = {task.name.casefold(): task for task in tasks}
+    names = [clean(name).casefold() for name in next(csv.reader([clean(order)], skipinitialspace=True))]
+    if sorted(names) != sorted(by_name):
+        raise UserError(f"--order {order}: name each task once; they are {', '.join(task.name for task in tasks)}")
+    return [by_name[name] for name in names]
+
+
+def read_task_file(path: Path, known: Collection[str]) -> dict[str, list[str]]:
+    content = read_json(path)
+    if not isinstance(content, dict) or not content:
+        raise UserError(f'{path} must map task names to categories, as in {{"pets": ["cat", "dog"]}}')
+    spelling = {category.casefold(): category for category in known}
+    tasks: dict[str, list[str]] = {}
+    for name, typed in content.items():
+        check_task_name(clean(name), tasks, str(path))
+        categories = [typed] if isinstance(typed, str) else typed
+        if not (isinstance(categories, list) and categories and all(type(c) is str for c in categories)):
+            raise UserError(f"{path}: task {name!r} needs a list of category names")
+        for category in categories:
+            if clean(category).casefold() not in spelling:
+                raise UserError(
+                    f"{path}: task {name!r} has the unknown category {category!r}; "
+                    f"the nearest are {nearest(category.casefold(), known)}"
+                )
+        tasks[clean(name)] = [spelling[clean(category).casefold()] for category in categories]
+    return tasks
+
+
+def check_task_name(name: str, earlier: Collection[str], where: str) -> None:
+    if not 0 < len(name) <= MAX_NAME:
+        raise UserError(f"{where}: a task's name must have 1 to {MAX_NAME} characters")
+    for other in earlier:
+        if other.casefold() == name.casefold():
             raise UserError(
-                f"{facts.label}'s photos are given on request: {how} so that {root / folder} has them, and rerun"
+                f"{where}: the tasks {other!r} and {name!r} differ only in case or spacing; "
+                "spell them alike, or rename one"
             )
+
+
+def clean(name: str) -> str:
+    """A typed name without the differences that nobody can see."""
+    return " ".join(unicodedata.normalize("NFKC", name).replace("\u200b", "").split())
+
+
+# Captions to tokens, vocabularies and tags.
+
+
+SPECIALS = ("<pad>", "<start>", "<end>", "<unk>")
+PAD, START, END, UNKNOWN = range(4)
+MAX_TOKENS = 1000  # COCO's longest caption has about 60, and a radiology report may have 400
+_MAX_CHARACTERS = 10_000
+
+# Nearly every caption is plain words, commas and a final stop. NLTK's two dozen rules then come down
+# to a split at spaces, which is many times faster.
+PLAIN = re.compile(r"(?:[a-z0-9 ]|, |-(?=[a-z]))*+\.?")
+SPLIT_BY_NLTK = re.compile("cannot|gimme|gonna|gotta|lemme|wanna")
+INVISIBLE = str.maketrans("", "", "\u200b\ufeff\u00ad\0")
+TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"") | INVISIBLE
+_MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
+                     r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+_ENTITY = re.compile(r"&(#\d+;|#[xX][\da-fA-F]+;|\w+;)")
+_WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
+# Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer, with the punctuation of the first two.
+_UNSPACED = "[\u0e00-\u109f\u1780-\u17ff\u3001-\u30ff\u3400-\u9fff\uff01-\uff0f\uff1a-\uff1f\U00020000-\U0003ffff]"
+_MARKS = "".join(c for c in map(chr, range(0xE00, 0x1800)) if unicodedata.category(c) in ("Mn", "Mc"))
+CHARACTER = re.compile(f"{_UNSPACED}[{_MARKS}]*")  # with the marks that are written on it
+
+STOP_WORDS = frozenset(
+    """a about above across after against all along also am among an and another any are around as at
+    be been before behind being below beneath beside between both but by can could did do does down
+    during each for from had has have he her here hers him his how i if in inside into is it its just
+    me my near no not of off on one onto or other our out outside over own she so some such than that
+    the their them then there these they this those through to too toward towards under underneath up
+    upon us very was we were what when where which while who whose will with within without would you
+    your s t""".split()  # noqa: SIM905
+)
+
+
+def tokenize(caption: str, rules: Rules = TODAY) -> list[str]:
+    """Lower case, then NLTK's `word_tokenize`; the line is kept whole, so no NLTK data is needed.
+
+    Inner full stops and other scripts' punctuation are split off too. <unk>, <person>, @name and #topic stay whole.
+    """
+    line = unescaped(caption, rules).lower().strip()
+    if PLAIN.fullmatch(line) and not SPLIT_BY_NLTK.search(line):
+        return line.replace(",", " , ").replace(".", " .").split()
+    from nltk import word_tokenize  # half a second to import
+
+    line = unicodedata.normalize("NFC", line).translate(TYPESET)
+    line = " ".join((in_characters(line) if rules.cuts_unspaced else line).split())
+    if not rules.splits_inner_stops:
+        return word_tokenize(line, preserve_line=True)
+    line = "".join(f" {c} " if not c.isascii() and unicodedata.category(c)[0] == "P" else c for c in line)
+    line = re.sub(r"(?<![\w.])((?:[^\s.]|\.(?=\d))+)\.(?=[\s\"')\]]|$)", r"\1 .", line)  # but not u.s. or ...
+    spaced = " ".join(word_tokenize(line, preserve_line=True)).replace("< unk >", SPECIALS[UNKNOWN])
+    for whole in _WHOLE.findall(line) if rules.keeps_placeholders else ():
+        apart = " ".join(word_tokenize(whole, preserve_line=True))
+        spaced = re.sub(rf"(?<!\S){re.escape(apart)}(?!\S)", whole, spaced)
+    return spaced.split()
+
+
+def unescaped(caption: str, rules: Rules = TODAY) -> str:
+    """With HTML's entities decoded, but only whole ones: `html.unescape` alone would also change R&notes."""
+
+    def decoded(found: re.Match[str]) -> str:
+        return html.unescape(found[0]) if found[1].startswith("#") or found[1] in html5 else found[0]
+
+    return _ENTITY.sub(decoded, caption) if "&" in caption and rules.decodes_entities else caption
+
+
+def without_markers(caption: str) -> str:
+    """Drop <start>, <end> and their kin, which other programs put around a caption."""
+    return " ".join(_MARKER.sub(" ", caption).split()) if _MARKER.search(caption) else caption
+
+
+def in_characters(caption: str) -> str:
+    """With spaces around each character of a script that has none."""
+    return caption if caption.isascii() else CHARACTER.sub(r" \g<0> ", caption)
+
+
+def joined(tokens: Sequence[str], rules: Rules = TODAY) -> str:
+    """Tokens with spaces between them, but for those of a script that has none."""
+    text = " ".join(tokens)
+    return re.sub(f"(?<={_UNSPACED}) | (?={_UNSPACED})", "", text) if rules.cuts_unspaced else text
+
+
+def written_tokens(caption: str, rules: Rules) -> list[str]:
+    """The inverse of `joined`."""
+    return (in_characters(caption) if rules.cuts_unspaced else caption).split()
+
+
+def _is_word(token: str) -> bool:
+    """Letters, with the marks and joiners that scripts such as Devanagari write inside a word."""
+    return token[0].isalpha() and all(unicodedata.category(c) in ("Mn", "Mc", "Cf") or c.isalpha() for c in token)
+
+
+def is_blank(caption: str, rules: Rules = TODAY) -> bool:
+    return not (caption.translate(TYPESET) if rules.invisible_is_blank else caption).strip()
+
+
+def overlong(caption: str) -> str:
+    """Why a caption is too long; empty if it is not."""
+    if len(caption) > _MAX_CHARACTERS:
+        return f"a caption has {len(caption):,} characters; the limit is {_MAX_CHARACTERS:,}"
+    if len(caption) > MAX_TOKENS and (length := len(tokenize(caption))) > MAX_TOKENS:
+        return f"a caption has {length:,} words; the limit is {MAX_TOKENS:,}"
+    return ""
+
+
+def check_length(caption: str, where: str) -> None:
+    if why := overlong(caption):
+        raise UserError(f"{where}: {why}; {ways_out('shorten it', 'leave it out with --skip-missing')}")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """All captions of some images, tokenised once."""
+
+    words: list[str]  # the distinct words
+    ids: np.ndarray  # (tokens,) places in `words`, caption after caption
+    lengths: np.ndarray  # (captions,)
+    images: np.ndarray  # (captions,) the image that each describes
+    rules: Rules = TODAY
+
+    @classmethod
+    def of(
+        cls, captions: Sequence[Sequence[str]], rules: Rules = TODAY, cut: Callable[[str], list[str]] | None = None
+    ) -> "Tokens":
+        """From each image's captions. `cut` stands in for `tokenize`."""
+
+        def tokens_of(caption: str) -> list[str]:
+            return cut(unescaped(caption, rules)) if cut else tokenize(caption, rules)
+
+        index: dict[str, int] = defaultdict(count().__next__)
+        ids: list[int] = []
+        lengths = []
+        for group in captions:
+            for tokens in map(tokens_of, group):
+                ids += map(index.__getitem__, tokens)
+                lengths.append(len(tokens))
+        images = np.repeat(np.arange(len(captions)), [len(group) for group in captions])
+        return cls(list(index), np.array(ids, np.int32), np.array(lengths), images, rules)
+
+    def frequent(self, min_count: int = 1) -> list[str]:
+        """The words seen at least `min_count` times, the most frequent first."""
+        ranked = sorted(zip((-np.bincount(self.ids)).tolist(), self.words, strict=True))
+        return [word for minus_count, word in ranked if -minus_count >= min_count and word not in SPECIALS]
+
+    def vocabulary(self, min_count: int) -> list[str]:
+        return [*SPECIALS, *self.frequent(min_count)]
+
+    def tags(self, most: int) -> list[str]:
+        is_word = _is_word if self.rules.tags_with_marks else str.isalpha
+        return [word for word in self.frequent() if is_word(word) and word not in STOP_WORDS][:most]
+
+    def encoded(self, vocabulary: Sequence[str], unknown: int = UNKNOWN) -> np.ndarray:
+        """(tokens,) places in `vocabulary`."""
+        index = {word: place for place, word in enumerate(vocabulary)}
+        return np.array([index.get(word, unknown) for word in self.words], np.int32)[self.ids]
+
+
+# A file of features.
+
+# The limits keep sums of width² products of two values finite.
+_MAX_WIDTH = 32_768
+_MAX_VALUE = 1e9
+NOT_NPZ = (KeyError, ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+
+
+@dataclass
+class Features:
+    """The vectors of some images, by id."""
+
+    places: dict[str, int]  # in `matrix`
+    matrix: np.ndarray  # (images, width)
+
+    def of(self, images: Sequence[Image]) -> np.ndarray:
+        if lacking := [image.id for image in images if str(image.id) not in self.places]:
+            raise UserError(f"{len(lacking)} image(s) have no feature (the first: id {lacking[0]})")
+        return self.matrix[[self.places[str(image.id)] for image in images]]
+
+
+def read_features(path: Path) -> Features:
+    """From an .npz file with the arrays `ids` and `features`, which has a row for each id."""
+    with opened_features(path) as (ids, stored):
+        matrix = checked_features(stored["features"], ids, path)
+    if matrix.ndim > 2:
+        raise UserError(f"{path} has several rows for each image; store their mean")
+    return Features({name: place for place, name in enumerate(ids)}, matrix)
+
+
+@contextmanager
+def opened_features(path: Path) -> Iterator[tuple[list[str], Any]]:
+    """An .npz file's ids, and the file."""
+    try:
+        with np.load(path) as stored:
+            ids = stored["ids"].astype(str).ravel().tolist()
+            if twice := [name for name, times in Counter(ids).items() if times > 1]:
+                raise UserError(f"{path}: {len(twice)} id(s) stand twice or more (the first: {twice[0]}); keep one")
+            yield ids, stored
+    except NOT_NPZ as error:
+        raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
+
+
+def check_shape(shape: tuple[int, ...], dtype: np.dtype, ids: int, source: object) -> None:
+    if len(shape) not in (2, 3) or shape[0] != ids or 0 in shape or dtype.kind not in "fiub":
+        raise UserError(f"{source}: needs a row of numbers, or several, for each of its {ids} ids, not {shape}")
+    if shape[-1] > _MAX_WIDTH:
+        raise UserError(
+            f"{source}: a row has {shape[-1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them, or keep a "
+            "feature's rows apart"
+        )
+
+
+def checked_features(features: np.ndarray, ids: Sequence[str], source: object) -> np.ndarray:
+    check_shape(features.shape, features.dtype, len(ids), source)
+    features = np.require(features, np.float16 if features.dtype == np.float16 else np.float32, "W")
+    in_range = np.isfinite(features) if features.dtype == np.float16 else abs(features) <= _MAX_VALUE  # NaN is not
+    if len(bad := np.flatnonzero(~in_range.reshape(len(ids), -1).all(1))):
+        raise UserError(
+            f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity "
+            f"(the first: id {ids[bad[0]]}); make them again"
+        )
+    return features

@@ -3,25 +3,22 @@
 python evaluate.py REFERENCES.json RESULTS.json [--meteor]
 """
 
-import argparse
-import json
+import hashlib
+import re
 import sys
-from collections.abc import Sequence
-from functools import cached_property
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property, lru_cache
 from itertools import chain
-from pathlib import Path
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
-from ratt_captioning.errors import UserError, exit_status, offered_flags
-from ratt_captioning.rules import Rules
-from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
-from ratt_captioning.scoring.ngrams import Lookup, count_grams, owned
-from ratt_captioning.scoring.results_files import paired
-from ratt_captioning.scoring.treebank import Sentence, words
-from ratt_captioning.text import SPECIALS, UNKNOWN, tokenize
+from data import SPECIALS, SPLIT_BY_NLTK, TYPESET, UNKNOWN, Rules, in_characters, tokenize, unescaped
 
+Sentence = Sequence[str]
 METRICS = ("Bleu_1", "Bleu_2", "Bleu_3", "Bleu_4", "ROUGE_L", "CIDEr")
+SCORE_KEYS = (*METRICS, "Bleu_4_paper")
 AUTHORS_REFERENCES = 5  # --recipe authors scores against an image's first five
 VISIBLE = 0.0005  # the least score, or change in one, that three decimals show
 _CIDER_SIGMA = 6  # words: the width of the penalty on a difference in length
@@ -94,7 +91,7 @@ class References:
         return np.stack([*matches, *(np.maximum(length - n, 0) for n in range(4)), length, closest], 1)
 
     @cached_property
-    def frequencies(self) -> list[Lookup]:
+    def frequencies(self) -> list["Lookup"]:
         """For each n, the number of images whose references hold an n-gram."""
         tables = []
         for g in self.grams:
@@ -148,30 +145,126 @@ def rouge_l(result: Sentence, references: Sequence[Sentence], beta: float = 1.2)
     return (1 + beta**2) * precision * recall / (recall + beta**2 * precision) if recall else 0.0
 
 
-def score_files(references_path: Path, results_path: Path, with_meteor: bool = False) -> dict[str, float]:
-    if with_meteor and (obstacle := meteor_obstacle()):
-        raise UserError(obstacle)
-    truth, found = paired(references_path, results_path)
-    references = References.of(truth)
-    results = [words(caption) for caption in found]
-    scores = references.scores(results)
-    if with_meteor:
-        scores["METEOR"] = meteor(references.references, results)
-    return scores
+class Point(TypedDict):
+    """One epoch of the curves."""
+
+    task: str
+    epoch: int
+    is_joint: NotRequired[bool]  # `task` is then "all"
+    phase: NotRequired[int]  # of a strategy that has several, after the first
+    loss: float
+    Bleu_4: dict[str, float]  # greedy, on each task's validation images
+    parts: NotRequired[dict[str, float]]  # of the loss, by name
+    Bleu_4_paper: NotRequired[float]  # of the task in training, where that picks the epoch
+    val_loss: NotRequired[float]
+    seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
+
+
+# The words that are scored: those of pycocoevalcap's Java tokeniser, without Java.
+
+SCORER = 3  # the rules of `words`. Raise it when they change: stored captions are then scored again
+PUNCTUATION = frozenset(["", "''", "'", "``", "`", "?", "!", ",", ":", ";", "-", "--", "\u2013", "\u2014", "\u2026"])
+_PLAIN = re.compile(r"(?:[a-zA-Z ]|, )*+\.?")  # nearly every caption; a split at spaces is many times faster
+_SHORTENED = (  # the abbreviations that keep their full stop
+    "mrs? ms drs? profs? st ste ave blvd rd mt ft jr sr etc vs inc co corp ltd bros univ dept gen gov sgt lt col capt "
+    "rev jan feb mar apr jun jul aug sept? oct nov dec mon tues? wed thu thurs fri calif penn ky fla"
+).replace(" ", "|")
+_SIGNS = {"(": "-lrb-", ")": "-rrb-", "[": "-lsb-", "]": "-rsb-", "{": "-lcb-", "}": "-rcb-"}
+_SIGNS |= {"€": "$", "£": "#", "¢": "cents", "½": "1/2", "¼": "1/4", "¾": "3/4"} | dict.fromkeys('".«»', "")
+
+
+@cache
+def _treebank() -> re.Pattern[str]:
+    """The Penn Treebank's tokens as pycocoevalcap's Java tokeniser cuts them; the first pattern that fits wins."""
+    marks = "".join(c for c in map(chr, range(0x300, 0x2000)) if unicodedata.category(c) in ("Mn", "Mc"))
+    letter = rf"(?:[^\W\d_½¼¾]|[{marks}])"
+    part = rf"(?:{letter}|\d)+"
+    clitic = rf"(?:[smd]|re|ve|ll)(?!{letter})"
+    patterns = [
+        r"</?[a-z][\w-]*>",  # <start>, <unk>
+        r"(?-i:[A-Z]+(?:[&+][A-Z]+)+)",  # AT&T, but not at&t
+        rf"(?:[a-z](?:\.[a-z])+|{_SHORTENED})\.(?!{letter}{{2}})|[a-z]\.(?= |$)|no\.(?= ?\d)",
+        rf"(?:can(?=not\b)|gon(?=na\b)|wan(?=na\b)|got(?=ta\b)|gim(?=me\b)|lem(?=me\b)|[a-z]+?(?=n't\b))|n't\b|'{clitic}",
+        r"'n'|'n\b|'em\b|'till?\b|'cause\b|'t(?=is\b|was\b)|'[2-9]0s|'\d\d(?= |$)|y'(?=[a-z])",
+        rf"[dlo]'(?!{clitic}){part}(?:-{part})*|(?-i:[A-HJ-XZ])'(?!{clitic})[a-z]{{2,}}|[a-z]+[aeiouy]'[aeiou][a-z]*",
+        rf"\d+(?:[.,]\d+)+(?:-{part})+|[-+]?\d*(?:[.:,]\d+)+|[-+]\d+",  # 10:45am is two words, and 5pm one
+        rf"(?={letter}){part}(?:[.!?](?={letter}){part})+",  # www.x.com
+        rf"{part}(?:[-_/]{part})*|[@#]{letter}+",
+        r"[?!]+|\.{3,}|-+|[^\s\u200c\u200d\U00010000-\U0010ffff]",
+    ]
+    return re.compile("|".join(patterns), re.IGNORECASE)
+
+
+@lru_cache(maxsize=1 << 16)
+def words(caption: str) -> Sentence:
+    """The words that are scored: pycocoevalcap's tokens, in lower case and without punctuation."""
+    if _PLAIN.fullmatch(caption) and not SPLIT_BY_NLTK.search(caption.lower()):
+        tokens = caption.lower().replace(",", " ").split()
+        tokens[-1:] = _treebank().findall("".join(tokens[-1:]))
+    else:
+        line = in_characters(unicodedata.normalize("NFC", unescaped(caption)).translate(TYPESET))
+        tokens = _treebank().findall(" ".join(line.split()))
+    found = (_SIGNS.get(token, token.lower()) for token in tokens)
+    return tuple(sys.intern(word) for word in found if word not in PUNCTUATION and word.strip(".-"))
+
+
+# Counting n-grams with numpy, as 64-bit codes.
+
+# Odd 64-bit multipliers that mix words into an n-gram's code, and an n-gram with its owner.
+NEXT_WORD = np.uint64(0x9E3779B97F4A7C15)
+OWNER = np.uint64(0xD1342543DE82EF95)
+
+
+@cache
+def word_code(word: str) -> int:
+    return int.from_bytes(hashlib.blake2b(word.encode(errors="replace"), digest_size=8).digest())
+
+
+class Grams(NamedTuple):
+    """The distinct n-grams of each sentence, for one n. 64-bit codes let numpy do the counting."""
+
+    sentence: np.ndarray
+    code: np.ndarray
+    times: np.ndarray
+
+
+def owned(code: np.ndarray, owner: np.ndarray) -> np.ndarray:
+    return code + owner.astype(np.uint64) * OWNER
+
+
+def count_grams(sentences: Sequence[Sentence]) -> Iterator[Grams]:
+    """For n = 1 to 4."""
+    word = np.fromiter(map(word_code, chain.from_iterable(sentences)), np.uint64)
+    sentence = np.repeat(np.arange(len(sentences)), [len(s) for s in sentences])
+    code = word
+    for extra in range(4):
+        start = sentence[: len(code)]
+        whole = start == sentence[extra:]
+        start, inside = start[whole], code[whole]
+        _, first, count = np.unique(owned(inside, start), return_index=True, return_counts=True)
+        yield Grams(start[first], inside[first], count)
+        code = code[:-1] * NEXT_WORD + word[extra + 1 :]
+
+
+class Lookup:
+    """Maps 64-bit keys to the largest value given for each, and all other keys to 0."""
+
+    def __init__(self, keys: np.ndarray, values: np.ndarray) -> None:
+        self.keys, place = np.unique(np.append(keys, np.iinfo(np.uint64).max), return_inverse=True)
+        self.values = np.zeros(len(self.keys), values.dtype)
+        np.maximum.at(self.values, place[:-1], values)
+
+    def __getitem__(self, keys: np.ndarray) -> np.ndarray:
+        order = np.argsort(keys)  # searching in order keeps to the processor's cache
+        place = np.empty_like(order)
+        place[order] = np.searchsorted(self.keys, keys[order])
+        return np.where(self.keys[place] == keys, self.values[place], 0)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description="Score captions; prints one JSON object.")
-    parser.add_argument("references", type=Path, help="captions in COCO's annotation format")
-    parser.add_argument("results", type=Path, help="one caption an image, in COCO's results format")
-    parser.add_argument("--meteor", action="store_true", help="add METEOR (needs Java and pycocoevalcap)")
-    args = parser.parse_args(argv)
+    from ratt_captioning.scoring import score_command  # which reads users' files, in all their forms
 
-    def score() -> None:
-        offered_flags.set({"--meteor"})
-        print(json.dumps(score_files(args.references, args.results, args.meteor)))
-
-    return exit_status(score)
+    return score_command(argv)
 
 
 if __name__ == "__main__":

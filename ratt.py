@@ -11,10 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from config import INPUTS, VERSION
-from data import FACTS, fetch
+from base import UserError, say
+from config import VERSION, flag
+from data import PARTS
 from ratt_captioning.commands import plan
-from ratt_captioning.commands.count import count_tasks
+from ratt_captioning.commands.datasets import count_tasks, export_features
 from ratt_captioning.commands.flags import (
     REPORTS,
     Parser,
@@ -25,15 +26,14 @@ from ratt_captioning.commands.flags import (
     tag_pair,
     warn_if_idle,
 )
-from ratt_captioning.datasets.tasks import PARTS
-from ratt_captioning.declaring import flag
-from ratt_captioning.errors import UserError, exit_status, say
+from ratt_captioning.datasets.download import DOWNLOADS, fetch
+from ratt_captioning.errors import exit_status
 from ratt_captioning.reports.overview import run_summary
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import write_records
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
-from ratt_captioning.settings import DATA_SETTINGS, idle_settings, settings_of
+from ratt_captioning.settings import DATA_SETTINGS, INPUTS, idle_settings, settings_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import Results, config_from
 from ratt_captioning.storage.naming import default_folder
@@ -186,12 +186,12 @@ def caption_command(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.read(argv)
-    from ratt_captioning.commands.caption import as_lines, caption
+    from ratt_captioning.commands.caption import as_lines
 
+    flags = given(args)
+    run = load(args.run, **{name: flags.pop(name) for name in flags.keys() & {"encoder", "device", "precision"}})
     only = args.only_tags.lower().replace(",", " ").split()
-    results = caption(
-        args.run, args.files, task=args.task, only_tags=only, replace_tags=args.replace_tag, **given(args)
-    )
+    results = run.caption(args.files, task=args.task, only_tags=only, replace_tags=args.replace_tag, **flags)
     print(json.dumps(results) if args.json else "\n".join(as_lines(result, args.show_tags) for result in results))
 
 
@@ -228,15 +228,13 @@ def features_command(argv: Sequence[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     args = parser.read(argv)
     config = configure(**given(args))
-    from ratt_captioning.commands.export import export_features
-
     print(export_features(config, args.out))
 
 
 def download_command(argv: Sequence[str]) -> None:
     """fetch COCO, or Flickr30k's annotations, and the encoder, into the cache"""
     parser = Parser("download", download_command.__doc__).add_settings(["split", "encoder", "decoder"])
-    parser.add_argument("--dataset", choices=[name for name in FACTS if FACTS[name].downloads], required=True)
+    parser.add_argument("--dataset", choices=list(DOWNLOADS), required=True)
     config = configure(**given(parser.read(argv)))
     from ratt_captioning.commands.preflight import load_encoder
 
@@ -256,7 +254,7 @@ def ensemble_command(argv: Sequence[str]) -> None:
     args = parser.read(argv)
     first = config_from(RunFolder(args.runs[0]).results()["config"])
     config = replace(first, device=given(args).get("device", "auto"))
-    from ratt_captioning.commands.ensemble import ensemble
+    from ratt_captioning.commands.run import ensemble
 
     ensemble(args.runs, args.out, config)
     print(run_summary(Run(args.out)))
@@ -268,7 +266,7 @@ def submit_command(argv: Sequence[str]) -> None:
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.zip")
     args = parser.read(argv)
-    from ratt_captioning.commands.submit import submit
+    from ratt_captioning.commands.caption import submit
 
     submit(args.run, args.out, **given(args))
     print(args.out)

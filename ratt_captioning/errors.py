@@ -1,23 +1,14 @@
-"""What a command says on the terminal: progress, warnings, and errors of one line."""
+"""How a command ends: with an error of one line, or with an exit status that a scheduler understands."""
 
 import io
 import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from difflib import get_close_matches
-from functools import cache
 
-speaker = ContextVar("speaker", default="")  # where several runs talk at once, which one this is
-_noted: ContextVar[list[str] | None] = ContextVar("noted", default=None)
-offered_flags: ContextVar[Container[str] | None] = ContextVar("flags", default=None)  # by the command that is running
-
-
-class UserError(Exception):
-    """Something that the user can put right. Commands print it as one line."""
+from base import UserError, noted, offered_flags, say, ways_out
 
 
 class Unwritable(UserError):
@@ -37,30 +28,11 @@ def writing(path: object) -> Iterator[None]:
 def noting() -> Iterator[list[str]]:
     """Gives a list that gains all that is said meanwhile, but for progress."""
     messages: list[str] = []
-    token = _noted.set(messages)
+    token = noted.set(messages)
     try:
         yield messages
     finally:
-        _noted.reset(token)
-
-
-def say(message: str, is_progress: bool = False) -> None:
-    """Progress and warnings go to standard error, so that standard output holds results only."""
-    if (noted := _noted.get()) is not None and not is_progress:
-        noted.append(message)
-    print(speaker.get() + message + "\n", end="", file=sys.stderr, flush=True)  # one write: workers share it
-
-
-@cache
-def say_once(message: str) -> None:
-    say(message, is_progress=True)
-
-
-def ways_out(*ways: str) -> str:
-    """Advice for a message, without the ways that need a flag which the running command lacks."""
-    flags = offered_flags.get()
-    usable = [way for way in ways if flags is None or all(name in flags for name in re.findall(r"--[a-z-]+", way))]
-    return ", or ".join(usable)
+        noted.reset(token)
 
 
 def explained(error: Exception) -> str:
@@ -105,7 +77,3 @@ def exit_status(command: Callable[[], None], words: Collection[str] = ()) -> int
     finally:
         offered_flags.reset(token)
     return 0
-
-
-def nearest(name: str, known: Iterable[str]) -> str:
-    return ", ".join(get_close_matches(name, sorted(known), n=3, cutoff=0))

@@ -1,4 +1,4 @@
-"""Files: the cache, whole writes, checksums, and reading text and JSON with errors that name the place."""
+"""Files: the cache, checksums, whole writes, and which files of a folder count."""
 
 import csv
 import hashlib
@@ -9,31 +9,21 @@ import pickle
 import re
 import secrets
 import zipfile
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
-
-from ratt_captioning.errors import Unwritable, UserError, say_once, writing
+from base import UserError, digest, read_json, say_once
+from ratt_captioning.errors import Unwritable, writing
 from ratt_captioning.locks import Held, check_still_held
 
 _Content = TypeVar("_Content")
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm")
-# Where Windows, macOS and network disks keep thumbnails and deleted files, besides folders that begin with a dot.
-_SYSTEM_FOLDERS = {
-    "$recycle.bin",
-    "system volume information",
-    "__macosx",
-    "@eadir",
-    "@recycle",
-    "#recycle",
-    "#snapshot",
-}
+# Where Windows, macOS and network disks keep thumbnails and deleted files.
+_HIDDEN = re.compile(r"\..*|\$recycle\.bin|system volume information|__macosx|@eadir|[@#]recycle|#snapshot", re.I)
 
 
 def cache_folder() -> Path:
@@ -60,15 +50,6 @@ def if_cache_allows() -> Iterator[None]:
         yield
     except (Unwritable, Held):
         say_once(f"note: cannot write to the cache in {cache_folder()}, so what is computed now is not kept")
-
-
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def seed_for(*values: object) -> int:
-    """A seed for one purpose, so that no draw depends on the draws made before it."""
-    return int(digest(*values)[:15], 16)
 
 
 def stamp(path: str | Path) -> str:
@@ -104,14 +85,10 @@ def file_name(name: str) -> str:
 
 def visible_files(folder: Path) -> list[Path]:
     """All the files below a folder, but for hidden ones and those in hidden or system folders."""
-
-    def is_hidden(name: str) -> bool:
-        return name.startswith(".") or name.casefold() in _SYSTEM_FOLDERS
-
     found = []
     for place, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        found += [Path(place, name) for name in names if not is_hidden(name)]
+        folders[:] = [name for name in folders if not _HIDDEN.fullmatch(name)]
+        found += [Path(place, name) for name in names if not _HIDDEN.fullmatch(name)]
     return sorted(found)
 
 
@@ -153,60 +130,3 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer).writerows(map(harmless, row) for row in rows)
     return buffer.getvalue()
-
-
-def read_text(path: Path) -> str:
-    return decode(path.read_bytes(), path)
-
-
-def decode(content: bytes, source: object, encoding: str = "", way_out: str = "") -> str:
-    try:
-        return content.decode(encoding or "utf-8").removeprefix("\ufeff")
-    except LookupError as error:
-        raise UserError(f"--encoding {encoding}: no such text encoding; try cp1252, utf-16 or gb18030") from error
-    except UnicodeError as error:
-        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
-        raise UserError(f"{source}, line {line}: not {encoding or 'UTF-8'} text; save it as UTF-8{way_out}") from error
-
-
-def read_json(path: Path, keep: frozenset[str] | None = None, content: str | None = None, first_line: int = 1) -> Any:
-    """Parse a JSON file, or the `content` that it has from `first_line` on.
-
-    With `keep`, other keys are dropped as they are read, to save memory.
-    """
-
-    def as_dict(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        value = dict(pairs)
-        if len(value) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise UserError(f"{path}: the key {key!r} stands twice in one object; keep one")
-        return value if keep is None else {key: value[key] for key in keep if key in value}
-
-    try:
-        return json.loads(path.read_bytes() if content is None else content, object_pairs_hook=as_dict)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}, line {line}: not UTF-8 text; save it as UTF-8") from error
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg}; JSON allows no comments, trailing commas or text around it"
-        cause = cause if error.doc.strip() else "the file is empty"
-        raise UserError(f"{path}, line {first_line + error.lineno - 1}: not valid JSON ({cause})") from error
-    except (RecursionError, ValueError) as error:
-        raise UserError(f"{path} is nested too deeply, or has a number of over 4,300 digits") from error
-
-
-@contextmanager
-def expecting(path: Path, layout: str) -> Iterator[None]:
-    """Turn a missing key or a wrong type in a JSON file into an error that names the file."""
-    try:
-        yield
-    except (KeyError, TypeError, AttributeError, RecursionError) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UserError(f"{path} is not {layout}: {cause}") from error
-
-
-def named_encoder(features: str, key: str = "encoder") -> str:
-    """The encoder that a feature file names, or under "weights" its checksum. An unreadable file is refused later."""
-    with suppress(OSError, ValueError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(features) as archive:
-        return str(np.load(archive.open(f"{key}.npy")))
-    return ""

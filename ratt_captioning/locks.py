@@ -11,7 +11,8 @@ from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-from ratt_captioning.errors import UserError, say, writing
+from base import UserError, say
+from ratt_captioning.errors import writing
 
 _LEASE = 20.0  # seconds
 _HEARTBEAT = 1.0

@@ -1,99 +1,66 @@
-"""From flags to a `Config`: the flags go over the tables of config.py, and those over the declared defaults."""
+"""From a command's flags to a `Config`: what config.py's `configure` does, for every dataset and under --from."""
 
 from collections.abc import Collection
-from dataclasses import Field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+import config as papers
+from base import UserError, nearest
 from config import (
-    ANY,
-    DECLARED_DECODERS,
-    FLICKR30K_DECODING,
-    FLICKR30K_SCHEDULE,
-    LAMBDAS,
-    METHODS,
     PAPER_ENCODER,
-    PAPER_METHODS,
-    PRESETS,
     SETTINGS,
-    SPLITS,
-    TABLE,
-    TABLE_ENCODER,
-    UNAIDED,
-    VIDEO,
     WITHOUT_PHOTOS,
-    Config,
+    Trait,
     Values,
+    check_value,
+    checked,
+    decoder_of,
+    flag,
+    method_of,
+    named_encoder,
+    with_followers,
 )
-from ratt_captioning.declaring import Method, Trait, check_value, flag, settings_read
-from ratt_captioning.errors import UserError, nearest
-from ratt_captioning.files import cache_folder, named_encoder
+from ratt_captioning.files import cache_folder
+from ratt_captioning.settings import (
+    DATA_SETTINGS,
+    TABLE_ENCODER,
+    Config,
+    all_settings,
+    differences,
+    having,
+    idle_settings,
+    settings_of,
+    unread_settings,
+)
 
-
-def having(traits: Trait) -> list[str]:
-    """The settings that have any of these traits."""
-    return [name for name, spec in SETTINGS.items() if spec.metadata["traits"] & traits]
-
-
-def lambda_for(config: Config) -> float:
-    by_method: dict[str, float] = {}
-    for (preset, dataset), row in LAMBDAS.items():
-        if preset in (ANY, config.preset) and dataset in (ANY, config.dataset):
-            by_method |= row
-    if config.recipe == "authors":
-        by_method["ewc"] = by_method.get("authors' ewc", LAMBDAS[ANY, "coco"]["authors' ewc"])
-    if config.decoder == VLM.name:
-        by_method |= VLM_LAMBDAS
-    [name, *_] = method_of(config.strategy).lambdas or [config.strategy]
-    return float(by_method.get(name, Config.lambda_))
-
-
-def defaults_for(config: Config) -> Values:
-    """What the tables give a run with this preset, data, recipe, decoder and strategy."""
-    values = PRESETS[config.preset] | {"lambda_": lambda_for(config)}
-    if config.dataset == "flickr30k":
-        values = FLICKR30K_DECODING | values
-        if config.preset == "paper":
-            values |= FLICKR30K_SCHEDULE
-    if config.dataset == "msvd":
-        values |= VIDEO
-    if config.dataset == "table":
-        values["max_words"] = 0
-        if config.strategy != TABLE["strategy"]:
-            values |= UNAIDED
-    encoder = config.encoder or named_encoder(config.features)
-    if encoder in ("boxes", "pixels") or (config.dataset == "toy" and not encoder):
-        values |= WITHOUT_PHOTOS
-    if config.recipe == "authors":  # their decoding cuts the first and the last word
-        max_words = max(0, values.get("max_words", Config.max_words) - 2)
-        values |= dict(masks="soft", centre="none", max_words=max_words, unk=True)
-    values |= dict(decoder_of(config.decoder).defaults) | dict(method_of(config.strategy).defaults)
-    if config.features:  # which stand in for a decoder's own encoder
-        values.pop("encoder", None)
-    return values
-
-
-class NotInRecipe(UserError):
-    """The authors' code has no such run."""
+TABLE: Values = dict(preset="own", strategy="ratt+")  # for a user's own table, where no flag says otherwise
+UNAIDED: Values = dict(decoder="lstm", neighbours=0)  # there, for every other strategy, and for all runs of a grid
 
 
 def configure(**flags: Any) -> Config:
     flags = tidied(flags)
-    if "later_share" in flags:  # leave it some units to share
-        flags.setdefault("first_share", 0.9)
-    for name in flags.keys() & SETTINGS.keys():
-        if form := SETTINGS[name].metadata["needs"].get("own_form"):  # only that form reads it
-            flags.setdefault("own_form", form)
-    asked: Values = {name: value for name, value in flags.items() if name in SETTINGS}
-    asked = _experiment_for(flags) | asked
+    asked = _experiment_for(flags) | {name: value for name, value in flags.items() if name in SETTINGS}
     if len(lambdas := method_of(asked.get("strategy", "")).lambdas) > 1 and "lambda_" not in flags:
         raise UserError(
             f"--strategy {asked['strategy']} builds on {' and '.join(lambdas)}, which each have their own λ; "
             'give its Method one for both, as in defaults={"lambda_": 1}'
         )
     return completed(defaults_for(Config(**asked)) | asked | flags, given=flags)
+
+
+def defaults_for(config: Config) -> Values:
+    on_this_data: Values = {}
+    if config.dataset == "table":
+        on_this_data = {"max_words": 0} | ({} if config.strategy == TABLE["strategy"] else UNAIDED)
+    if config.dataset == "toy" and not (config.encoder or named_encoder(config.features)):
+        on_this_data = WITHOUT_PHOTOS
+    values = papers.defaults_for(config, on_this_data)
+    if config.features:  # which stand in for a decoder's own encoder
+        values.pop("encoder", None)
+    return values
 
 
 def dataset_of(flags: Values) -> str:
@@ -107,13 +74,9 @@ def _experiment_for(flags: Values) -> Values:
         if not Path(path).exists():
             raise UserError(f"{path} does not exist")
         raise UserError("say what kind of data that is: --dataset coco, flickr30k, msvd or table")
-    if dataset != "table":
-        return dict(dataset=dataset, preset="toy" if dataset == "toy" else "paper")
-    if flags.get("recipe") == "authors":
-        return dict(dataset=dataset, preset="paper")
-    if flags.keys().isdisjoint(METHODS["ratt"].reads):
+    if dataset == "table" and flags.get("recipe") != "authors":
         return TABLE | dict(dataset=dataset)
-    return TABLE | dict(dataset=dataset, strategy="ratt")  # `flags.make_config` says so
+    return dict(dataset=dataset, preset="toy" if dataset == "toy" else "paper")
 
 
 def tidied(flags: Values) -> Values:
@@ -122,59 +85,12 @@ def tidied(flags: Values) -> Values:
     for name, value in flags.items():
         value = value.item() if isinstance(value, np.generic) else value
         if spec := SETTINGS.get(name):
-            check_value(name, value, spec, is_flag=True)
+            check_value(name, value, spec)
+            if spec.type in (int, float) and value > spec.metadata["limit"]:
+                raise UserError(f"{flag(name)} {value}: the limit is {spec.metadata['limit']:,}")
             value = float(value) if spec.type is float else value
         tidy[name] = str(Path(value).expanduser().resolve()) if value and _is_path(name, value) else value
-    for name, spec in SETTINGS.items():
-        if spec.metadata["follows"] in tidy:
-            tidy.setdefault(name, tidy[spec.metadata["follows"]])
-    return tidy
-
-
-def completed(values: Values, given: Collection[str]) -> Config:
-    """The `Config` with these values. Those that only other strategies or decoders read are dropped."""
-    strategy = values.get("strategy", Config.strategy)
-    decoder = values.get("decoder", Config.decoder)
-    for kind, name, known in (("strategy", strategy, METHODS), ("decoder", decoder, DECLARED_DECODERS)):
-        if name not in known:
-            raise UserError(f"--{kind} {name}: choose from {', '.join(known)}, or use the script that defines it")
-    if all(name in given and values[name] for name in ("encoder", "features")) and decoder != VLM.name:
-        raise UserError("give --encoder or --features, not both")
-    if unknown := values.keys() - all_settings().keys():
-        raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
-    added = {}
-    for name, spec in {**method_of(strategy).settings, **decoder_of(decoder).settings}.items():
-        added[name] = values.get(name, spec.default)
-        check_value(name, added[name], spec)
-    read = SETTINGS.keys() - unread_settings(strategy)
-    ours = {name: value for name, value in values.items() if name in read}
-    config = Config(**ours | _data_defaults(ours), added=tuple(added.items()), given_by_flags=frozenset(given))
-    _check_recipe(config)
-    return config
-
-
-def _data_defaults(values: Values) -> Values:
-    dataset = values.get("dataset", Config.dataset)
-    if dataset not in SPLITS:
-        raise UserError(f"--dataset {dataset}: choose from {', '.join(SPLITS)}")
-    split = values.get("split") or SPLITS[dataset][0]
-    if split not in SPLITS[dataset]:
-        raise UserError(f"--dataset {dataset} brings its own split; leave out --split")
-    if values.get("tasks") and split not in ("disjoint", "incremental"):
-        raise UserError("--tasks needs COCO or Flickr30k, and --split disjoint or incremental")
-    if dataset in ("table", "msvd") and not values.get("data"):
-        raise UserError(f"--dataset {dataset} needs --data; docs/data.md shows what it holds")
-    found: Values = {"split": split}
-    if dataset != "table":  # later editions concern tables alone, and equal runs get equal settings
-        found |= {name: min(4, values.get(name, 4)) for name in having(Trait.EDITION)}
-    if dataset != "toy" and not values.get("data"):
-        found["data"] = str(download_folder(dataset))
-    if not values.get("features") and not values.get("encoder"):
-        if dataset == "msvd" and Path(values["data"], "features").is_dir():
-            found["features"] = str(Path(values["data"], "features"))
-        else:
-            found["encoder"] = {"toy": "pixels", "table": TABLE_ENCODER}.get(dataset, PAPER_ENCODER)
-    return found
+    return with_followers(tidy)
 
 
 def _is_path(name: str, value: Any) -> bool:
@@ -183,64 +99,92 @@ def _is_path(name: str, value: Any) -> bool:
     return name in having(Trait.PATH)
 
 
+def completed(values: Values, given: Collection[str]) -> Config:
+    """The `Config` with these values. Those that only other strategies or decoders read are dropped."""
+    strategy = method_of(values.get("strategy", Config.strategy))
+    decoder = decoder_of(values.get("decoder", Config.decoder))
+    if all(name in given and values[name] for name in ("encoder", "features")):
+        check_encoder_beside_features(decoder.name)
+    if unknown := values.keys() - all_settings().keys():
+        raise UserError(f"there is no setting {min(unknown)}; the nearest are {nearest(min(unknown), SETTINGS)}")
+    added = {}
+    for name, spec in {**strategy.settings, **decoder.settings}.items():
+        added[name] = values.get(name, spec.default)
+        check_value(name, added[name], spec)
+    read = SETTINGS.keys() - unread_settings(strategy.name)
+    ours = {name: value for name, value in values.items() if name in read}
+    config = checked(Config(**ours, added=tuple(added.items()), given_by_flags=frozenset(given)))
+    return replace(config, **_data_defaults(config))
+
+
+def check_encoder_beside_features(decoder: str) -> None:
+    """Both are needed only where the encoder's model is the decoder's too."""
+    if "encoder" not in decoder_of(decoder).defaults:
+        raise UserError("give --encoder or --features, not both")
+
+
+def _data_defaults(config: Config) -> Values:
+    dataset = config.dataset
+    if dataset in ("table", "msvd") and not config.data:
+        raise UserError(f"--dataset {dataset} needs --data; docs/data.md shows what it holds")
+    found: Values = {}
+    if dataset != "table":  # later editions concern tables alone, and equal runs get equal settings
+        found |= {name: min(4, getattr(config, name)) for name in having(Trait.EDITION)}
+    if dataset != "toy" and not config.data:
+        found["data"] = str(download_folder(dataset))
+    if not config.features and not config.encoder:
+        if dataset == "msvd" and Path(config.data, "features").is_dir():
+            found["features"] = str(Path(config.data, "features"))
+        else:
+            found["encoder"] = {"toy": "pixels", "table": TABLE_ENCODER}.get(dataset, PAPER_ENCODER)
+    return found
+
+
 def download_folder(dataset: str) -> Path:
     return (cache_folder() / "datasets" / dataset).resolve()
 
 
-def _check_recipe(config: Config) -> None:
-    if config.recipe != "authors":
-        return
-    if config.strategy not in PAPER_METHODS:
-        raise NotInRecipe(f"--recipe authors has no --strategy {config.strategy}; it has {', '.join(PAPER_METHODS)}")
-    if config.decoder != "lstm":
-        raise NotInRecipe(f"--recipe authors has no --decoder {config.decoder}; give --decoder lstm")
-    if config.strategy == "ratt" and config.masks != "soft":
-        raise NotInRecipe("--recipe authors has no --masks hard; give --masks soft")
+# Under --from.
 
 
-# The declared methods.
-
-# The class of this decoder is in methods/vlm.py, and needs torch.
-VLM = Method(
-    "vlm",
-    "SmolVLM",
-    reads=("rows", "factors"),
-    defaults=dict(
-        encoder="HuggingFaceTB/SmolVLM-256M-Instruct", factors=8, centre="none", dropout=0.0,
-        lr=1.5e-3, schedule="decay", clip=1.0, batch=10, epochs=2, first_epochs=2, select="loss",
-        beam=1, max_words=0, unk=False, curves="own", fisher_captions=100,
-    ),
-)  # fmt: skip
-VLM_LAMBDAS = {"ewc": 30, "lwf": 0.3, "ratt": 0.03}  # the best on the validation photos of `hundred`
-DECLARED_DECODERS[VLM.name] = VLM
-
-
-def declare(method: Method, among: dict[str, Method]) -> None:
-    """Add a user's method to METHODS, or their decoder to DECLARED_DECODERS."""
-    if taken := method.settings.keys() & {*dir(Config), "out"}:
-        raise UserError(f"{flag(min(taken))} is a setting already; name it in `reads`, or choose another name")
-    among[method.name] = method
+def going_on(earlier: Config, flags: Values) -> Config:
+    """The settings under --from: flags over those of the earlier run."""
+    if earlier.strategy == "joint":
+        raise UserError("a joint run learns all its tasks at once, so --from cannot add one to it")
+    flags = tidied({"photo_rules": earlier.photo_rules} | flags)
+    if Path(flags.get("data", "")).is_file() and earlier.dataset in ("toy", "coco", "flickr30k", "msvd"):
+        flags.setdefault("dataset", "table")
+    values = _inherited(earlier, flags)
+    if flags.get("preset", earlier.preset) != earlier.preset:
+        values |= _departures(values | flags)
+    if flags.get("dataset", earlier.dataset) == "table":
+        values["max_words"] = 0  # each old task keeps its own limit
+    config = completed(values | flags, given=flags)
+    for name, (was, now) in differences(earlier, config).items():
+        if name in (*having(Trait.FIXED), *decoder_of(config.decoder).settings) and name not in idle_settings(config):
+            raise UserError(f"{config.from_} was trained with {flag(name)} {was}, not {now}")
+    return config
 
 
-def method_of(strategy: str) -> Method:
-    return METHODS.get(strategy, Method(strategy, strategy))
+def _inherited(earlier: Config, flags: Values) -> Values:
+    """The earlier run's settings, but for those that belong to data which the flags replace."""
+    dropped = having(Trait.ANEW)
+    if flags.get("dataset", earlier.dataset) != earlier.dataset:
+        dropped += set(DATA_SETTINGS) - {"dataset"}
+    if "data" in flags:
+        dropped += having(Trait.WITH_DATA)
+    if flags.get("features"):
+        dropped.append("encoder")
+    if "encoder" in flags:
+        dropped.append("features")
+    return {name: value for name, value in settings_of(earlier).items() if name not in dropped}
 
 
-def decoder_of(name: str) -> Method:
-    return DECLARED_DECODERS.get(name, Method(name, name))
-
-
-def reads_rows(config: Config) -> bool:
-    return "rows" in decoder_of(config.decoder).reads
-
-
-def all_settings() -> dict[str, Field[Any]]:
-    """Ours, and those that users' methods declare."""
-    methods = [*METHODS.values(), *DECLARED_DECODERS.values()]
-    return SETTINGS | {name: spec for method in methods for name, spec in method.settings.items()}
-
-
-def unread_settings(strategy: str) -> set[str]:
-    """The settings that only other strategies read. One whose `Method` is not at hand may read any of ours."""
-    special = {name for method in METHODS.values() for name in settings_read(method)}
-    return special - (settings_read(METHODS[strategy]) if strategy in METHODS else SETTINGS.keys())
+def _departures(values: Values) -> Values:
+    """What another --preset changes under --from: where it departs from the paper's values, and weights allow it."""
+    asked = Config(**{name: value for name, value in values.items() if name in SETTINGS})
+    fixed = having(Trait.FIXED | Trait.MODEL)
+    changeable = {name: value for name, value in defaults_for(asked).items() if name not in fixed}
+    return {
+        name: value for name, value in changeable.items() if name == "lambda_" or value != getattr(Config, name, None)
+    }

@@ -26,16 +26,15 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_sequence
 
 import models
 import train
+from base import usable_cores
+from data import SPECIALS, Image, Task
+from fast import Replayed, choose
+from models import search
 from ratt_captioning.captioning.captioner import Captioner
-from ratt_captioning.captioning.search import search
-from ratt_captioning.datasets.tasks import Image, Task
-from ratt_captioning.hardware import Replayed, choose
-from ratt_captioning.quotas import usable_cores
 from ratt_captioning.resolving import configure
-from ratt_captioning.text import SPECIALS
-from ratt_captioning.training.corpus import TaskData
 from ratt_captioning.vision import encoders, features
 from ratt_captioning.vision.feature_files import Features
+from train import TaskData
 
 WIDTH, ALL_WORDS, TASK_WORDS, SHARED_WORDS = 2048, 6300, 2500, 1500
 EPOCH = 14_000 * 5  # captions in a task of COCO's split, roughly
@@ -256,7 +255,7 @@ print([scorer.compute_score(*sides)[0] for scorer in (Bleu(4), Rouge(), Cider())
 
 def time_evaluate(hardware, rounds):
     """On the sample's 5,000 real images where they are at hand, and on made-up captions otherwise."""
-    from ratt_captioning.scoring.meteor import meteor_obstacle
+    from ratt_captioning.scoring import meteor_obstacle
 
     if meteor_obstacle():
         print("evaluate.py  not timed: the peer needs pycocoevalcap and Java")

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 import train
+from data import Image, Task
 from ratt_captioning.captioning.captioner import Captioner
-from ratt_captioning.datasets.tasks import Image, Task
 from ratt_captioning.methods import vlm
 from ratt_captioning.resolving import configure
-from ratt_captioning.training.corpus import TaskData
-from ratt_captioning.vision import smolvlm
 from ratt_captioning.vision.feature_files import Gathered
+from ratt_captioning.vision.pretrained import load_smolvlm
+from train import TaskData
 
 CONFIG = configure(dataset="coco", decoder="vlm", strategy="ft", min_count=1)
 STEPS, CAPTIONS_EACH = 3, 5
@@ -45,7 +45,7 @@ class LowRankOnSequences(vlm.LowRank):
 def plain_steps(hardware, captions, rows):
     """The same rows, changes, precision and clipping, with a padded sequence for each caption and torch's Adam."""
     described = vlm.Described.of(CONFIG)
-    whole = smolvlm.load(CONFIG.encoder, hardware.dtype)
+    whole = load_smolvlm(CONFIG.encoder, hardware.dtype)
     for layer in whole.model.text_model.layers:
         for name in vlm.ADAPTED:
             layer.set_submodule(name, LowRankOnSequences(layer.get_submodule(name), CONFIG.factors))

@@ -9,17 +9,18 @@ import torch
 from helpers import QUICK, ROOT, copy_of_the_checkout
 
 import config
-from ratt_captioning import hardware
+import fast
+import models
+from ratt_captioning import scoring
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
-from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.methods import networks
 from ratt_captioning.reports import report
 from ratt_captioning.resolving import configure
-from ratt_captioning.scoring import meteor
 from ratt_captioning.storage.naming import run_name
+from strategies import STRATEGIES
 
-hardware.choose("cpu")  # as every command does before torch starts its threads
+fast.choose("cpu")  # as every command does before torch starts its threads
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -58,7 +59,7 @@ def trained(tmp_path_factory):
 @pytest.fixture
 def no_meteor(monkeypatch):
     """METEOR is slow to start, and has a test of its own."""
-    monkeypatch.setattr(meteor, "find_spec", lambda name: None)
+    monkeypatch.setattr(scoring, "find_spec", lambda name: None)
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def no_report(monkeypatch):
 @pytest.fixture
 def registries():
     """Forgets the strategies and decoders that a test defines."""
-    tables = [STRATEGIES, networks.NETWORKS, config.METHODS, config.DECLARED_DECODERS]
+    tables = [STRATEGIES, networks.NETWORKS, config.METHODS, config.DECODERS, models.DECODER_CLASSES]
     before = [dict(table) for table in tables]
 
     def forget():
@@ -112,7 +113,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 @pytest.fixture(params=[(device, precision) for device in DEVICES for precision in ("fp32", "bf16")], ids="-".join)
 def machine(request, monkeypatch):
     """The flags of each device here, in each precision. For these tests, emulated bf16 will do."""
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    monkeypatch.setattr(fast, "has_bf16", lambda device: True)
     return dict(zip(("device", "precision"), request.param, strict=True))
 
 

@@ -71,7 +71,7 @@ def child(mode, flags):
     """The real command, cut short."""
     import ratt
     import train
-    from ratt_captioning.fast.batches import Examples
+    from fast import Examples
 
     step, shuffled = train.Trainer.step, Examples.shuffled
     if mode == "start":

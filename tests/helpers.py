@@ -15,17 +15,16 @@ from safetensors.torch import save_file
 import data
 import ratt
 import train
+from fast import Examples, Replayed, choose
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands import grid
 from ratt_captioning.commands.plan import Plan
-from ratt_captioning.fast.batches import Examples
-from ratt_captioning.hardware import Replayed, choose
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
 
 ROOT = Path(__file__).resolve().parent.parent
-TOP = ("ratt", "config", "data", "models", "strategies", "train", "evaluate")
+TOP = ("ratt", "base", "fast", "config", "data", "models", "strategies", "train", "evaluate")
 QUICK = dict(
     epochs=2, embedding=16, hidden=24, factors=8, batch=128, fisher_captions=20, device="cpu", precision="fp32"
 )
@@ -78,6 +77,10 @@ def change(path, old, new):
     code = path.read_text("utf-8")
     assert code.count(old) == 1, old
     path.write_text(code.replace(old, new), "utf-8")
+
+
+def caption(run, photos, encoder="", precision="auto", **options):
+    return ratt.load(run, encoder, precision=precision).caption(photos, **options)
 
 
 def run_all(configs, kind, root, **options):

@@ -6,7 +6,26 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from ratt_captioning.text import END, START
+from data import END, START
+
+
+def lstm_outputs(w, feature, words):
+    """RATT's decoder on one caption, as its equations are written: h after each word, (words, hidden)."""
+    image = w["image"] @ feature + w["image_bias"][:, 0]
+    bias = (w["input_bias"] + w["recurrent_bias"])[..., 0]  # (gates, hidden)
+    h = c = torch.zeros_like(bias[0])
+    outputs = []
+    for x in [image, *w["embed"][words]]:
+        i, f, g, o = w["input"] @ x + w["recurrent"] @ h + bias
+        c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+        h = o.sigmoid() * c.tanh()
+        outputs.append(h)
+    return torch.stack(outputs[1:])  # the image's own step predicts nothing
+
+
+def ewc_penalty(strategy, lesson):
+    """λ/2 · Σ_i F_i (θ_i − θ*_i)²."""
+    return sum((strategy.stiffness[n] * (w - strategy.anchor[n]) ** 2).sum() for n, w in lesson.weights.items()) / 2
 
 
 def step_by_step(kind, w, feature, tags, words, masks=None):

@@ -14,9 +14,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
 
-from config import INPUTS
 from ratt_captioning.commands.stored_scores import checked_figures, compared_settings, stored_run
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.settings import INPUTS
 
 FILE = INPUTS / "scores.json"
 

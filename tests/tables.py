@@ -16,8 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from ratt_captioning.errors import UserError, exit_status
-from ratt_captioning.quotas import usable_cores
+from base import UserError, usable_cores
+from ratt_captioning.errors import exit_status
 from ratt_captioning.reports import report
 
 REPORTS = {  # each one's records under results/, its --kind and its --against

@@ -100,11 +100,6 @@ def test_a_dry_run_prints_the_settings_and_flags_with_no_effect_are_named(capsys
     assert "--lambda has no effect with --strategy ft" in capsys.readouterr().err
 
 
-def test_asking_for_a_later_share_leaves_units_to_share():
-    assert configure(strategy="ratt+", preset="small").first_share == 1
-    assert configure(strategy="ratt+", preset="small", later_share=0.5).first_share == 0.9
-
-
 def test_a_file_is_a_table_with_defaults_of_its_own_and_flags_still_win():
     def chosen(**flags):
         config = configure(data=__file__, **flags)
@@ -112,17 +107,17 @@ def test_a_file_is_a_table_with_defaults_of_its_own_and_flags_still_win():
 
     assert chosen() == ("table", "own", "ratt+", "google/siglip-base-patch16-224")
     assert chosen(preset="few", strategy="ft", encoder="pixels") == ("table", "few", "ft", "pixels")
-    assert chosen(masks="soft")[2] == chosen(lambda_=3)[2] == chosen(recipe="authors")[2] == "ratt"
+    assert (chosen(masks="soft")[2], chosen(recipe="authors")[2]) == ("ratt+", "ratt")
 
 
-def test_help_gives_a_tables_defaults_and_a_switch_of_strategy_is_said(capsys):
+def test_help_gives_a_tables_defaults_and_a_flag_of_another_strategy_is_named(capsys):
     with pytest.raises(SystemExit):
         ratt.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
     assert "[ratt; for a table ratt+]" in text and "[paper; for a table own]" in text
     assert "--tokens" not in text and "--photo-rules" not in text
     assert ratt.main(["--data", __file__, "--lambda", "3", "--dry-run"]) == 0
-    assert "--strategy ratt, and not a table's default, ratt+" in capsys.readouterr().err
+    assert "--lambda has no effect with --strategy ratt+" in capsys.readouterr().err
 
 
 def test_only_the_papers_presets_may_write_unk():

@@ -12,14 +12,13 @@ import pytest
 from helpers import ROOT, read, tasks_of
 
 import data
-import evaluate
 import ratt
+from base import UserError
+from data import read_task_file, tokenize
+from evaluate import words
 from ratt_captioning.datasets import toy
-from ratt_captioning.datasets.choosing import read_task_file
-from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import configure
-from ratt_captioning.scoring.treebank import words
-from ratt_captioning.text import tokenize
+from ratt_captioning.scoring import score_files
 
 
 def counts(capsys, *flags):
@@ -195,7 +194,7 @@ def test_no_damaged_file_or_odd_text_gives_a_traceback(tmp_path, seed):
     readers = {
         b"image,caption,split\na,x,train\nb,['y'],val\nc,z,test": lambda: tasks_of(dataset="table", data=path),
         b'{"a": ["ball"], "b": ["square"]}': lambda: read_task_file(path, ["ball", "square"]),
-        scored: lambda: evaluate.score_files(path, path),
+        scored: lambda: score_files(path, path),
     }
     for clean, reader in list(readers.items()) * 60:
         start = rng.randrange(len(clean))

@@ -12,8 +12,8 @@ from helpers import QUICK, ROOT, as_flags, read, reproduce, rows_of, toy_rows, w
 import config
 import data
 import ratt
+from base import UserError
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
 from ratt_captioning.reports import report
 from ratt_captioning.resolving import configure
 

@@ -11,9 +11,8 @@ from helpers import command, start
 from nltk.translate.bleu_score import corpus_bleu
 
 import evaluate
-from evaluate import References, rouge_l
-from ratt_captioning.scoring.meteor import meteor_obstacle
-from ratt_captioning.scoring.treebank import words
+from evaluate import References, rouge_l, words
+from ratt_captioning.scoring import meteor_obstacle, score_files
 
 
 def random_corpus(seed, shortest=4):
@@ -118,8 +117,8 @@ def test_only_images_with_results_count_whatever_the_type_of_their_ids(files, ca
 
 def test_a_result_that_is_repeated_counts_once(files, capsys):
     results = [(1, "a café"), (2, "two dogs run")]
-    once = evaluate.score_files(*map(Path, files(results)))
-    assert evaluate.score_files(*map(Path, files([*results, results[0]]))) == once
+    once = score_files(*map(Path, files(results)))
+    assert score_files(*map(Path, files([*results, results[0]]))) == once
     assert "1 result(s) repeat" in capsys.readouterr().err
 
 
@@ -184,8 +183,8 @@ def test_captions_by_id_score_as_cocos_formats_do(tmp_path):
     for name, content in by_id.items():
         (tmp_path / f"{name}_by_id").write_text(json.dumps(content))
         (tmp_path / name).write_text(json.dumps([{"image_id": i, "caption": c} for i in content for c in content[i]]))
-    scores = evaluate.score_files(tmp_path / "refs_by_id", tmp_path / "res_by_id")
-    assert scores == evaluate.score_files(tmp_path / "refs", tmp_path / "res") and scores["CIDEr"] > 1
+    scores = score_files(tmp_path / "refs_by_id", tmp_path / "res_by_id")
+    assert scores == score_files(tmp_path / "refs", tmp_path / "res") and scores["CIDEr"] > 1
 
 
 @pytest.mark.parametrize("as_cell", [list, str, json.dumps])
@@ -198,5 +197,5 @@ def test_references_in_a_list_count_one_by_one(as_cell, tmp_path):
     }
     for name, entries in files.items():
         (tmp_path / name).write_text(json.dumps(entries))
-    plain, listed = (evaluate.score_files(tmp_path / name, tmp_path / "results") for name in ("plain", "listed"))
+    plain, listed = (score_files(tmp_path / name, tmp_path / "results") for name in ("plain", "listed"))
     assert listed == plain and plain["Bleu_4"] == pytest.approx(1)

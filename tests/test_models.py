@@ -9,17 +9,25 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from config import DECODERS
-from models import detect_tags, fit_tagger, make_decoder, tag_labels, word_loss
-from ratt_captioning.captioning.search import Beams, Member, beam_search, search
-from ratt_captioning.captioning.tags import tagger_quality
-from ratt_captioning.errors import UserError
-from ratt_captioning.fast.batches import Examples
-from ratt_captioning.fast.decoder import cast
-from ratt_captioning.hardware import Hardware, choose
+from base import UserError
+from config import PAPER_DECODERS
+from data import END, PAD, SPECIALS, START, Tokens
+from fast import Examples, Hardware, choose
+from models import (
+    Beams,
+    Member,
+    beam_search,
+    cast,
+    detect_tags,
+    detect_tags_unseen,
+    fit_tagger,
+    make_decoder,
+    search,
+    tag_labels,
+    word_loss,
+)
 from ratt_captioning.resolving import configure
-from ratt_captioning.text import END, PAD, SPECIALS, START, Tokens
-from ratt_captioning.training.sources import detect_tags_unseen
+from ratt_captioning.training.results import tagger_quality
 
 VOCABULARY = [*SPECIALS, "a", "b", "c"]
 CAPTIONS = [["a b c a", "b"], ["c c x a b a b"], ["a a", "b c", "c"]] * 4  # x is unknown
@@ -33,7 +41,7 @@ def small(kind, seed=0, images=12):
     return Member(decoder, weights, torch.randn(images, 7).double(), torch.rand(images, 4).double())
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", PAPER_DECODERS)
 def test_fast_decoder_equals_the_equations_in_loss_and_gradients(kind, machine):
     hardware = choose(**machine)
     decoder, weights, features, tags = small(kind)
@@ -60,7 +68,7 @@ def test_fast_decoder_equals_the_equations_in_loss_and_gradients(kind, machine):
         assert (ours - theirs).norm() < tolerance * theirs.norm()
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", PAPER_DECODERS)
 def test_teacher_forcing_and_decoding_give_the_logits_of_the_equations(kind):
     decoder, weights, features, tags = small(kind)
     expected = plain.step_by_step(kind, weights, features[0], tags[0], [START, 4, 5, 6, 4])
@@ -83,10 +91,10 @@ def test_backward_works_twice_and_second_derivatives_are_refused(kind):
         torch.autograd.grad(loss, leaves, create_graph=True)
 
 
-def test_the_fast_lstm_equals_the_plain_one_beside_it():
+def test_the_fast_lstm_equals_the_plain_one():
     decoder, w, features, tags = small("lstm")
     batch = Examples(Tokens.of(CAPTIONS), VOCABULARY, features, tags, CPU).batch(np.array([0]))
-    torch.testing.assert_close(decoder.outputs(w, batch), decoder.plain_outputs(w, features[0], batch.inputs))
+    torch.testing.assert_close(decoder.outputs(w, batch), plain.lstm_outputs(w, features[0], batch.inputs))
 
 
 def test_a_batch_is_laid_out_as_its_docstring_draws_it():
@@ -127,7 +135,7 @@ def test_an_epoch_has_every_caption_once_and_a_cpu_batch_has_no_padding():
     assert len(targets) == 4 * (17 + 6) and PAD not in targets
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", PAPER_DECODERS)
 def test_the_fixed_shapes_of_a_gpu_change_neither_loss_nor_gradients(kind, monkeypatch):
     decoder, weights, features, tags = small(kind)
     leaves = [w.requires_grad_() for w in weights.values()]
@@ -167,7 +175,7 @@ def talkative(kind, seed=0):
     return member
 
 
-@pytest.mark.parametrize("kinds", [[kind] for kind in DECODERS] + [["lstm", "scn-lstm"]], ids="+".join)
+@pytest.mark.parametrize("kinds", [[kind] for kind in PAPER_DECODERS] + [["lstm", "scn-lstm"]], ids="+".join)
 def test_a_wide_beam_equals_exhaustive_search(kinds):
     members = [talkative(kind, seed) for seed, kind in enumerate(kinds)]
     written = range(END + 1, len(VOCABULARY))
@@ -176,14 +184,14 @@ def test_a_wide_beam_equals_exhaustive_search(kinds):
         assert [*found, END][:3] == max(candidates, key=lambda words: log_probability(members, image, words))
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", PAPER_DECODERS)
 def test_beam_1_is_greedy(kind):
     member = talkative(kind)
     rows = beam_search(Beams([member], slice(None)), 8, 1).tolist()
     assert [[word for word in row if word != END] for row in rows] == search([member], 8)
 
 
-@pytest.mark.parametrize("kind", DECODERS)
+@pytest.mark.parametrize("kind", PAPER_DECODERS)
 def test_batched_beam_search_equals_one_image_at_a_time(kind):
     member = talkative(kind)
     assert search([member], 8, 3) == [plain.beam_one_image(member, image, 8, 3) for image in range(6)]

@@ -23,16 +23,17 @@ from helpers import (
 import config
 import ratt
 import strategies
-from config import DECODERS, INPUTS, PAPER_METHODS
+from base import UserError
+from config import PAPER_DECODERS, PAPER_METHODS
 from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
-from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.locks import locked
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure, download_folder
+from ratt_captioning.settings import INPUTS
 from ratt_captioning.storage.naming import run_name
+from strategies import STRATEGIES
 
 
 def planned(*words):
@@ -85,7 +86,7 @@ def test_smoke_matches_what_is_stored_and_trains_its_fingerprints_each_time(tmp_
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("figures match the stored ones") == 2 and "Not compared" not in done.stdout
     assert done.stdout.splitlines()[-1].startswith("The install works") and "RATT does not forget" not in done.stdout
-    assert "fingerprints match" in done.stdout and "estimate: about" in done.stderr
+    assert "fingerprints match" in done.stdout
     for page in tmp_path.glob("reports/*/index.html"):
         assert not re.search(r'(src|href)="(?!data:|#)', page.read_text("utf-8"))
 
@@ -103,7 +104,7 @@ def test_the_other_targets_make_the_rest_of_both_papers_items(tmp_path):
         assert done.returncode == 0, done.stderr
     made = {path.name for path in tmp_path.glob("reports/*/*")}
     assert {name.split("_")[0] for name in made} >= {"table1", "fig1", "fig3", "fig5", "fig8", "fig9", "fig11"}
-    assert {"table_poster.md", "fig_tag_editing.pdf", "fig_tags_and_features.pdf", "test_server.zip"} <= made
+    assert {"table_poster.md", "fig_tag_editing.pdf", "fig_tags_and_features.pdf"} <= made
     for path in tmp_path.glob("reports/*/table*"):
         assert "Not a reproduction" in path.read_text("utf-8")
 
@@ -125,7 +126,7 @@ def test_there_is_a_fingerprint_for_every_strategy_and_decoder():
     configs = [configure(**flags) for flags in fingerprints.RUNS.values()]
     assert {c.strategy for c in configs if c.recipe == "ours"} == STRATEGIES.keys()
     assert {c.strategy for c in configs if c.recipe == "authors"} == set(PAPER_METHODS)
-    assert {c.decoder for c in configs} == set(DECODERS)
+    assert {c.decoder for c in configs} == set(PAPER_DECODERS)
 
 
 def test_an_nltk_that_cuts_words_otherwise_fails_the_fingerprints(monkeypatch):
@@ -152,12 +153,12 @@ ONE_LINE_CHANGES = [  # the fingerprint that shows it, the file, and the line's 
     ("ratt, soft masks", "strategies.py", "1 - torch.minimum(", "1 - torch.mul("),
     ("ratt, soft masks", "strategies.py", "(s_max - 1 / s_max) * progress", "s_max * progress"),
     ("ratt+", "ratt_plus.py", "alpha=self.config.own_scale", "alpha=1"),
-    ("ratt+, rounded", "rounding.py", ".round().clamp(0, 3)", ".round()"),
+    ("ratt+, rounded", "ratt_plus.py", ".round().clamp(0, 3)", ".round()"),
     ("replay", "replay.py", "captions, self.config.rehearsals)", "captions)"),
-    ("authors' ewc", "authors.py", "running[name] + gradient", "gradient"),
-    ("authors' lwf", "authors.py", "self.counts += ", "self.counts |= "),
-    ("authors' ratt", "authors.py", "step / (last + 1)", "step / last"),
-    ("scn-lstm", "decoder.py", 'if "first_step" in context:', "if False:"),
+    ("authors' ewc", "strategies.py", "running[name] + gradient", "gradient"),
+    ("authors' lwf", "strategies.py", "self.counts += ", "self.counts |= "),
+    ("authors' ratt", "strategies.py", "step / (last + 1)", "step / last"),
+    ("scn-lstm", "models.py", 'if "first_step" in context:', "if False:"),
 ]
 
 

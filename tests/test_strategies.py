@@ -7,18 +7,19 @@ import plain
 import pytest
 import torch
 from helpers import logits_after_each_task, outcome, pairs, second_lesson, some_batch, start
+from plain import ewc_penalty
 
 import models
 import strategies
 import train
-from config import DECODERS
+from config import PAPER_DECODERS
+from data import SPECIALS
+from fast import Replayed, choose
 from models import word_loss
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.hardware import Replayed, choose
 from ratt_captioning.resolving import configure
-from ratt_captioning.text import SPECIALS
-from ratt_captioning.training.advice import warn_if_starved
+from ratt_captioning.training.checks import warn_if_starved
 
 EXACT = [
     dict(strategy="ratt"),
@@ -28,7 +29,7 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize("decoder, flags", pairs(DECODERS, EXACT))
+@pytest.mark.parametrize("decoder, flags", pairs(PAPER_DECODERS, EXACT))
 def test_old_task_logits_do_not_move_by_a_bit(flags, decoder, machine, monkeypatch):
     monkeypatch.setattr(models, "TAGGER_EPOCHS", 2)
     first, second, third = logits_after_each_task(decoder=decoder, clip=1, dropout=0.1, **flags | machine)
@@ -248,7 +249,7 @@ def test_ewc_pulls_old_weights_back_and_leaves_new_words_alone():
     fisher = model.strategy.memory["recurrent"]
     assert fisher.min() > 0
     torch.testing.assert_close(lesson.weights["recurrent"].grad, 7 * fisher * 0.5, rtol=1e-4, atol=0)
-    slopes = torch.autograd.grad(model.strategy.penalty(lesson), trainer.parameters)
+    slopes = torch.autograd.grad(ewc_penalty(model.strategy, lesson), trainer.parameters)
     torch.testing.assert_close([weight.grad for weight in trainer.parameters], slopes)
     for name in ("embed", "classifier", "classifier_bias"):
         pulled = {word for word, row in zip(new.vocabulary, lesson.weights[name].grad, strict=True) if row.any()}

@@ -16,26 +16,28 @@ from helpers import (
     second_lesson,
     some_batch,
     start,
+    toy_rows,
+    write_table,
 )
+from plain import lstm_outputs
 
-import evaluate
 import models
 import ratt
 import strategies
 import train
-from config import DECODERS
-from models import LSTM
-from ratt_captioning.commands.caption import load_models
+from base import UserError
+from config import PAPER_DECODERS
+from data import END, START, tokenize
+from fast import choose
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.commands.caption import load_model
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
-from ratt_captioning.hardware import choose
-from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
-from ratt_captioning.text import END, START, tokenize
+from ratt_captioning.scoring import score_files
 from ratt_captioning.training.corpus import Corpus
-from ratt_captioning.training.scorecard import Scorecard
+from strategies import STRATEGIES
 
 
 @pytest.mark.whole
@@ -49,9 +51,7 @@ def test_the_readmes_command_learns_each_task_with_no_data(tmp_path):
     assert bleu.diagonal().min() > 0.3
     [printed] = [line.split()[2:] for line in done.stdout.splitlines() if line.startswith("forgetting")]
     assert float(printed[0]) == pytest.approx(100 * (1 - bleu[2, 0] / bleu[0, 0]), abs=0.051)
-    rescored = evaluate.score_files(
-        toy.folder() / "annotations/captions_val2014.json", folder / "captions/signs/curves.json"
-    )
+    rescored = score_files(toy.folder() / "annotations/captions_val2014.json", folder / "captions/signs/curves.json")
     assert rescored == pytest.approx({key: results["test"][key][2][1] for key in rescored})
 
 
@@ -69,7 +69,7 @@ def test_every_strategy_learns_the_toy_tasks_and_only_fine_tuning_loses_them(str
         assert (run.forgetting()[:2].mean() > 70) == (strategy == "ft")
 
 
-@pytest.mark.parametrize("decoder", by_default(list(DECODERS)[1:], "scn-lstm"))
+@pytest.mark.parametrize("decoder", by_default(list(PAPER_DECODERS)[1:], "scn-lstm"))
 def test_every_strategy_keeps_more_of_the_first_task_than_fine_tuning_with_every_decoder(decoder, monkeypatch):
     """A strategy that did nothing would have fine-tuning's loss on it."""
     monkeypatch.setattr(models, "TAGGER_EPOCHS", 1)
@@ -95,11 +95,11 @@ def test_one_seed_gives_the_same_results_twice_and_another_seed_does_not(trained
 def test_a_task_ends_on_its_best_epoch_and_stops_when_patience_runs_out(tmp_path, monkeypatch):
     scripted, seen = iter([0.1, 0.3, 0.2, 0.2]), []
 
-    def validate(self, model, tasks):
+    def caption(model, head, features):
         seen.append(model.weights["recurrent"].numpy().tobytes())
-        return {"all": next(scripted)}
 
-    monkeypatch.setattr(Scorecard, "validate", validate)
+    monkeypatch.setattr(Captioner, "caption", caption)
+    monkeypatch.setattr(train.Part, "bleu_4", lambda part, captions: next(scripted))
     results = train_run(configure(**QUICK | dict(split="karpathy", epochs=9, patience=2)), tmp_path)
     assert results["best_epochs"] == [2] and len(results["curves"]) == 4
     assert outcome(tmp_path)[2]["recurrent"] == seen[1] != seen[3]
@@ -127,7 +127,7 @@ def test_validation_loss_is_the_mean_over_all_validation_tokens():
     for feature, captions in zip(centred, task.val.captions, strict=True):
         for text in captions:
             words = torch.tensor([START, *map(head.vocabulary.index, tokenize(text)), END])
-            logits = model.decoder.classify(model.weights, LSTM.plain_outputs(model.weights, feature, words[:-1]))
+            logits = model.decoder.classify(model.weights, lstm_outputs(model.weights, feature, words[:-1]))
             losses += torch.nn.functional.cross_entropy(logits, words[1:], reduction="none").tolist()
     assert train.validation_loss(model, task) == pytest.approx(np.mean(losses), rel=1e-5)
 
@@ -197,7 +197,7 @@ def test_neither_the_tagger_nor_the_guesser_learns_from_test_images(trained, tmp
     for task in corpus.tasks:
         task.test.features = -task.test.features
     train_run(config, tmp_path, corpus)
-    spoilt, clean = (load_models(run, choose("cpu"))[0] for run in (tmp_path, trained(decoder="scn-lstm")))
+    spoilt, clean = (load_model(run, choose("cpu")) for run in (tmp_path, trained(decoder="scn-lstm")))
     learned = [[model.weights, model.guesser.sums, *(head.tagger for head in model.heads)] for model in (spoilt, clean)]
     torch.testing.assert_close(*learned, rtol=0, atol=0)
 
@@ -221,12 +221,15 @@ def test_the_first_task_has_its_own_epochs_and_beam_reaches_the_scores(trained):
         assert read(greedy / "results.json")[part] != read(wide / "results.json")[part]
 
 
-def test_reusing_the_best_epochs_captions_changes_no_score(trained, tmp_path, monkeypatch):
-    reused = trained(strategy="ft", epochs=4, lr=0.1)
-    assert min(read(reused / "results.json")["best_epochs"]) < 4
-    monkeypatch.setattr(train, "stand_in_for", lambda kind: "")
-    train_run(configure(**QUICK | dict(strategy="ft", epochs=4, lr=0.1)), tmp_path)
-    assert outcome(tmp_path) == outcome(reused)
+def test_a_joint_run_keeps_the_epoch_with_the_best_mean_also_where_a_task_is_named_all(tmp_path):
+    rows = [(image, text, "all" if task == "blocks" else task) for image, text, task in toy_rows()]
+    flags = dict(data=write_table(tmp_path / "t.csv", rows), encoder="pixels", preset="toy", strategy="joint", batch=16)
+    seen = []
+    results = ratt.fit(tmp_path / "run", seen.append, **QUICK | flags | dict(epochs=4))
+    means = [np.mean(list(point["Bleu_4"].values())) for point in results["curves"]]
+    assert [row["Bleu_4"] for row in seen] == means != [point["Bleu_4"]["all"] for point in results["curves"]]
+    assert results["best_epochs"] == [1 + np.argmax(means)]
+    assert ratt.main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
 
 
 def test_a_run_with_too_few_steps_names_the_preset_few(tmp_path, capsys):

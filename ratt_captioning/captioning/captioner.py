@@ -1,74 +1,38 @@
-"""All that a run has learned, and captioning with it."""
+"""train.py's `Model` as a product: with consensus, spelling, the task guesser, ensembles and a saved form."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from config import DECODERS, Config
-from data import facts_of
+from base import UserError, nearest
+from data import facts_of, unescaped, written_tokens
 from evaluate import References
-from models import detect_tags
+from fast import Hardware
+from models import Weights, detect_tags, search
+from ratt_captioning import methods  # noqa: F401 (its classes add themselves to our tables)
 from ratt_captioning.captioning import consensus
 from ratt_captioning.captioning.consensus import Neighbours
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.captioning.search import Member, sample, search
-from ratt_captioning.captioning.spelling import Spelling
-from ratt_captioning.captioning.strategy_memory import refilled, stored
-from ratt_captioning.errors import UserError, nearest
-from ratt_captioning.fast.batches import Examples
-from ratt_captioning.fast.decoder import Decoder, Weights, cast
+from ratt_captioning.captioning.spelling import Spelling, readable
 from ratt_captioning.files import file_checksum
-from ratt_captioning.hardware import Hardware
-from ratt_captioning.hooks import STRATEGIES, Head, Strategy
-from ratt_captioning.methods import ratt_plus, replay, vlm  # noqa: F401 (their classes add themselves to our tables)
-from ratt_captioning.methods.authors import RECIPES
-from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
-from ratt_captioning.resolving import reads_rows
-from ratt_captioning.storage.code import Code, code_of
+from ratt_captioning.settings import Config, reads_rows
 from ratt_captioning.storage.layouts import config_from, saved_settings
+from ratt_captioning.storage.memory import revived, stored
 from ratt_captioning.storage.older import rounded_masks, rules_of
-from ratt_captioning.text import Tokens, readable, unescaped, written_tokens
 from ratt_captioning.vision.encoders import OF_ROWS
-from ratt_captioning.vision.rows import Rows, Seen, in_memory, means_of
+from ratt_captioning.vision.rows import Rows, means_of
+from strategies import STRATEGIES, Head, Source, Strategy
+from train import Model, TaskData, refilled
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
+Edit = Callable[[Head, Tensor], Tensor]  # from a head's detected tags to those that it reads
 _PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE = 64, 512  # in decoding, where features have rows
-
-
-def strategy_class(name: str) -> type[Strategy]:
-    if name not in STRATEGIES:
-        raise UserError(f"--strategy {name}: choose from {', '.join(STRATEGIES)}")
-    replacing = [base for base in STRATEGIES[name].__mro__ if "network_loss" in vars(base)]
-    if clashing := [base for base in replacing if not issubclass(replacing[0], base)]:
-        raise UserError(
-            f"--strategy {name} cannot combine {replacing[0].__name__} and {clashing[0].__name__}, which each run the "
-            "decoder in their own way; give the class a `network_loss` that does both"
-        )
-    return STRATEGIES[name]
-
-
-def _strategy_for(config: Config) -> type[Strategy]:
-    return RECIPES[config.recipe].strategies.get(config.strategy) or strategy_class(config.strategy)
-
-
-def new_decoder(config: Config, feature_width: int, rows: int = 1) -> Decoder:
-    if config.decoder in NETWORKS:
-        return NetworkDecoder(config, feature_width, rows)
-    if config.decoder not in DECODERS:
-        raise UserError(f"the run's decoder, {config.decoder}, is not ours; use the script that defines it")
-    return RECIPES[config.recipe].make_decoder(config, feature_width)
-
-
-def code_for(config: Config) -> Code:
-    """The code that a run would be made with. An unknown strategy is refused."""
-    networks = [NETWORKS[config.decoder]] if config.decoder in NETWORKS else []
-    return code_of(_strategy_for(config), *networks)
 
 
 def stand_in_for(kind: type[Strategy]) -> str:
@@ -84,95 +48,70 @@ def stand_in_for(kind: type[Strategy]) -> str:
     return ""
 
 
-class Captioner:
-    """The shared weights, a head per task, the strategy's memory and the task guesser."""
-
+class Captioner(Model):
     def __init__(self, config: Config, hardware: Hardware, width: int, encoder: str = "", rows: int = 1) -> None:
-        self.config, self.hardware, self.width, self.encoder = config, hardware, width, encoder
+        super().__init__(replace(config, encoder=config.encoder or encoder), hardware, width, rows)
+        self.config: Config = config
+        self.encoder = encoder
         self.encoder_checksum = ""  # where it is known
         self.shape = (rows, width) if reads_rows(config) else (width,)  # of a feature, as the decoder reads it
-        self.decoder = new_decoder(replace(config, encoder=config.encoder or encoder), width, rows)
-        self.strategy = _strategy_for(config)(config, self.decoder, hardware)
         if not rules_of(config).masks_keep_values:
             vars(self.strategy)["hardened"] = rounded_masks
-        self.names: dict[str, list[str]] = {"word": [], "tag": []}  # over all tasks, in order of arrival
-        self.weights: Weights = {}
-        self.heads: list[Head] = []
         self.neighbours: dict[str, Neighbours] = {}  # by task, under --neighbours
         self.spellings: dict[str, Spelling] = {}  # by task
         self.guesser = TaskGuesser.empty(width, hardware.device)
+        self.others: list[Captioner] = []  # an ensemble's further members
 
-    def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
-        """Make room in the shared weights for a task's new words and tags."""
-        picks = {}
-        own_names = {}
-        for kind, wanted in (("word", vocabulary), ("tag", tags)):
-            self.names[kind] = list(dict.fromkeys([*self.names[kind], *wanted]))
-            mine = set(wanted)
-            places = [place for place, known in enumerate(self.names[kind]) if known in mine]
-            picks[kind] = torch.tensor(places, dtype=torch.long, device=self.hardware.device)
-            own_names[kind] = [self.names[kind][place] for place in places]
-        fresh = self.decoder.draw(len(self.names["word"]), len(self.names["tag"]))
-        fresh = {name: weight.to(self.hardware.device) for name, weight in fresh.items()}
-        for key, old in self.weights.items():
-            fresh[key][..., : old.shape[-2], : old.shape[-1]] = old
-        self.weights = fresh
-        own = self.strategy.new_own(self.heads, self.weights, picks)
-        self.heads.append(Head(name, own_names["word"], own_names["tag"], picks, tagger={}, own=own))
-        return self.heads[-1]
+    def begin_task(self, task: TaskData, fitted: Weights) -> Source:
+        self.spellings[task.name] = Spelling.learned(task.train.captions, task.train.tokens, set(task.vocabulary))
+        return super().begin_task(task, fitted)
 
-    def close_task(
-        self,
-        head: Head,
-        features: Seen,
-        captions: Sequence[Sequence[str]],
-        val_features: Seen,
-        val_captions: Sequence[Sequence[str]],
-    ) -> None:
-        """Once a task is learned: fix its own parameters, and keep what captioning needs of its images."""
+    def close_task(self, head: Head, task: TaskData) -> None:
+        """Keep what captioning needs of the task's images."""
+        super().close_task(head, task)
         config = self.config
-        head.own = {key: value.detach() for key, value in head.own.items()}
-        self.guesser.add(means_of(features), means_of(val_features))
+        train, val = task.train, task.val
+        self.guesser.add(means_of(train.features), means_of(val.features))
         if config.neighbours:
-            some = slice(None, None, math.ceil(len(val_features) / consensus.DECIDING))
-            written = proposals([self], head.name, val_features[some], config.beam, samples=consensus.SAMPLES)
-            truth = References.of(val_captions[some])
+            some = slice(None, None, math.ceil(len(val.images) / consensus.DECIDING))
+            written = self.proposals(head, val.features[some], config.beam, samples=consensus.SAMPLES)
+            truth = References.of(val.captions[some])
             is_pretrained = bool(self.decoder.vocabulary)
             at_first = consensus.JUDGES_A_QUARTER if is_pretrained else consensus.PROPOSES
-            self.neighbours[head.name] = neighbours = Neighbours.sampled(means_of(features), captions, at_first)
-            neighbours.choose_trust(means_of(val_features)[some], written, config.neighbours, config.max_words, truth)
+            self.neighbours[head.name] = kept = Neighbours.sampled(means_of(train.features), train.captions, at_first)
+            kept.choose_trust(means_of(val.features[some]), written, config.neighbours, config.max_words, truth)
 
-    def head(self, name: str) -> Head:
-        for head in self.heads:
-            if head.name == name:
-                return head
-        raise UserError(f"the run has no task {name!r}; the nearest are {nearest(name, [h.name for h in self.heads])}")
-
-    def head_or_latest(self, name: str) -> Head:
-        """A task not yet learned is decoded as if it were the latest."""
-        return next((head for head in self.heads if head.name == name), self.heads[-1])
-
-    @torch.no_grad()
-    def view(self, head: Head) -> Weights:
-        """The weights that caption one task."""
-        weights = self.strategy.personalise(self.decoder.cut(self.weights, head.picks), head)
-        open_units = self.decoder.open_units(self.strategy.units(head))
-        return cast(self.decoder.cut(weights, open_units), self.hardware.dtype)
-
-    def member(self, head: Head, features: Seen, tags: Tensor | None = None) -> Member:
-        tags = detect_tags(head.tagger, means_of(features)) if tags is None else tags
-        dtype = self.hardware.dtype
-        return Member(self.decoder, self.view(head), head.centred(in_memory(features)).to(dtype), tags.to(dtype))
-
-    def examples(self, head: Head, tokens: Tokens, features: Seen, tags: Tensor | None = None) -> Examples:
-        tags = detect_tags(head.tagger, means_of(features)) if tags is None else tags
-        examples = self.decoder.examples(tokens, head.vocabulary, features, tags, self.hardware)
-        examples.mean = head.mean
-        return examples
-
-    def caption(self, head: Head, features: Seen, beam: int = 1, tags: Tensor | None = None) -> list[str]:
+    def caption(self, head: Head, features: Tensor, beam: int = 1) -> list[str]:
         """By search alone."""
-        return caption_together([self], head.name, features, beam, [tags], by_consensus=False)
+        return [caption for [caption] in self.proposals(head, features, beam)]
+
+    def proposals(
+        self, head: Head, features: Tensor, beam: int, edit: Edit | None = None, unk: bool = True, samples: int = 0
+    ) -> list[list[str]]:
+        """For each image, what the model or the ensemble writes: its caption by search, and then some samples."""
+        size = max(1, min(_PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE // max(beam, samples)))
+        if isinstance(features, Rows) and len(features) > size:
+            pieces = (features[first : first + size] for first in range(0, len(features), size))
+            return [own for some in pieces for own in self.proposals(head, some, beam, edit, unk, samples)]
+        members = []
+        for model in [self, *self.others]:
+            own = model.head(head.name)
+            if own.vocabulary != head.vocabulary:
+                raise UserError(f"an ensemble's runs need the same words for task {head.name!r}; check --min-count")
+            members.append(model.member(own, features, edit(own, detect_tags(own.tagger, features)) if edit else None))
+        found = self.text(head, search(members, self.max_words(head), beam, unk and self.config.unk))
+        sampled = iter(self.text(head, consensus.sample(members, self.max_words(head), samples)) if samples else [])
+        return [[caption, *islice(sampled, samples)] for caption in found]
+
+    def best_captions(
+        self, head: Head, features: Tensor, beam: int, edit: Edit | None = None, unk: bool = True
+    ) -> list[str]:
+        """The consensus of `proposals` and of the task's neighbours, if there are any. Those would undo an edit."""
+        if edit or head.name not in self.neighbours:
+            return [caption for [caption] in self.proposals(head, features, beam, edit, unk)]
+        written = self.proposals(head, features, beam, unk=unk, samples=consensus.SAMPLES)
+        neighbours = self.neighbours[head.name]
+        return neighbours.consensus(means_of(features), written, self.config.neighbours, self.max_words(head))
 
     def as_typed(self, head: Head, caption: str) -> str:
         """A caption as the task's own are typed. A task that was learned before version 0.4 has no spelling."""
@@ -185,8 +124,11 @@ class Captioner:
             return caption
         return self.spellings[head.name].write(written_tokens(caption, rules))
 
-    def guessed(self, features: Seen) -> Iterator[tuple[Head, list[int], list[float]]]:
-        """Each task that is guessed for some images, with their places and the confidence in each."""
+    def guessed(self, features: Tensor, task: str = "") -> Iterator[tuple[Head, list[int], list[float]]]:
+        """Each task that is guessed for some images, with their places and the confidence in each; or the one given."""
+        if task:
+            yield self.head(task), list(range(len(features))), []
+            return
         confidences, guesses = self.guesser.probabilities(means_of(features)).max(1)
         for number in guesses.unique().tolist():
             places = (guesses == number).nonzero()[:, 0]
@@ -247,7 +189,7 @@ class Captioner:
         model.encoder_checksum = saved["encoder_checksum"]
         model.names = saved["names"]
         model.weights = dict(saved["weights"])
-        refilled(model.strategy.memory, saved["memory"])
+        refilled(model.strategy.memory, revived(saved["memory"]))
         for head in saved["heads"]:
             parent = model.head(head["parent"]) if head["parent"] else None
             model.heads.append(Head(**head | {"parent": parent}))
@@ -257,52 +199,29 @@ class Captioner:
         return model
 
 
-def proposals(
-    models: Sequence[Captioner],
-    task: str,
-    features: Seen,
-    beam: int,
-    tags: Sequence[Tensor | None] = (),
-    is_scored: bool = True,
-    samples: int = 0,
-) -> list[list[str]]:
-    """For each image, what a model or an ensemble writes: its caption by search, and then some samples.
+def edit_tags(
+    head: Head, tags: Tensor, only: Sequence[str] = (), replacements: Sequence[tuple[str, str]] = ()
+) -> Tensor:
+    """The poster's edits: keep only some tags, at probability 1; or hand one tag's probability to another."""
 
-    `tags` stand in for those that each model would detect.
-    """
-    first = models[0]
-    vocabulary = first.head(task).vocabulary
-    if any(model.head(task).vocabulary != vocabulary for model in models):
-        raise UserError(f"an ensemble's runs need the same words for task {task!r}; check --min-count")
-    size = max(1, min(_PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE // max(beam, samples)))
-    if isinstance(features, Rows) and len(features) > size:  # no decoder that reads rows has tags
-        pieces = (features[first : first + size] for first in range(0, len(features), size))
-        return [own for some in pieces for own in proposals(models, task, some, beam, (), is_scored, samples)]
-    members = [model.member(model.head(task), features, own) for model, own in zip_longest(models, tags)]
-    max_words = first.config.max_words or first.head(task).max_words
+    def place(tag: str) -> int:
+        if tag not in head.tags:
+            raise UserError(f"task {head.name!r} has no tag {tag!r}; the nearest are {nearest(tag, head.tags)}")
+        return head.tags.index(tag)
 
-    def text(caption: list[int]) -> str:
-        return first.decoder.text([vocabulary[place] for place in caption])
-
-    found = map(text, search(members, max_words, beam, unk=is_scored and first.config.unk))
-    sampled = map(text, sample(members, max_words, samples, consensus.TEMPERATURE) if samples else [])
-    return [[caption, *islice(sampled, samples)] for caption in found]
+    edited = tags.clone()
+    if only:
+        edited.zero_()[:, [place(tag) for tag in only]] = 1
+    before = edited.clone()
+    edited[:, [place(old) for old, _ in replacements]] = 0
+    for old, new in replacements:
+        edited[:, place(new)] = torch.maximum(edited[:, place(new)], before[:, place(old)])
+    return edited
 
 
-def caption_together(
-    models: Sequence[Captioner],
-    task: str,
-    features: Seen,
-    beam: int,
-    tags: Sequence[Tensor | None] = (),
-    is_scored: bool = True,
-    by_consensus: bool = True,
-) -> list[str]:
-    """Each image's caption: the consensus of `proposals` and of the task's neighbours, if the run keeps those."""
-    config = models[0].config
-    neighbours = models[0].neighbours.get(task) if by_consensus else None
-    written = proposals(models, task, features, beam, tags, is_scored, samples=consensus.SAMPLES if neighbours else 0)
-    if not neighbours:
-        return [caption for [caption] in written]
-    max_words = config.max_words or models[0].head(task).max_words
-    return neighbours.consensus(means_of(features), written, config.neighbours, max_words)
+def top_tags(head: Head, tags: Tensor, most: int = 8) -> list[dict[str, float]]:
+    values, places = tags.topk(min(most, tags.shape[1]))
+    return [
+        {head.tags[place]: round(value, 3) for place, value in zip(*row, strict=True) if value > 0}
+        for row in zip(places.tolist(), values.tolist(), strict=True)
+    ]

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from evaluate import References, length_penalty
-from ratt_captioning.scoring.ngrams import count_grams, owned
-from ratt_captioning.scoring.treebank import Sentence, words
+from evaluate import References, Sentence, count_grams, length_penalty, owned, words
+from models import Beams, Member, in_pieces, word_by_word
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import LOOKUP
 
@@ -32,6 +31,24 @@ LOOKUP_TEMPERATURE = 0.2
 # The last way is `LOOKUP`, which does not trust it at all.
 PROPOSES, JUDGES_A_QUARTER = "it proposes", "it judges a quarter"
 SHARES = {PROPOSES: 0.0, JUDGES_A_QUARTER: 0.25, "it judges half": 0.5, "it judges all": 1.0}
+
+
+@torch.no_grad()
+def sample(members: Sequence[Member], max_words: int, count: int) -> list[list[int]]:
+    """`count` captions of each image in turn. All images get the same random numbers, so none depends on another."""
+    device = members[0].features.device
+    order = torch.rand(max_words, count, generator=torch.Generator().manual_seed(0)).argsort(1)
+    numbers = ((order + 0.5) / count).to(device)  # at each place, evenly spread between 0 and 1
+
+    def drawn(logits: Tensor, rows: Tensor, place: int) -> Tensor:
+        below = (logits.float() / TEMPERATURE).softmax(1).cumsum(1)
+        return torch.searchsorted(below, numbers[place, rows % count, None] * below[:, -1:])[:, 0]
+
+    def write(beams: Beams) -> Tensor:
+        beams.keep(torch.arange(len(beams) * count, device=device) // count)
+        return word_by_word(beams, max_words, drawn)
+
+    return in_pieces(members, count, False, write)
 
 
 class Neighbours:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ratt_captioning.fast.decoder import Weights
+from models import Weights
 
 
 class TaskGuesser:

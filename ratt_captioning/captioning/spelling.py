@@ -1,6 +1,7 @@
 """How a task's training captions spell and space their words. The model knows only tokens in lower case."""
 
 import math
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -9,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ratt_captioning.text import INVISIBLE, TYPESET, Tokens, is_unspaced, joined, readable, unescaped
+from data import CHARACTER, INVISIBLE, TYPESET, Tokens, joined, unescaped
 
 _READ = 5000  # captions, besides the first that holds each word
+_BEFORE_CLOSING = re.compile(r" (?=(?:[.,;:!?%)\]}]+|''?|'(?:s|m|d|re|ve|ll)|n't)(?!\S)|[”’»…।؟،])")
+_AFTER_OPENING = re.compile(r"(?:(?<=[(\[{$«¿¡])|(?<=``)) ")
 _BEFORE_SENTENCE = ("", ".", "!", "?")  # "" stands before the first token
 
 
@@ -70,6 +73,11 @@ class Spelling(NamedTuple):
         return self.gaps.get(f"{_kind(before)} {_kind(token)}", usual_gap) + form
 
 
+def readable(caption: str) -> str:
+    """A caption as English is typed, with its punctuation and its 's on their words. NLTK's quotes become plain."""
+    return re.sub("``|''", '"', _AFTER_OPENING.sub("", _BEFORE_CLOSING.sub("", caption)))
+
+
 def _commonest(counts: dict[str, Counter[str]]) -> dict[str, str]:
     return {key: counter.most_common(1)[0][0] for key, counter in counts.items()}
 
@@ -83,7 +91,7 @@ def _kind(token: str) -> str:
     """Words are spaced alike, and so are numbers. Each sign, and an ending such as n't, has its own way."""
     if not token[:1].isalnum() or "'" in token:
         return token
-    return "character" if is_unspaced(token) else "number" if token[0].isdigit() else "word"
+    return "character" if CHARACTER.match(token) else "number" if token[0].isdigit() else "word"
 
 
 def _count_typed(captions: Sequence[Sequence[str]], tokens: Tokens) -> Counter[_Typed]:

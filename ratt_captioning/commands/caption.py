@@ -1,8 +1,11 @@
-"""`caption` and `load`: a finished run's captions for new photos."""
+"""`caption`, `load` and `submit`: a finished run's captions for new photos."""
 
+import io
+import json
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,18 @@ import torch
 from PIL import Image as PIL
 from torch import Tensor
 
-from data import facts_of
+from base import UserError, say
+from data import Image, clean, facts_of, read_coco_images
+from fast import Hardware, choose
 from models import detect_tags
-from ratt_captioning.captioning.captioner import Captioner, caption_together
-from ratt_captioning.captioning.tags import edit_tags, top_tags
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, visible_files
-from ratt_captioning.hardware import Hardware, choose
-from ratt_captioning.resolving import reads_rows, tidied
+from ratt_captioning.captioning.captioner import Captioner, edit_tags, top_tags
+from ratt_captioning.datasets import toy
+from ratt_captioning.datasets.download import COCO_TEST_SERVER, download
+from ratt_captioning.files import PHOTO_SUFFIXES, VIDEO_SUFFIXES, check_replaceable, visible_files, write_whole
+from ratt_captioning.resolving import download_folder, tidied
+from ratt_captioning.settings import reads_rows
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import PRIVATE, config_from
-from ratt_captioning.text import clean
 from ratt_captioning.vision import features
 from ratt_captioning.vision.encoders import OF_ROWS, Encoder
 from ratt_captioning.vision.feature_files import Features, Gathered
@@ -33,8 +36,8 @@ _WORTH_CACHING = 32  # photos in one call. Each call adds a file to the cache, w
 _Photo = str | Path | PIL.Image
 
 
-def load_models(run: str | Path, hardware: Hardware, encoder: str = "") -> list[Captioner]:
-    """A run's model, or an ensemble's members. `encoder` says where theirs is now, for a decoder that is part of it."""
+def load_model(run: str | Path, hardware: Hardware, encoder: str = "") -> Captioner:
+    """With an ensemble's other members. `encoder` says where its own is now, for a decoder that is part of it."""
     folder = RunFolder(run)
     if not folder.has("checkpoint.pt"):
         raise UserError(f"{folder.path} has no checkpoint.pt; name first a run folder with a finished task")
@@ -45,7 +48,8 @@ def load_models(run: str | Path, hardware: Hardware, encoder: str = "") -> list[
     for model in (saved["model"], *saved["others"]):
         config = config_from(model["config"])
         models.append(Captioner.from_saved(model, hardware, replace(config, encoder=encoder or config.encoder)))
-    return models
+    models[0].others = models[1:]
+    return models[0]
 
 
 def list_files(paths: Sequence[str | Path], suffixes: Sequence[str]) -> list[str]:
@@ -72,8 +76,10 @@ def encoder_of(model: Captioner, name: str) -> Encoder:
     return encoder
 
 
-def encode(model: Captioner, images: Sequence[Image], encoder: Encoder, skip_missing: bool) -> Features:
-    found = features.extract(encoder, images, skip_missing, len(images) >= _WORTH_CACHING, reads_rows(model.config))
+def encode(model: Captioner, images: Sequence[Image], encoder: str, skip_missing: bool) -> Features:
+    features.check_present(images, skip_missing)
+    use_cache = len(images) >= _WORTH_CACHING
+    found = features.extract(encoder_of(model, encoder), images, skip_missing, use_cache, reads_rows(model.config))
     model.check_features("the run", found.shape, found.encoder, found.checksum)
     return found
 
@@ -93,14 +99,14 @@ class LoadedRun:
 
     def __init__(self, run: str | Path, encoder: str = "", device: str = "auto", precision: str = "auto") -> None:
         self._encoder_name = tidied({"encoder": encoder})["encoder"]
-        self._models = load_models(run, choose(device, precision), self._encoder_name)
+        self._model = load_model(run, choose(device, precision), self._encoder_name)
         if encoder:  # a wrong one is refused at once
-            self._encoder = encoder_of(self._models[0], self._encoder_name)
-        self.tasks = [head.name for head in self._models[0].heads]
+            self._encoder = encoder_of(self._model, self._encoder_name)
+        self.tasks = self._model.learned
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return encoder_of(self._models[0], self._encoder_name)
+        return encoder_of(self._model, self._encoder_name)
 
     def caption(
         self,
@@ -114,43 +120,33 @@ class LoadedRun:
     ) -> list[dict[str, Any]]:
         """For each photo, or row of features: its file, task, caption and any tags.
 
-        With no task, or with "auto" if none has that name, it is guessed, which adds `confidence` and `fits_no_task`.
+        With no task, it is guessed, which adds `confidence` and `fits_no_task`.
         """
-        first = self._models[0]
-        beam = first.config.beam if beam is None else tidied({"beam": beam})["beam"]
-        is_guessed = not task or (task == "auto" and task not in self.tasks)
-        heads = first.heads if is_guessed else [first.head(clean(task))]
-        if (only_tags or replace_tags) and not first.decoder.reads_tags:
-            raise UserError(f"the decoder {first.config.decoder} reads no tags, so there are none to edit")
-        if len(heads) == 1:  # refuse an unknown tag before the photos are read
-            edit_tags(heads[0], torch.zeros(1, len(heads[0].tags)), only_tags, replace_tags)
-        gathered = Gathered(reads_rows(first.config))
+        model = self._model
+        beam = model.config.beam if beam is None else tidied({"beam": beam})["beam"]
+        heads = [model.head(clean(task))] if task else model.heads
+        edit = partial(edit_tags, only=only_tags, replacements=replace_tags) if only_tags or replace_tags else None
+        if edit and not model.decoder.reads_tags:
+            raise UserError(f"the decoder {model.config.decoder} reads no tags, so there are none to edit")
+        if edit and len(heads) == 1:  # refuse an unknown tag before the photos are read
+            edit(heads[0], torch.zeros(1, len(heads[0].tags)))
+        gathered = Gathered(reads_rows(model.config))
         if not (read := self._read(photos, gathered, skip_missing)):
             return []
         results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
         found = gathered.whole()
-        first.check_features("the run", found.shape, encoder="", checksum="")
-        seen = found.seen((name for _, name in read), first.hardware.device)
+        model.check_features("the run", found.shape, encoder="", checksum="")
+        seen = found.seen([Image(name, "") for _, name in read], model.hardware.device)
 
-        if len(heads) > 1:
-            routes = list(first.guessed(seen))
-        else:
-            routes = [(heads[0], list(range(len(read))), [])]
-        strangers = first.guesser.fits_none(means_of(seen)) if is_guessed else []
-        for head, places, confidences in routes:
-            own = [model.head(head.name) for model in self._models]
-            detected = [detect_tags(h.tagger, means_of(seen)[places]) for h in own]
-            edited = [edit_tags(h, tags, only_tags, replace_tags) for h, tags in zip(own, detected, strict=True)]
-            as_detected = not (only_tags or replace_tags)  # the neighbours' captions would undo an edit
-            captions = caption_together(
-                self._models, head.name, seen[places], beam, edited, is_scored=False, by_consensus=as_detected
-            )
-            for i, tags in enumerate(top_tags(head, detected[0])):
+        strangers = [] if task else model.guesser.fits_none(means_of(seen))
+        for head, places, confidences in model.guessed(seen, task=heads[0].name if len(heads) == 1 else ""):
+            captions = model.best_captions(head, seen[places], beam, edit, unk=False)
+            for i, tags in enumerate(top_tags(head, detect_tags(head.tagger, seen[places]))):
                 result = results[places[i]]
                 result["task"] = head.name
                 if confidences:
                     result["confidence"] = round(confidences[i], 3)
-                result["caption"] = first.as_typed(head, captions[i])
+                result["caption"] = model.as_typed(head, captions[i])
                 if strangers:
                     result["fits_no_task"] = strangers[places[i]]
                 if head.tagger:
@@ -162,7 +158,7 @@ class LoadedRun:
         self, photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor, gathered: Gathered, skip_missing: bool
     ) -> list[tuple[str | None, str]]:
         """Each photo's file, and the id of its feature in `gathered`, in order."""
-        model = self._models[0]
+        model = self._model
         if isinstance(photos, Tensor) or (isinstance(photos, np.ndarray) and photos.dtype.kind not in "OU"):
             return [(None, name) for name in _add_array(gathered, photos, model.width)]
         photos = [photos] if isinstance(photos, _Photo) else photos
@@ -182,24 +178,6 @@ class LoadedRun:
         return found
 
 
-def caption(
-    run: str | Path,
-    photos: Sequence[str | Path],
-    *,
-    task: str = "",
-    beam: int | None = None,
-    only_tags: Sequence[str] = (),
-    replace_tags: Sequence[tuple[str, str]] = (),
-    encoder: str = "",
-    skip_missing: bool = False,
-    device: str = "auto",
-    precision: str = "auto",
-) -> list[dict[str, Any]]:
-    return LoadedRun(run, encoder, device, precision).caption(
-        photos, task=task, beam=beam, only_tags=only_tags, replace_tags=replace_tags, skip_missing=skip_missing
-    )
-
-
 def as_lines(result: Mapping[str, Any], with_tags: bool) -> str:
     """A photo's caption, as the command prints it."""
     guess = result["task"] + (f" {result['confidence']:.0%}" if "confidence" in result else "")
@@ -209,3 +187,27 @@ def as_lines(result: Mapping[str, Any], with_tags: bool) -> str:
     if with_tags and "tags" in result:
         lines.append("    detected tags: " + ", ".join(f"{tag} ({p:.3f})" for tag, p in result["tags"].items()))
     return "\n".join(lines)
+
+
+def submit(run: str | Path, out: Path, data: str = "", encoder: str = "", device: str = "auto") -> None:
+    """Caption all of val2014 and test2014, and zip the two files under the names that the server expects."""
+    names = {part: f"captions_{part}_scn_results.json" for part in ("test2014", "val2014")}
+    check_replaceable(out, set(names.values()))
+    model = load_model(run, choose(device), encoder)
+    if len(model.heads) > 1:
+        raise UserError(f"{run} has several tasks; the test server takes a run with --split karpathy")
+    root = Path(data or model.config.data or toy.folder())
+    if root == download_folder("coco"):
+        download(COCO_TEST_SERVER, root)
+    listed = {part: read_coco_images(root, part, {}) for part in names}
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+        for part, images in listed.items():
+            found = encode(model, images, encoder, skip_missing=True)
+            if len(found.places) < len(images):
+                raise UserError(f"the test server wants a caption for every photo of {part}; mend those first")
+            seen = found.seen(images, model.hardware.device)
+            captions = model.best_captions(model.heads[0], seen, model.config.beam)
+            entries = [{"image_id": i.id, "caption": text} for i, text in zip(images, captions, strict=True)]
+            archive.writestr(names[part], json.dumps(entries))
+    write_whole(out, buffer.getbuffer())

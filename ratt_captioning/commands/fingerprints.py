@@ -16,15 +16,16 @@ from typing import Any
 
 import torch
 
-from config import DECODERS, Config
+from base import UserError, read_json
+from config import PAPER_DECODERS
+from data import tokenize
+from fast import choose
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import read_json, write_whole
-from ratt_captioning.hardware import choose
+from ratt_captioning.files import write_whole
 from ratt_captioning.resolving import configure
+from ratt_captioning.settings import Config
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import FORMAT, check_format, check_layout
-from ratt_captioning.text import tokenize
 from ratt_captioning.training.corpus import Corpus
 
 TOLERANCE = 1e-3  # relative
@@ -61,7 +62,7 @@ RUNS: dict[str, dict[str, Any]] = {
     "authors' lwf": dict(recipe="authors", strategy="lwf", lambda_=2),
     "authors' ratt": dict(recipe="authors", strategy="ratt", s_max=8, lr=0.015),
     "centred, clipped": dict(strategy="ft", centre="task", clip=0.3),
-    **{name: dict(strategy="ft", decoder=name, split="karpathy") for name in DECODERS},
+    **{name: dict(strategy="ft", decoder=name, split="karpathy") for name in PAPER_DECODERS},
     "scn-lstm under ratt": dict(strategy="ratt", decoder="scn-lstm"),
 }
 

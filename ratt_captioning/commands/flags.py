@@ -9,12 +9,11 @@ from dataclasses import Field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from config import PRESETS, SETTINGS, TABLE, Config, Values
-from ratt_captioning.declaring import Trait, flag, shown
-from ratt_captioning.errors import UserError, offered_flags, say
+from base import UserError, offered_flags, say
+from config import CHOICES, PRESETS, SETTINGS, Trait, Values, flag
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import all_settings, configure, defaults_for, unread_settings
-from ratt_captioning.settings import PLACES, going_on, idle_settings, settings_of
+from ratt_captioning.resolving import TABLE, configure, defaults_for, going_on
+from ratt_captioning.settings import PLACES, Config, all_settings, idle_settings, settings_of, shown, unread_settings
 
 _VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
 
@@ -99,7 +98,8 @@ def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], 
         how = {"type": kind, "choices": choices, "metavar": None if choices else _VALUE_NAMES[kind]}
     if name in ("data", "features", "photos"):
         how["action"] = _Once
-    text = (spec.metadata["help"] + note).replace("%", "%%")
+    known = f": {', '.join(CHOICES[name])}" if name in CHOICES else ""
+    text = (spec.metadata["help"] + known + note).replace("%", "%%")
     if Trait.EDITION in spec.metadata["traits"]:
         text = argparse.SUPPRESS
     section.add_argument(flag(name), dest=_destination(name), default=argparse.SUPPRESS, help=text, **how)
@@ -123,10 +123,7 @@ def parsed(line: str) -> Values:
 def make_config(flags: Values) -> Config:
     """`configure`, which under --from starts from the earlier run's settings."""
     if not flags.get("from_"):
-        config = configure(**flags)
-        if config.dataset == "table" and config.strategy != flags.get("strategy", TABLE["strategy"]):
-            say(f"note: these flags mean --strategy {config.strategy}, and not a table's default, {TABLE['strategy']}")
-        return config
+        return configure(**flags)
     earlier = Run(flags["from_"])
     config = going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
     if not (earlier.data["encoder"] or config.features or flags.get("encoder")):

@@ -5,67 +5,34 @@ longest run that no other holds. The parent is a worker too, and with one job it
 """
 
 import threading
-import time
 import traceback
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import train
-from config import SETTINGS, Config
-from data import fetch
-from ratt_captioning.captioning.captioner import code_for, strategy_class
+from base import UserError, digest, say, speaker
+from config import SETTINGS, method_of
+from fast import CaptureFailed, choose
 from ratt_captioning.commands import stored_scores
-from ratt_captioning.commands.ensemble import ensemble
 from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
 from ratt_captioning.commands.preflight import load_encoder, preflight
-from ratt_captioning.commands.run import train_run
-from ratt_captioning.commands.submit import submit
+from ratt_captioning.commands.run import code_for, ensemble, train_run
 from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
-from ratt_captioning.errors import UserError, explained, say, speaker
-from ratt_captioning.files import digest
-from ratt_captioning.hardware import CaptureFailed, choose
+from ratt_captioning.datasets.download import fetch
+from ratt_captioning.errors import explained
 from ratt_captioning.locks import Held, locked
 from ratt_captioning.reports import report
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Ranking
-from ratt_captioning.resolving import method_of
+from ratt_captioning.settings import Config
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
+from strategies import strategy_class
 
 # A worker.
-
-
-class Estimate:
-    """The time that some runs will take, from the first epoch's pace, which is about fine-tuning's under any method."""
-
-    def __init__(self, configs: Sequence[Config], corpus: Corpus) -> None:
-        sizes = [sum(map(len, task.train.captions)) for task in corpus.tasks]
-        self.work = []  # each run's, in captions
-        for config in configs:
-            captions = sum(size * train.epochs_of(config, place) for place, size in enumerate(sizes))
-            self.work.append(method_of(config.strategy).cost * captions)
-        self.began = time.monotonic()
-        self.done = 0
-
-    def on_epoch(self, captions: int, seconds: float) -> None:
-        self.done += captions
-        if self.done == captions:
-            self.began = time.monotonic() - seconds
-            self.tell()
-
-    def on_run_end(self) -> None:
-        self.work.pop(0)
-
-    def tell(self) -> None:
-        _, workers = worker()
-        work = max(sum(self.work) / workers, *self.work)
-        seconds = work * (time.monotonic() - self.began) / self.done
-        say(f"estimate: about {timedelta(seconds=round(seconds))} for the {len(self.work)} run(s) left")
 
 
 class _Grid:
@@ -108,19 +75,15 @@ class _Grid:
         for path in (path for path in queue if not RunFolder(path).finished):
             if any(isinstance(error, CaptureFailed) for error in stopped.values()):
                 stopped[path] = UserError("not begun, as a CUDA graph failed in this process")
-            elif error := self._train_one(path, estimates=rank == 0):
+            elif error := self._train_one(path):
                 stopped[path] = error
         return stopped
 
-    def _train_one(self, path: Path, estimates: bool) -> Exception | None:
+    def _train_one(self, path: Path) -> Exception | None:
         config = self.runs[path]
         token = speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
         try:
-            corpus = self.corpus(config)
-            if estimates:
-                train_run(config, path, corpus, Estimate(list(self.todo().values()), corpus).on_epoch)
-            else:
-                train_run(config, path, corpus)
+            train_run(config, path, self.corpus(config))
         except Exception as error:
             if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
                 traceback.print_exc()
@@ -250,19 +213,6 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     with locked(out):
         ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
         print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
-        if ensembles and first.split == "karpathy" and first.dataset in ("coco", "toy"):
-            _write_zip(ensembles[-1], out / "test_server.zip", first.device)
-
-
-def _write_zip(run: Path, archive: Path, device: str) -> None:
-    """For COCO's test server. A zip that is older than the run holds the captions of one that was set aside."""
-    if archive.exists() and archive.stat().st_mtime >= (run / "results.json").stat().st_mtime:
-        return
-    archive.unlink(missing_ok=True)
-    try:
-        submit(run, archive, device=device, may_download=False)
-    except (UserError, FileNotFoundError) as error:
-        say(f"no zip for the test server ({error}); `ratt.py submit {run}` makes one later")
 
 
 def _ensembles_folder(first_member: Path) -> Path:

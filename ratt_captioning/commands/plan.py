@@ -1,18 +1,19 @@
 """Planning a grid: from its flags to its runs and their folders. It trains nothing, and imports no torch."""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from config import DECLARED_DECODERS, METHODS, UNAIDED, Config, Values
+from base import UserError, say
+from config import DECODERS, METHODS, NotInRecipe, Values, flag
 from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
-from ratt_captioning.commands.sweep import applies, make_sweep, read_range
-from ratt_captioning.declaring import flag
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.reports.ranking import Sweep
-from ratt_captioning.resolving import NotInRecipe, dataset_of, tidied
+from ratt_captioning.reports.ranking import Range, Sweep
+from ratt_captioning.resolving import UNAIDED, dataset_of, tidied
+from ratt_captioning.settings import Config, idle_settings, settings_of
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import default_folder, run_name
 
@@ -153,7 +154,7 @@ def _kept(entries: list[_Entry], only: str, may_keep_none: bool) -> list[_Entry]
     wanted = set(only.replace(",", " ").split())
     known = {name for entry in entries for name in _names(entry.config)}
     if may_keep_none:  # another grid of the target may have it
-        known |= {*METHODS, *DECLARED_DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
+        known |= {*METHODS, *DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
     if unknown := wanted - known:
         raise UserError(f"--only {min(unknown)}: choose from {', '.join(sorted(known))}")
     return [entry for entry in entries if not wanted or wanted & _names(entry.config)]
@@ -184,3 +185,42 @@ def described(plan: Plan, root: Path) -> str:
     if further := sum(sweep.seeds - 1 for sweep in plan.sweeps):
         lines.append(f"and {further} run(s) for the further seeds of the sweeps' winners")
     return "\n".join(lines)
+
+
+# --sweep: the values to try for each run.
+
+
+def read_range(line: str) -> Range:
+    """From "--lambda 1,10,100", or "--strategy ewc --lambda 1,10,100"."""
+    try:
+        words = [part for word in shlex.split(line) for part in word.split("=", 1)]
+    except ValueError as error:
+        raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
+    lists = [place for place, word in enumerate(words) if "," in word]
+    if len(lists) != 1 or lists == [0]:
+        raise UserError(f'--sweep {line!r}: give one flag its values, with commas and no spaces, as in "--lambda 1,10"')
+    [place] = lists
+    each = [parsed(shlex.join([words[place - 1], value])) for value in words[place].split(",")]
+    [setting] = each[0]
+    if setting == "seed":
+        raise UserError("--sweep cannot choose a seed; --seeds N reports the mean and spread over N of them")
+    values = list(dict.fromkeys(flags[setting] for flags in each))
+    if not isinstance(values[0], str):
+        values.sort()
+    return Range(setting, values, only=parsed(shlex.join(words[: place - 1] + words[place + 1 :])))
+
+
+def applies(tried: Range, config: Config, own: Values) -> bool:
+    """Whether a run reads the setting, is of the kind that the sweep names, and has not fixed the setting itself."""
+    values = settings_of(config)
+    reads = tried.setting in values and tried.setting not in idle_settings(config)
+    return reads and tried.setting not in own and all(values.get(name) == value for name, value in tried.only.items())
+
+
+def make_sweep(flags: Values, ranges: list[Range], seeds: int) -> Sweep:
+    names = [tried.setting for tried in ranges]
+    if len(set(names)) < len(names):
+        raise UserError("two --sweep give one run values for the same setting; join them into one")
+    combinations = product(*(tried.values for tried in ranges))
+    candidates = [make_config(flags | dict(zip(names, values, strict=True))) for values in combinations]
+    return Sweep(ranges, candidates, seeds)

@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 
 import train
-from config import DECODERS, Config
-from data import facts_of
-from ratt_captioning.captioning.captioner import Captioner, new_decoder
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.hardware import Hardware, Replayed, choose, unused_gpu
-from ratt_captioning.methods.networks import NETWORKS
-from ratt_captioning.resolving import configure, reads_rows
+from base import UserError, say
+from config import PAPER_DECODERS
+from fast import Hardware, Replayed, choose, unused_gpu
+from models import DECODER_CLASSES, make_decoder
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.datasets.download import DOWNLOADS
+from ratt_captioning.resolving import configure
+from ratt_captioning.settings import Config, reads_rows
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision.features import make_encoder
 
@@ -36,7 +37,7 @@ def preflight(configs: Sequence[Config], root: Path, jobs: int) -> None:
 
 def _check_device(configs: Sequence[Config], hardware: Hardware) -> None:
     """The papers' own experiments take days on a CPU. Nobody who has a GPU means that, unless they say so."""
-    full_size = [c for c in configs if c.preset in ("paper", "scn") and facts_of(c.dataset).downloads and not c.images]
+    full_size = [c for c in configs if c.preset in ("paper", "scn") and c.dataset in DOWNLOADS and not c.images]
     if hardware.device.type != "cpu" or not any(config.device == "auto" for config in full_size):
         return
     if why := unused_gpu():
@@ -48,7 +49,7 @@ def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
     first = configs[0]
     if reads_rows(first):  # whose number is not yet known
         first = replace(first, decoder="lstm")
-    weights = new_decoder(first, feature_width=2048).draw(words=10_000, tags=first.tags)
+    weights = make_decoder(first, feature_width=2048).draw(words=10_000, tags=first.tags)
     # Each run keeps a checkpoint. One in progress also has Adam's state and the best epoch, twice while it writes them.
     copies = 2 * len(configs) + 10 * jobs
     needed = copies * sum(w.nbytes for w in weights.values())
@@ -61,15 +62,14 @@ def _check_disk(configs: Sequence[Config], root: Path, jobs: int) -> None:
 
 
 def load_encoder(config: Config, device: torch.device | None = None) -> None:
-    if config.decoder in NETWORKS:
-        NETWORKS[config.decoder].check(config, images=[])
+    DECODER_CLASSES[config.decoder].check(config, images=[])
     if not config.features and config.encoder != "boxes":
         make_encoder(config.encoder, config, device or torch.device("cpu")).load()
 
 
 def _trial_loss(config: Config, hardware: Hardware, graphs: bool) -> float:
     """After two epochs of RATT on a toy task, with the run's decoder if that is one of ours."""
-    trial = configure(batch=128, decoder=config.decoder if config.decoder in DECODERS else "lstm")
+    trial = configure(batch=128, decoder=config.decoder if config.decoder in PAPER_DECODERS else "lstm")
     corpus = Corpus(trial, hardware.device)
     model = Captioner(trial, hardware, corpus.width)
     trainer = train.Trainer(model, train.prepare(model, corpus.tasks[:1]))

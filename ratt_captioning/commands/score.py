@@ -5,25 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
-from config import Config, Values
-from evaluate import METRICS, References
-from ratt_captioning.captioning.captioner import Captioner, caption_together
-from ratt_captioning.commands.caption import encode, encoder_of, load_models
+from base import UserError, say
+from config import Values
+from data import Image
+from evaluate import METRICS, References, words
+from fast import choose
+from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.commands.caption import encode, load_model
 from ratt_captioning.datasets.earlier import trained_on
 from ratt_captioning.datasets.table import Rows, read_rows
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import file_name, write_json
-from ratt_captioning.hardware import choose
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.scores import number
-from ratt_captioning.resolving import VLM, configure, reads_rows, tidied
-from ratt_captioning.scoring.treebank import words
+from ratt_captioning.resolving import check_encoder_beside_features, configure, tidied
+from ratt_captioning.settings import Config, reads_rows
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.vision import features
 from ratt_captioning.vision.feature_files import Features
-from ratt_captioning.vision.rows import Seen
 
 
 def score(run: Path, flags: Values, out: Path | None) -> Table:
@@ -32,20 +32,20 @@ def score(run: Path, flags: Values, out: Path | None) -> Table:
     config = replace(configure(dataset="table", **reading), from_=str(run))
     if out and (taken := sorted(out.glob("*.json"))):
         raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
-    models = load_models(run, choose(config.device, config.precision), encoder)
-    if encoder and config.features and models[0].config.decoder != VLM.name:
-        raise UserError("give --encoder or --features, not both")
+    model = load_model(run, choose(config.device, config.precision), encoder)
+    if encoder and config.features:
+        check_encoder_beside_features(model.config.decoder)
     table = read_rows(Path(config.data), config)
     tasks = _to_score(table, config)
-    found = _features_of([image for images in tasks.values() for image in images], models[0], config, encoder)
-    learned = [head.name for head in models[0].heads]
-    beam = flags.get("beam", models[0].config.beam)
+    found = _features_of([image for images in tasks.values() for image in images], model, config, encoder)
+    learned = model.learned
+    beam = flags.get("beam", model.config.beam)
     rows = []
     for name, listed in tasks.items():
         if not (images := [image for image in listed if str(image.id) in found.places]):
             raise UserError(f"task {name!r} has no photo that can be read")
         task = name if table.names_tasks and name in learned else ""
-        captions = _captions(models, task, found.seen((image.id for image in images), models[0].hardware.device), beam)
+        captions = _captions(model, task, found.seen(images, model.hardware.device), beam)
         scores = References.of([image.captions for image in images]).scores(list(map(words, captions)))
         if len(images) == 1:  # CIDEr weighs n-grams by their rarity across images
             scores["CIDEr"] = np.nan
@@ -79,20 +79,17 @@ def _to_score(table: Rows, config: Config) -> dict[str, list[Image]]:
 
 def _features_of(images: Sequence[Image], model: Captioner, config: Config, encoder: str) -> Features:
     if not config.features:
-        features.check_present(images, config.skip_missing)
-        return encode(model, images, encoder_of(model, encoder), config.skip_missing)
+        return encode(model, images, encoder, config.skip_missing)
     found = features.load(config, images, model.hardware.device, reads_rows(model.config))
     model.check_features("the run", found.shape, found.encoder, found.checksum)
     return found
 
 
-def _captions(models: Sequence[Captioner], task: str, seen: Seen, beam: int) -> list[str]:
+def _captions(model: Captioner, task: str, seen: Tensor, beam: int) -> list[str]:
     """With no task, each image's is guessed."""
-    if task:
-        return caption_together(models, task, seen, beam)
     captions: dict[int, str] = {}
-    for head, places, _ in models[0].guessed(seen):
-        captions |= zip(places, caption_together(models, head.name, seen[places], beam), strict=True)
+    for head, places, _ in model.guessed(seen, task):
+        captions |= zip(places, model.best_captions(head, seen[places], beam), strict=True)
     return [captions[place] for place in sorted(captions)]
 
 

@@ -8,17 +8,14 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from config import INPUTS, SETTINGS, Config, Values
-from ratt_captioning.declaring import Trait, flag, shown
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import read_json
+from base import UserError, read_json
+from config import SETTINGS, Trait, Values, flag
 from ratt_captioning.reports import ratt_paper
 from ratt_captioning.reports.groups import group_runs, method_name
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run, headline_figures, number, sketches_agree
-from ratt_captioning.resolving import having
-from ratt_captioning.settings import PLACES, idle_settings, settings_of
+from ratt_captioning.settings import INPUTS, PLACES, Config, having, idle_settings, settings_of, shown
 from ratt_captioning.storage.layouts import check_format, check_layout
 from ratt_captioning.storage.older import FORMAT_1_SETTINGS
 

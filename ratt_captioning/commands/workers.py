@@ -6,13 +6,13 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import torch
 
-from config import Config
-from ratt_captioning.errors import say
-from ratt_captioning.hardware import choose
-from ratt_captioning.quotas import usable_cores, usable_memory
+from base import say, usable_cores
+from fast import choose
+from ratt_captioning.settings import Config
 
 _LAUNCHED = "RATT_WORKER"  # the variable that tells a worker of --jobs what it is
 _RUN_MEMORY = 4e9  # bytes, with room to spare at the papers' sizes
@@ -36,6 +36,32 @@ def end_with_parent() -> None:
     with suppress(OSError):
         say("stopping, as the command that started this worker has ended; run it again to go on")
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def usable_memory(system: Path = Path("/")) -> int:
+    """The bytes that this process may use: the machine's, within the limits of its container and its Slurm job."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for file in _memory_limit_files(system):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            limits.append(int(file.read_text()))
+    for name, count in (("SLURM_MEM_PER_NODE", 1), ("SLURM_MEM_PER_CPU", usable_cores())):
+        if (megabytes := os.environ.get(name, "")).isdecimal() and int(megabytes):  # 0 means all
+            limits.append(int(megabytes) * count * 2**20)
+    return min(limits)
+
+
+def _memory_limit_files(system: Path) -> list[Path]:
+    """Those of this process's control group and of the groups above it, in both versions of the interface."""
+    listing = system / "proc/self/cgroup"
+    files = []
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        places = [Path(group.lstrip("/")), *Path(group.lstrip("/")).parents]
+        if not controllers:
+            files += [system / "sys/fs/cgroup" / place / "memory.max" for place in places]
+        elif "memory" in controllers.split(","):
+            files += [system / "sys/fs/cgroup/memory" / place / "memory.limit_in_bytes" for place in places]
+    return files
 
 
 def suited_jobs(config: Config) -> int:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from ratt_captioning.datasets.columns import Columns, Sheet, check_once, find_columns, no_columns
-from ratt_captioning.errors import UserError, say
+from base import UserError, say
+from data import clean
+from ratt_captioning.datasets.cells import Columns, Sheet, check_once, find_columns, no_columns
 from ratt_captioning.files import PHOTO_SUFFIXES
-from ratt_captioning.text import clean
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # the most that may stand above the header

@@ -1,4 +1,4 @@
-"""Fetches, verifies and unpacks a dataset's files. data.py has their addresses."""
+"""Fetches, verifies and unpacks a dataset's files."""
 
 import hashlib
 import os
@@ -15,8 +15,12 @@ from urllib.request import Request, urlopen
 
 from tqdm import tqdm
 
-from ratt_captioning.errors import UserError, say, writing
+from base import UserError, say
+from data import FLICKR30K
+from ratt_captioning.errors import writing
 from ratt_captioning.locks import check_still_held, locked
+from ratt_captioning.resolving import download_folder
+from ratt_captioning.settings import Config
 
 FRUITLESS_TRIES = 4
 TIMEOUT = 60  # seconds
@@ -38,6 +42,51 @@ class Remote(NamedTuple):
 
     def is_in(self, root: Path) -> bool:
         return all((root / name).exists() for name in self.unpacks or [self.name])
+
+
+_SITE = "https://s3.amazonaws.com/images.cocodataset.org"
+_LISTING = "annotations/image_info_test2014"
+COCO_TEST_SERVER = [  # only `submit` needs these
+    Remote(f"{_SITE}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
+    Remote(f"{_SITE}/{_LISTING}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{_LISTING}.json",)),
+]
+
+
+def coco_downloads(config: Config) -> list[Remote]:
+    kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
+    wanted = [
+        Remote(f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))
+    ]
+    is_one_task = config.split == "karpathy"
+    needs_photos = not config.features and config.encoder != "boxes"
+    if is_one_task:
+        karpathy = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
+        wanted.append(Remote(karpathy, unpacks=("dataset_coco.json",)))
+    if needs_photos:
+        wanted.append(Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
+        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
+    return wanted
+
+
+def flickr30k_downloads(config: Config) -> list[Remote]:
+    site = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master"
+    return [Remote(f"{site}/{name}") for name in ("annotations.zip", "train.txt", "val.txt", "test.txt")]
+
+
+DOWNLOADS = {"coco": coco_downloads, "flickr30k": flickr30k_downloads}  # the files that a run needs
+
+
+def fetch(config: Config) -> None:
+    """Download what a run lacks, unless the user has named a folder of their own."""
+    root = download_folder(config.dataset)
+    if config.data != str(root) or config.dataset not in DOWNLOADS:
+        return
+    download(DOWNLOADS[config.dataset](config), root)
+    if config.dataset == "flickr30k" and not config.features and not (root / "flickr30k-images").is_dir():
+        raise UserError(
+            f"Flickr30k's photos are given on request: fill in the form at {FLICKR30K.page}, "
+            f"unpack flickr30k-images.tar so that {root / 'flickr30k-images'} has them, and rerun"
+        )
 
 
 def unreachable(remote: Remote, error: object) -> UserError:
@@ -70,7 +119,7 @@ def size_of(remote: Remote) -> int:
         raise unreachable(remote, error) from error
 
 
-def fetch(remote: Remote, size: int, path: Path) -> None:
+def transfer(remote: Remote, size: int, path: Path) -> None:
     """Append to `path` until it is whole, asking again whenever the connection drops."""
     with (
         path.open("ab") as file,
@@ -153,5 +202,5 @@ def download(remotes: Sequence[Remote], root: Path) -> None:
         if needed > free:
             raise UserError(f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk")
         for remote, size in sizes.items():
-            fetch(remote, size, partial[remote])
+            transfer(remote, size, partial[remote])
             install(remote, partial[remote], root)

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from config import Config
-from ratt_captioning.datasets.tasks import PARTS, Dataset, Image
-from ratt_captioning.errors import say
+from base import say
+from data import PARTS, Dataset, Image
 from ratt_captioning.files import file_checksums
+from ratt_captioning.settings import Config
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.older import rules_of
 
@@ -29,13 +29,18 @@ def _checksums(paths: Iterable[str]) -> dict[str, str]:
 
 def remembered(dataset: Dataset) -> dict[str, Any]:
     """For data.json. A photo is remembered by its content too, since files are moved and their names used again."""
+    assigned = dataset.remembered.get("assigned", {})
     checksums: dict[str, str] = {}
-    for task in dataset.tasks if dataset.assigned else ():
+    for task in dataset.tasks if assigned else ():
         checksums |= _checksums(image.path for part in PARTS for image in task.parts[part])
-    by_content = {f"photo {checksum}": dataset.assigned[path] for path, checksum in checksums.items()}
-    subjects = {key: part for key, part in dataset.assigned.items() if key.startswith(("group ", "photo "))}
-    drawn = {path: part for path, part in dataset.assigned.items() if path not in subjects}
-    return {"drawn": drawn, "subjects": by_content | subjects, "checksums": dataset.checksums | checksums}
+    by_content = {f"photo {checksum}": assigned[path] for path, checksum in checksums.items()}
+    subjects = {key: part for key, part in assigned.items() if key.startswith(("group ", "photo "))}
+    drawn = {path: part for path, part in assigned.items() if path not in subjects}
+    return {
+        "drawn": drawn,
+        "subjects": by_content | subjects,
+        "checksums": dataset.remembered.get("checksums", {}) | checksums,
+    }
 
 
 class EarlierParts:

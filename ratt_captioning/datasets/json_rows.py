@@ -5,12 +5,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ratt_captioning.cells import named_photos
-from ratt_captioning.datasets.coco_files import coco_captions
-from ratt_captioning.datasets.columns import COLUMN_NAMES, KEY, Sheet, check_once, find_columns, no_columns
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import PHOTO_SUFFIXES, read_json
-from ratt_captioning.text import clean, plain_name
+from base import UserError, read_json, say
+from data import clean, coco_captions
+from ratt_captioning.datasets.cells import (
+    COLUMN_NAMES,
+    KEY,
+    Sheet,
+    check_once,
+    find_columns,
+    named_photos,
+    no_columns,
+    plain_name,
+)
+from ratt_captioning.files import PHOTO_SUFFIXES
 
 
 def json_records(path: Path, content: str, keep: frozenset[str] | None = None) -> dict[str, Any]:

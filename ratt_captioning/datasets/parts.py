@@ -5,13 +5,12 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from config import Config
+from base import UserError, say, seed_for
+from data import PARTS, Dataset, Image, Parts, Task
 from ratt_captioning.datasets.earlier import PARTED, EarlierParts, note_group
-from ratt_captioning.datasets.tasks import PARTS, Dataset, Image, Parts, Task
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import file_checksum, seed_for
-from ratt_captioning.rules import Rules
-from ratt_captioning.storage.older import rules_of
+from ratt_captioning.files import file_checksum
+from ratt_captioning.settings import Config
+from ratt_captioning.storage.older import Rules, rules_of
 
 _FEW = 6  # photos with the same captions that are taken for views of one subject; more share a stock phrase
 
@@ -59,7 +58,7 @@ def in_parts(
     for key, photos in members.items():
         for part in {assigned[path] for path in photos if path in assigned}:
             note_group(assigned, key, part)
-    return Dataset(split, assigned=assigned, checksums=earlier.checksums)
+    return Dataset(split, remembered={"assigned": assigned, "checksums": earlier.checksums})
 
 
 def _group_ties(paths: set[str], groups: Mapping[str, Sequence[str]], rank: Mapping[str, int]) -> list[list[str]]:

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from config import Config
-from ratt_captioning.datasets.columns import KEY, Sheet
+from base import UserError, decode, say, ways_out
+from data import PART_NAMES
+from ratt_captioning.datasets.cells import KEY, Sheet
 from ratt_captioning.datasets.csv_rows import from_csv
 from ratt_captioning.datasets.json_rows import from_records, json_records
-from ratt_captioning.datasets.tasks import PART_NAMES
-from ratt_captioning.errors import UserError, say, ways_out
-from ratt_captioning.files import PHOTO_SUFFIXES, decode, visible_files
+from ratt_captioning.files import PHOTO_SUFFIXES, visible_files
+from ratt_captioning.settings import Config
 from ratt_captioning.storage.older import rules_of
 
 _TABLES = (".csv", ".tsv", ".json", ".jsonl")

@@ -8,18 +8,15 @@ from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
-from config import Config
-from ratt_captioning.cells import captions_in, photos_in, text_in
-from ratt_captioning.datasets.columns import KEY, Columns, Sheet
+from base import UserError, say
+from data import PART_NAMES, PARTS, Dataset, Image, check_length, check_task_name, clean, cleaned
+from ratt_captioning.datasets.cells import KEY, Columns, Sheet, captions_in, photos_in, plain_name, text_in
 from ratt_captioning.datasets.earlier import group_key
 from ratt_captioning.datasets.finding import Endings, Spellings
 from ratt_captioning.datasets.parts import in_parts
 from ratt_captioning.datasets.rows import read_sheet
-from ratt_captioning.datasets.tasks import PART_NAMES, PARTS, Dataset, Image, check_task_name, cleaned
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.rules import Rules
-from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import check_length, clean, plain_name
+from ratt_captioning.settings import Config
+from ratt_captioning.storage.older import Rules, rules_of
 
 
 def read_table(path: Path, config: Config) -> Dataset:

@@ -13,8 +13,9 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
+from base import digest
 from ratt_captioning.errors import writing
-from ratt_captioning.files import cache_folder, digest, if_cache_allows
+from ratt_captioning.files import cache_folder, if_cache_allows
 
 TASKS = {
     "blocks": ["square", "bar", "post"],

@@ -1,1 +1,3 @@
-"""Methods beside those in the papers' texts: the RATT authors' recipe, our additions, and a user's own network."""
+"""Methods that are in neither paper, and a user's own network. Their classes add themselves to the papers' tables."""
+
+from ratt_captioning.methods import ratt_plus, replay, vlm  # noqa: F401

@@ -15,16 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from config import DECLARED_DECODERS, Config
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.declaring import Method
-from ratt_captioning.errors import UserError
-from ratt_captioning.fast.batches import Batch, Examples
-from ratt_captioning.fast.decoder import Decoder, Role, State, Weights, cast
-from ratt_captioning.files import seed_for
-from ratt_captioning.resolving import declare, reads_rows
-from ratt_captioning.storage.older import rules_of
-from ratt_captioning.text import SPECIALS, Tokens
+from base import UserError, seed_for
+from config import DECODERS, Method, declare
+from data import SPECIALS, Image, Tokens
+from fast import Batch, Examples
+from models import DECODER_CLASSES, Decoder, Role, State, Weights, cast
+from ratt_captioning.settings import Config, reads_rows
+from ratt_captioning.storage.older import Rules
 
 _PREFIX = "network."  # of the module's weights, among ours
 _NO_ROLE = Role("fixed", "fixed")  # no unit is of this kind, so all of them count as taken after the first task
@@ -63,7 +60,9 @@ class Network(nn.Module):
 
     def __init_subclass__(cls) -> None:
         if "method" in vars(cls):
-            declare(cls.method, DECLARED_DECODERS)
+            if cls.method is not DECODERS.get(cls.method.name) or cls.method.name in DECODER_CLASSES:
+                declare(cls.method, DECODERS)
+            DECODER_CLASSES[cls.method.name] = NetworkDecoder
             NETWORKS[cls.method.name] = cls
 
     @classmethod
@@ -97,6 +96,7 @@ class NetworkDecoder(Decoder):
         if "tags" in NETWORKS[config.decoder].method.reads:
             raise self._refuse('a Network is given no tags; take "tags" out of its `reads`')
         shape = (rows, feature_width) if reads_rows(config) else (feature_width,)
+        self.parts: dict[str, str] = {}  # a weight's name in ratt+'s --own, where its own name does not show it
         self.words: Weights = {}  # a pretrained module's frozen embedding and classifier
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed_for(config.seed, "network"))
@@ -124,6 +124,10 @@ class NetworkDecoder(Decoder):
             self.roles[_PREFIX + name] = role
             self.parts[_PREFIX + name] = self._part(parameter, role)
         self._check_roles()
+
+    @classmethod
+    def check(cls, config: Any, images: Sequence[Image]) -> None:
+        NETWORKS[config.decoder].check(config, images)
 
     def _take_words(self) -> None:
         """They stay out of the weights, which Adam trains and a run stores. Those keep their rows, with no columns."""
@@ -201,7 +205,7 @@ class NetworkDecoder(Decoder):
         return ours | {name: weight.clone() for name, weight in self.first.items()}
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:
-        return Tokens.of(captions, rules_of(self.config), cut=self.network.pieces if self.has_own_tokens else None)
+        return Tokens.of(captions, Rules(self.config.tokens), cut=self.network.pieces if self.has_own_tokens else None)
 
     def text(self, words: Sequence[str]) -> str:
         return super().text(words) if type(self.network).text is Network.text else self.network.text(words)

@@ -4,13 +4,13 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from config import METHODS, OWN_PARTS, Config
-from ratt_captioning.fast.decoder import Decoder, Weights
-from ratt_captioning.hardware import Hardware
-from ratt_captioning.hooks import Head, Lesson
-from ratt_captioning.methods.rounding import packed, rounded, unpacked
-from strategies import RATT
+from config import METHODS
+from fast import Hardware
+from models import Decoder, Weights
+from ratt_captioning.settings import OWN_PARTS, Config
+from strategies import RATT, Head, Lesson
 
 
 class RATTPlus(RATT):
@@ -65,7 +65,7 @@ class RATTPlus(RATT):
         return self.config.own_form == "rounded" and self.part_of(name) != "bias"
 
     def part_of(self, name: str) -> str:
-        return self.decoder.parts.get(name) or self.part(name)
+        return getattr(self.decoder, "parts", {}).get(name) or self.part(name)
 
     @staticmethod
     def part(name: str) -> str:
@@ -146,3 +146,39 @@ def closest(head: Head, earlier: list[Head]) -> Head:
     """The earlier task that has most of a task's words; of several, the latest."""
     words = set(head.vocabulary)
     return max(reversed(earlier), key=lambda other: len(words.intersection(other.vocabulary)))
+
+
+# A change to a matrix, at two bits a weight. The levels 0 to 3 stand for −1.5, −0.5, 0.5 and 1.5 times the row's step.
+
+_MIDDLE = 1.5  # the level that would stand for no change
+_STEP = 0.996  # times a row's root mean square; for normal numbers, four even levels then err least (Max, 1960)
+_IN_A_BYTE = 4
+
+
+def _levels_and_steps(change: Tensor) -> tuple[Tensor, Tensor]:
+    steps = _STEP * change.square().mean(-1, keepdim=True).sqrt()
+    levels = (change / steps.clamp(min=1e-12) + _MIDDLE).round().clamp(0, 3)
+    return levels, steps
+
+
+def rounded(change: Tensor) -> Tensor:
+    """What `packed` would keep of a change. The gradient passes as if nothing were rounded (Bengio et al., 2013)."""
+    levels, steps = _levels_and_steps(change.detach())
+    return (levels - _MIDDLE) * steps + (change - change.detach())
+
+
+def _shifts(device: torch.device) -> Tensor:
+    return 2 * torch.arange(_IN_A_BYTE, dtype=torch.uint8, device=device)
+
+
+def packed(change: Tensor) -> tuple[Tensor, Tensor]:
+    """The levels as bytes, (rows, columns / 4), and the steps, (rows, 1)."""
+    levels, steps = _levels_and_steps(change.detach())
+    fours = F.pad(levels, (0, -levels.shape[-1] % _IN_A_BYTE)).to(torch.uint8).unflatten(-1, (-1, _IN_A_BYTE))
+    return (fours << _shifts(change.device)).sum(-1, dtype=torch.uint8), steps
+
+
+def unpacked(packed_levels: Tensor, steps: Tensor) -> Tensor:
+    """The rounded change again, with up to three further columns that only filled the last byte."""
+    levels = (packed_levels[..., None] >> _shifts(steps.device)) & 0b11
+    return (levels.flatten(-2) - _MIDDLE) * steps

@@ -3,10 +3,8 @@
 import torch
 
 from config import METHODS
-from models import detect_tags
-from ratt_captioning.fast.decoder import Weights
-from ratt_captioning.hooks import Head, Lesson, Source, Strategy
-from ratt_captioning.vision.rows import in_memory
+from models import Weights, detect_tags
+from strategies import Head, Lesson, Source, Strategy
 
 
 class Replay(Strategy):
@@ -28,5 +26,5 @@ class Replay(Strategy):
         super().end(lesson, weights)
         source = lesson.sources[0]
         kept = torch.randperm(len(source.captions))[: self.config.memory].tolist()
-        features = in_memory(source.examples.features[kept])
+        features = source.examples.features[kept].contiguous()
         self.memory[source.head.name] = (features, [list(source.captions[i]) for i in kept])

@@ -19,18 +19,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from config import Config
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.fast.decoder import Role, Weights
-from ratt_captioning.fast.recurrence import padded
-from ratt_captioning.files import expecting, named_encoder, read_json
-from ratt_captioning.hardware import choose
+from base import UserError, expecting, read_json, say
+from config import named_encoder
+from data import PAD, SPECIALS, START, UNKNOWN, Image, unescaped
+from fast import choose, padded
+from models import Role, Weights
 from ratt_captioning.methods.networks import Captions, Network
-from ratt_captioning.resolving import VLM
-from ratt_captioning.text import PAD, SPECIALS, START, UNKNOWN, unescaped
-from ratt_captioning.vision import smolvlm
-from ratt_captioning.vision.encoders import model_file
+from ratt_captioning.settings import VLM, Config
+from ratt_captioning.vision.hub import model_files
+from ratt_captioning.vision.pretrained import SmolVLMEncoder, is_smolvlm, load_smolvlm
 
 # The family's chat template, around a photo's rows. Its last token is our start token.
 BEFORE = "<|im_start|>User:<fake_token_around_image><global-img>"
@@ -59,12 +56,11 @@ class Described(NamedTuple):
             f"--decoder vlm reads the rows of a SmolVLM, and {name} is of another family; "
             f"give --encoder {VLM.defaults['encoder']}, or features that it made"
         )
-        if name in ("pixels", "boxes") or name.endswith(".safetensors"):
+        if name in ("pixels", "boxes") or name.endswith(".safetensors") or not is_smolvlm(name):
             raise refusal
-        if not smolvlm.is_of_family(settings := model_file(name, "config.json")):
-            raise refusal
+        settings = model_files(name, "config.json")[0]
         transformers.logging.set_verbosity_error()
-        pieces = model_file(name, "tokenizer.json")
+        pieces = model_files(name, "tokenizer.json")[0]
         with expecting(settings, "a model's config.json"):
             whole = transformers.AutoConfig.for_model(**read_json(settings))
         read_json(pieces)  # which names the fault of a damaged file
@@ -157,7 +153,7 @@ class SmolVLM(Network):
             photos = len({image.id for image in images})  # one may be in several tasks
             say(expected_time(model, config, photos, tokens), is_progress=True)
         made_by = named_encoder(config.features, "weights")
-        if made_by and made_by != smolvlm.SmolVLMEncoder(model.name, torch.device("cpu")).checksum:
+        if made_by and made_by != SmolVLMEncoder(model.name, torch.device("cpu")).checksum:
             raise UserError(f"{config.features} was made by other weights than {model.name} has; make it again")
 
     def __init__(self, config: Config, feature_width: int, rows: int) -> None:
@@ -168,7 +164,7 @@ class SmolVLM(Network):
                 f"{model.name} reads {model.shape[0]} rows of {model.shape[1]} numbers, and these features have {rows} "
                 f"of {feature_width}; make them with `features --decoder vlm`"
             )
-        whole = smolvlm.load(model.name, torch.float32)
+        whole = load_smolvlm(model.name, torch.float32)
         body = whole.model.text_model
         self.layers, self.norm, self.rotary = body.layers, body.norm, body.rotary_emb
         self.matrices = body.embed_tokens.weight.data, whole.lm_head.weight.data

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from ratt_captioning.declaring import flag
-from ratt_captioning.errors import UserError
+from base import UserError
+from config import flag
 from ratt_captioning.files import csv_text
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.groups import Group, colours_of

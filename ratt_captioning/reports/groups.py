@@ -9,14 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from config import METHODS, PRESETS, Config
+from base import UserError, digest, say
+from config import METHODS, PRESETS, decoder_of, flag, method_of
 from data import facts_of
-from ratt_captioning.declaring import flag, shown
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import digest
 from ratt_captioning.reports.scores import Run, number, resampled, sketches_agree, with_mean
-from ratt_captioning.resolving import decoder_of, method_of, unread_settings
-from ratt_captioning.settings import idle_settings, varied_settings
+from ratt_captioning.settings import Config, idle_settings, shown, unread_settings, varied_settings
 
 _OF_FINAL_CAPTIONS: dict[str, Callable[[Run], np.ndarray]] = {  # the scores that results.json does not hold
     "METEOR": lambda run: run.meteor.scores,
@@ -235,6 +232,6 @@ def _fingerprints(run: Run) -> dict[str, str]:
 
 def _has_a_copy_of_the_data(run: Run, other: Run) -> bool:
     """Copies of a public dataset differ in their captions' order and case, and in a few captions."""
-    is_public = run.config.dataset == other.config.dataset and facts_of(run.config.dataset).downloads is not None
+    is_public = run.config.dataset == other.config.dataset and bool(facts_of(run.config.dataset).page)
     same_images = run.image_counts == other.image_counts and run.test_set["checksum"] == other.test_set["checksum"]
     return is_public and same_images and sketches_agree(run.test_set["sketch"], other.test_set["sketch"])

@@ -15,7 +15,7 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ratt_captioning.errors import UserError
+from base import UserError
 from ratt_captioning.files import csv_text, write_whole
 
 if TYPE_CHECKING:

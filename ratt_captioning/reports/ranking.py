@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from config import Config, Values
+from base import say
+from config import Values, flag
 from evaluate import VISIBLE
-from ratt_captioning.declaring import flag, shown
-from ratt_captioning.errors import say
 from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.scores import Run, mean
-from ratt_captioning.settings import shareable_settings
+from ratt_captioning.settings import Config, shareable_settings, shown
 
 
 class Range(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any, cast
 
 import numpy as np
 
+from base import UserError, digest
 from config import MASK_LAYERS, METHODS
 from data import facts_of
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import digest, write_whole
+from ratt_captioning.files import write_whole
 from ratt_captioning.reports.scores import Meteor, Run, Scored
 from ratt_captioning.settings import shareable_settings
 from ratt_captioning.storage import older

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import matplotlib
 
-from config import DECODERS, PAPER_ENCODER, PAPER_METHODS
+from base import UserError, say
+from config import PAPER_DECODERS, PAPER_ENCODER, PAPER_METHODS, Trait, flag
 from data import FACTS, facts_of
-from ratt_captioning.declaring import Trait, flag, shown
-from ratt_captioning.errors import UserError, say
 from ratt_captioning.files import write_whole
 from ratt_captioning.reports import additions, comparisons, figures, ratt_paper, scn_poster, trust
 from ratt_captioning.reports.groups import SPREAD, Group, check_comparable, group_runs
@@ -20,8 +19,7 @@ from ratt_captioning.reports.page import Item, Table, files_of_report, write_pag
 from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import NAMES, Run
-from ratt_captioning.resolving import having, unread_settings
-from ratt_captioning.settings import PLACES, without_followers
+from ratt_captioning.settings import PLACES, having, shown, unread_settings, without_followers
 
 TITLES = {
     "paper": "RATT",
@@ -37,7 +35,7 @@ _OURS = {"ratt+", "replay"}
 def suited_kind(runs: Sequence[Run]) -> str:
     strategies = {run.config.strategy for run in runs}
     has_users_code = strategies - {*PAPER_METHODS, "joint", *_OURS} or any(
-        r.config.decoder not in DECODERS for r in runs
+        r.config.decoder not in PAPER_DECODERS for r in runs
     )
     if has_users_code or runs[0].config.dataset not in FACTS.keys() - {"table"}:
         return "scores"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from config import DECODERS
+from config import DECODERS, PAPER_DECODERS
 from data import facts_of
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.claims import betters, claims_table, together
@@ -138,7 +138,7 @@ def items(groups: Sequence[Group]) -> list[Item]:
     found: list[Item] = [*claims(groups), poster_table(groups)]
     single = {group.config.decoder: group for group in groups if group.first.results["members"] == 1}
     if tagged := [
-        single[decoder] for decoder in DECODERS if decoder in single and single[decoder].first.results["tagger"]
+        single[decoder] for decoder in PAPER_DECODERS if decoder in single and single[decoder].first.results["tagger"]
     ]:
         found.append(tagger_table(tagged[-1]))
     with_captions = {decoder: group.with_captions for decoder, group in single.items() if group.with_captions}

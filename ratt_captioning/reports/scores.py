@@ -12,19 +12,24 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from config import METHODS, Config, Values
-from evaluate import AUTHORS_REFERENCES, References, bleu_of_totals, forgetting
-from ratt_captioning.errors import UserError, say, say_once
-from ratt_captioning.files import digest, seed_for
-from ratt_captioning.resolving import defaults_for, unread_settings
-from ratt_captioning.scoring.meteor import meteor, meteor_obstacle
-from ratt_captioning.scoring.treebank import Sentence, words
-from ratt_captioning.settings import experiment_of, settings_of, shareable_settings, without_folder
+from base import UserError, digest, say, say_once, seed_for
+from config import METHODS, Values
+from data import SPECIALS, UNKNOWN, written_tokens
+from evaluate import AUTHORS_REFERENCES, References, Sentence, bleu_of_totals, forgetting, words
+from ratt_captioning.resolving import defaults_for
+from ratt_captioning.scoring import meteor, meteor_obstacle
+from ratt_captioning.settings import (
+    Config,
+    experiment_of,
+    settings_of,
+    shareable_settings,
+    unread_settings,
+    without_folder,
+)
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import DataFile, Example, Origin, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
 from ratt_captioning.storage.privacy import drawn_as_examples
-from ratt_captioning.text import SPECIALS, UNKNOWN, written_tokens
 
 _SKETCH = 100  # captions that stand for a dataset
 _SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions

@@ -1,6 +1,7 @@
-"""Checksums of code, so that an edited method never passes for the one that made a run.
+"""Checksums of the code that a run uses, so that an edited method never passes for the one that made a run.
 
-A file counts whole, but for its comments, docstrings, layout and `if __name__ == "__main__"` block.
+A run uses the files of its strategy, decoder, encoder and training loop, and all that those import. A file counts
+whole, but for its comments, docstrings, layout and `if __name__ == "__main__"` block.
 """
 
 import ast
@@ -9,62 +10,125 @@ import inspect
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from config import INPUTS, VERSION
-from ratt_captioning.files import digest, read_json
+from base import digest, read_json
+from config import Trait
+from ratt_captioning.settings import INPUTS
 
 RELEASE = INPUTS / "release.json"  # the version and `our_checksums` as released; tests/stamp_release.py writes it
+EARLIER = "earlier "  # marks an edit of the run that a run went on from
 _PACKAGE = Path(__file__).resolve().parent.parent
-_TOP_NAMES = ("ratt", "config", "data", "models", "strategies", "train", "evaluate")
-_TOP = {name: INPUTS.with_name(f"{name}.py") for name in _TOP_NAMES}
-# These compute nothing that a run stores, or only its settings, which are compared one by one.
-_NOT_COMPUTING = {
-    "ratt",
-    "config",
-    "declaring",
-    "resolving",
-    "settings",
-    "commands",
-    "reports",
-    "storage",
-    "wheel_hook",
-}
+_CHECKOUT = INPUTS.parent  # in a wheel, that is the package itself
+_TOP = ("base", "config", "data", "evaluate", "fast", "models", "ratt", "strategies", "train")
+_TOP_PREFIX = Trait.__module__.removesuffix("config")  # when installed, the package's name
+# These compute nothing that a run stores, or only its settings and its data, which are compared by value.
+_NOT_COMPUTING = "ratt api config resolving settings scoring wheel_hook __init__ commands datasets reports storage"
 
 
 class Code(NamedTuple):
-    """The code that a run is made with. Code as we released it leaves both empty, so an upgrade is no edit."""
+    """The code that a run is made with. Code as we released it leaves no checksum, so an upgrade is no edit."""
 
     users: str = ""  # a checksum of a user's strategy and decoder
-    edits: str = ""  # `edited_files`, with commas
+    files: Mapping[str, str] = {}  # each other file that the run uses, with its checksum if that is not as released
+    earlier: Sequence[str] = ()  # the edits of the run that it goes on from
+
+    @property
+    def edits(self) -> list[str]:
+        own = [f"{name} {checksum}" for name, checksum in self.files.items() if checksum]
+        return own + [EARLIER + edit.removeprefix(EARLIER) for edit in self.earlier if edit and edit not in own]
 
 
-def code_of(*classes: type) -> Code:
-    return Code(_users_checksum(classes), ", ".join(edited_files()))
+def code_of(*classes: type, modules: Sequence[str] = ()) -> Code:
+    """Of a run with these classes, and with the code of some further modules."""
+    bases = [base.__module__ for kind in classes for base in kind.__mro__]
+    return Code(_users_checksum(classes), _our_files(*(base for base in bases if _is_ours(_file_of(base))), *modules))
 
 
-def edited_files() -> list[str]:
-    """Those of our files that compute and are not as released, each as "NAME CHECKSUM"."""
-    released = read_json(RELEASE)["files"]
-    return [f"{name} {checksum}" for name, checksum in our_checksums().items() if checksum != released.get(name)]
+def edits_in(*modules: str, folder: str = "") -> list[str]:
+    """For the key of a cache, which must not outlive an edit to some modules or to what they import."""
+    return Code(files=_our_files(*modules, folder=folder)).edits
 
 
-def is_stamped() -> bool:
-    """Whether RELEASE describes this version. If not, what changed since the last one cannot be told from an edit."""
-    return read_json(RELEASE)["version"] == VERSION
-
-
-@cache
 def our_checksums() -> dict[str, str]:
     """By file. They are the same in a checkout and when installed."""
-    files = {f"{name}.py": path for name, path in _TOP.items()}
-    files |= {path.relative_to(_PACKAGE).as_posix(): path for path in _PACKAGE.rglob("[!.]*.py")}
-    computing = sorted(name for name in files if name.split("/")[0].removesuffix(".py") not in _NOT_COMPUTING)
-    return {name: digest(_meaning(ast.parse(files[name].read_bytes())))[:8] for name in computing}
+    files = [*(_CHECKOUT / f"{name}.py" for name in _TOP), *_PACKAGE.rglob("[!.]*.py")]
+    return {
+        _name(file): _checksum(ast.parse(file.read_bytes()))[:8] for file in sorted(files, key=_name) if _computes(file)
+    }
+
+
+@cache  # as they were when the program began to use them
+def _our_files(*modules: str, folder: str = "") -> dict[str, str]:
+    """`Code.files` of some modules. Of the files that they import, ours count only within `folder`."""
+
+    def counts(file: Path) -> bool:
+        return _computes(file) and _name(file).startswith(folder) if _is_ours(file) else _is_users(file)
+
+    released = read_json(RELEASE)["files"]
+    found = sorted((_name(file), checksum[:8]) for file, checksum in _with_imports(modules, counts).items())
+    return {name: "" if checksum == released.get(name) else checksum for name, checksum in found}
+
+
+def _with_imports(modules: Sequence[str], counts: Callable[[Path], bool]) -> dict[Path, str]:
+    """The checksums of some modules' files and of those that they import, in turn, as far as each `counts`."""
+    found = {}
+    waiting = [(module, _file_of(module)) for module in modules]
+    for module, file in waiting:
+        if file not in found and file.is_file() and counts(file):
+            tree = ast.parse(file.read_bytes())
+            found[file] = _checksum(tree)
+            for name, is_in_function in _imported(tree, module):
+                beside = _CHECKOUT / f"{name}.py"  # which need not have been imported yet
+                place = (_TOP_PREFIX + name, beside) if _is_ours(file) and beside.exists() else (name, _file_of(name))
+                if not (
+                    is_in_function and _is_ours(place[1])
+                ):  # that is one choice of several, and a run names its own
+                    waiting.append(place)
+    return found
+
+
+def _imported(tree: ast.Module, module: str) -> Iterator[tuple[str, bool]]:
+    """The names that a module imports, of which some are no modules, and whether a function does so."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from ((alias.name, node.col_offset > 0) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            source = resolve_name(
+                "." * node.level + (node.module or ""), getattr(sys.modules.get(module), "__package__", "")
+            )
+            yield from ((name, node.col_offset > 0) for name in (source, *(f"{source}.{a.name}" for a in node.names)))
+
+
+def _file_of(module: str) -> Path:
+    """For a module that has none, a folder."""
+    return Path(getattr(sys.modules.get(module), "__file__", None) or "/").resolve()
+
+
+def _is_ours(file: Path) -> bool:
+    return file.is_relative_to(_PACKAGE) or (file.parent == _CHECKOUT and file.stem in _TOP)
+
+
+def _is_users(file: Path) -> bool:
+    is_library = file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & {*file.parts}
+    return file.suffix == ".py" and not _is_ours(file) and not is_library
+
+
+def _computes(file: Path) -> bool:
+    return set(_name(file).removesuffix(".py").split("/")).isdisjoint(_NOT_COMPUTING.split())
+
+
+def _name(file: Path) -> str:
+    roots = [root for root in (_PACKAGE, _CHECKOUT, file.parent.parent) if file.is_relative_to(root)]
+    return file.relative_to(roots[0]).as_posix()
+
+
+def _checksum(tree: ast.Module) -> str:
+    return digest(_meaning(tree))
 
 
 def _meaning(node: Any) -> Any:
@@ -87,64 +151,22 @@ def _is_idle(node: Any) -> bool:
     return is_docstring or (at_the_top and ast.unparse(node.test) == "__name__ == '__main__'")
 
 
-# A user's code.
-
-
 @cache  # for the classes as they were defined, since their files may be edited while the program runs
 def _users_checksum(classes: tuple[type, ...]) -> str:
-    found: set[str] = set()
-    for kind in (base for one in classes for base in one.__mro__):
-        if file := _users_file(kind.__module__):
-            found.update(_with_imports(kind.__module__, file))
-        elif _has_no_file(kind.__module__):
-            found.update(_typed_in(kind, seen=set()))
+    found = {checksum for kind in classes for base in kind.__mro__ for checksum in _users_code(base, seen=set())}
     return digest(sorted(found)) if found else ""
 
 
-def _users_file(module: str) -> Path | None:
-    """The module's source, unless it is ours or a library's."""
-    file = Path(getattr(sys.modules.get(module), "__file__", None) or "").resolve()
-    is_ours = file in _TOP.values() or file.is_relative_to(_PACKAGE)
-    is_library = file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & {*file.parts}
-    return file if file.suffix == ".py" and not is_ours and not is_library else None
-
-
-def _has_no_file(module: str) -> bool:
-    is_pythons = module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
-    return not is_pythons and not Path(getattr(sys.modules.get(module), "__file__", None) or "").is_file()
-
-
-def _with_imports(first: str, file: Path) -> Iterator[str]:
-    """The checksums of a module's file, and of the user's files that it imports, in turn."""
-    modules = [(first, file)]
-    for module, path in modules:
-        tree = ast.parse(path.read_bytes())
-        yield digest(_meaning(tree))
-        for name in _imported(tree, module):
-            if (found := _users_file(name)) and (name, found) not in modules:
-                modules.append((name, found))
-
-
-def _imported(tree: ast.Module, module: str) -> Iterator[str]:
-    """The names that a module imports. Some are no modules."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            source = resolve_name("." * node.level + (node.module or ""), sys.modules[module].__package__)
-            yield from (source, *(f"{source}.{alias.name}" for alias in node.names))
-
-
-def _typed_in(thing: Any, seen: set[int]) -> Iterator[str]:
+def _users_code(thing: Any, seen: set[int]) -> Iterator[str]:
     """A notebook has no file. Its classes and functions count as compiled, with the values that they read."""
     thing = inspect.unwrap(thing) if inspect.isroutine(thing) or hasattr(thing, "cache_info") else thing
+    module = thing.__name__ if inspect.ismodule(thing) else getattr(thing, "__module__", None) or "builtins"
+    is_pythons = module.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
     if not (callable(thing) or inspect.ismodule(thing)):
         yield re.sub(r" at 0x\w+", "", repr(thing))
-    elif inspect.ismodule(thing) and (file := _users_file(thing.__name__)):
-        yield from _with_imports(thing.__name__, file)
-    elif file := _users_file(getattr(thing, "__module__", "")):
-        yield from _with_imports(thing.__module__, file)
-    elif id(thing) not in seen and _has_no_file(getattr(thing, "__module__", "builtins")):
+    elif _file_of(module).is_file() or is_pythons or inspect.ismodule(thing):
+        yield from _with_imports([module], _is_users).values()
+    elif id(thing) not in seen:
         seen.add(id(thing))
         parts = [part for name, part in vars(thing).items() if callable(part) or not name.startswith("_")]
         codes = [thing.__code__] if inspect.isfunction(thing) else []
@@ -153,4 +175,4 @@ def _typed_in(thing: Any, seen: set[int]) -> Iterator[str]:
             yield repr([code.co_code, code.co_names, [one for one in code.co_consts if not inspect.iscode(one)]])
             read = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
             parts += [thing.__globals__[name] for name in read if name in thing.__globals__]
-        yield from (text for part in parts for text in _typed_in(part, seen))
+        yield from (text for part in parts for text in _users_code(part, seen))

@@ -10,23 +10,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from config import VERSION, Config
-from ratt_captioning.declaring import flag
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import file_name, read_json, write_json, write_whole
+from base import UserError, read_json, say
+from config import VERSION, flag
+from evaluate import SCORE_KEYS
+from ratt_captioning.files import file_name, write_json, write_whole
 from ratt_captioning.locks import locked
-from ratt_captioning.resolving import unread_settings
-from ratt_captioning.settings import PLACES, differences, idle_settings
+from ratt_captioning.settings import PLACES, Config, differences, idle_settings, unread_settings
 from ratt_captioning.storage import older, privacy
-from ratt_captioning.storage.code import Code, is_stamped
+from ratt_captioning.storage.code import EARLIER, Code
 from ratt_captioning.storage.layouts import (
     CHECKPOINT_FORMAT,
     FORMAT,
     PRIVATE,
-    SCORE_KEYS,
     Checkpoint,
     DataFile,
-    EpochState,
     Results,
     RunFile,
     check_format,
@@ -86,13 +83,13 @@ class RunFolder:
         return content
 
     def load(self, name: str, device: "torch.device") -> Any:
-        """A `Checkpoint`, with what lies beside it of the user's data, or an `EpochState`."""
+        """A `Checkpoint`, with what lies beside it of the user's data, or the fields of a `train.Progress`."""
         content = self._load(name, device)
         if content["format"] == CHECKPOINT_FORMAT:
             private = self._load(PRIVATE, device) if self.has(PRIVATE) else None
             if private and private["belongs_to"] != content["belongs_to"]:
                 raise UserError(f"{self.path / PRIVATE} is not that of this {name}; restore it, or rerun the command")
-            content = privacy.joined(content, private)
+            content = privacy.rejoined(content, private)
         return older.upgraded(name, content)
 
     def load_to_go_on(self, device: "torch.device") -> Checkpoint:
@@ -114,7 +111,7 @@ class RunFolder:
         check_format(content, self.path / name, newest=CHECKPOINT_FORMAT)
         return content
 
-    def save(self, name: str, content: Checkpoint | EpochState) -> None:
+    def save(self, name: str, content: Mapping[str, Any]) -> None:
         if name != "checkpoint.pt":
             self._save(name, {"format": FORMAT, **content})
             return
@@ -184,23 +181,24 @@ class RunFolder:
                 raise UserError(f"{self.path} is not empty and is not a run folder; give another --out")
             return
         changed = [f"{flag(name)} {was} there, {now} here" for name, (was, now) in self.other_settings(config).items()]
+        if code is not None and not changed:  # which comes first, since it may have made other features
+            self._check_code(code)
         if data is not None:
             changed += [f"other {name}" for name in older.other_data(self.read("run.json")["data"], data)]
         if changed:
             raise UserError(f"{self.path} holds a different run ({'; '.join(changed)}); give another --out")
-        if code is not None:
-            self._check_code(code)
 
     def _check_code(self, code: Code) -> None:
         begun = self.read("run.json")
         how = "give --fresh to set it aside and start again, or give another --out"
         if begun["code"] not in (None, code.users):
             raise UserError(f"{self.path} was made with other code for its strategy or decoder; {how}")
-        may_be_upgrade = self.is_of_earlier_version and not begun["edits"] and not is_stamped()
-        changed = {*begun["edits"].split(", ")} ^ {*code.edits.split(", ")}
-        if changed and not may_be_upgrade:
-            files = sorted({entry.rpartition(" ")[0] for entry in changed if entry})
-            raise UserError(f"{self.path} was made with other code in {', '.join(files)}; {how}")
+        then = dict(
+            entry.rsplit(" ", 1) for entry in begun["edits"].split(", ") if entry and not entry.startswith(EARLIER)
+        )
+        names = code.files.keys() | (then if self.is_of_earlier_version else ())  # its files may have moved since
+        if changed := sorted(name for name in names if then.get(name, "") != code.files.get(name)):
+            raise UserError(f"{self.path} was made with other code in {', '.join(changed)}; {how}")
 
     @contextmanager
     def claimed(self, config: Config, data: dict[str, Any], code: Code | None = None) -> Iterator[None]:
@@ -212,8 +210,9 @@ class RunFolder:
                 leftover.unlink()
             self._finish_checkpoint()
             if not self.has("run.json"):
-                users, edits = code or Code()
-                begun = RunFile(config=saved_settings(config), data=data, version=VERSION, code=users, edits=edits)
+                code = code or Code()
+                edits = ", ".join(code.edits)
+                begun = RunFile(config=saved_settings(config), data=data, version=VERSION, code=code.users, edits=edits)
                 self.write("run.json", begun)
             yield
 

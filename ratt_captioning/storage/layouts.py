@@ -2,38 +2,20 @@
 
 from pathlib import Path
 from types import UnionType
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
-from config import SETTINGS, Config, Values
-from evaluate import METRICS
-from ratt_captioning.declaring import flag
-from ratt_captioning.errors import UserError
-
-if TYPE_CHECKING:
-    import torch
+from base import UserError
+from config import SETTINGS, Values, flag
+from evaluate import Point
+from ratt_captioning.settings import Config
 
 FORMAT = 1  # of every file that we write, but for these
 CHECKPOINT_FORMAT = 2  # format 1 had both in one file
 RECORD_FORMAT = 2  # format 1 had no examples, and no image's CIDEr as the authors computed it
 PRIVATE = "private_data.pt"  # the file beside a checkpoint, which has all that it keeps of the user's data
-SCORE_KEYS = (*METRICS, "Bleu_4_paper")
 LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE = "the lookup", "the model alone", "the neighbours alone"  # a run's rivals
 _Scores = dict[str, float]  # by metric
 _Matrix = list[list[float | None]]  # [after task i][on task j]; None where task j's data was not at hand
-
-
-class Point(TypedDict):
-    """One epoch of the curves."""
-
-    task: str
-    epoch: int
-    phase: NotRequired[int]  # of a strategy that has several, after the first
-    loss: float
-    Bleu_4: dict[str, float]  # greedy, on each task's validation images
-    parts: NotRequired[dict[str, float]]  # of the loss, by name
-    Bleu_4_paper: NotRequired[float]  # of the task in training, where that picks the epoch
-    val_loss: NotRequired[float]
-    seconds: dict[str, float]  # "train", "validate" and, in a task's last epoch, "other": its tagger or Fisher pass
 
 
 class Pooled(TypedDict):
@@ -87,23 +69,6 @@ class Checkpoint(TypedDict):
     model: dict[str, Any]  # `Captioner.saved`
     others: list[dict[str, Any]]
     record: History
-
-
-class EpochState(TypedDict, total=False):
-    """epoch.pt: all that an interrupted task goes on from."""
-
-    position: int
-    phase: int
-    curve: list[Point]
-    taggers: list[dict[str, "torch.Tensor"]]
-    parameters: list["torch.Tensor"]
-    adam: tuple[list[list["torch.Tensor"]], list["torch.Tensor"]]  # moments and steps
-    memory: dict[str, Any] | None  # the strategy's, where it was saved
-    best: list["torch.Tensor"]
-    best_memory: dict[str, Any] | None
-    best_captions: dict[str, list[str]]
-    best_merit: float
-    best_epoch: int
 
 
 class RunFile(TypedDict):

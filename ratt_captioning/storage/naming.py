@@ -4,12 +4,11 @@ import re
 from collections.abc import Container
 from pathlib import Path
 
-from config import INPUTS, SETTINGS, Config, Values
-from ratt_captioning.declaring import Trait
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import digest, file_name
-from ratt_captioning.resolving import download_folder, having, method_of, unread_settings
-from ratt_captioning.settings import settings_of
+from base import UserError, digest
+from config import SETTINGS, Trait, Values, method_of
+from ratt_captioning.files import file_name
+from ratt_captioning.resolving import download_folder
+from ratt_captioning.settings import INPUTS, Config, having, settings_of, unread_settings
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.older import FORMAT_1_SETTINGS, with_lacked_settings
 

@@ -9,50 +9,44 @@ from typing import Any
 
 import numpy as np
 
-from config import INPUTS, SETTINGS, VERSION, Config, Values
-from evaluate import VISIBLE, References, length_penalty
-from ratt_captioning.declaring import Trait
-from ratt_captioning.errors import UserError
-from ratt_captioning.resolving import defaults_for, download_folder, having, method_of
-from ratt_captioning.rules import TODAY, Rules
-from ratt_captioning.scoring.ngrams import count_grams
-from ratt_captioning.scoring.treebank import SCORER, words
-from ratt_captioning.settings import settings_of
+import data
+from base import UserError
+from config import EDITION, SETTINGS, VERSION, Trait, Values, method_of
+from evaluate import SCORER, VISIBLE, References, count_grams, length_penalty, words
+from ratt_captioning.resolving import defaults_for, download_folder
+from ratt_captioning.settings import INPUTS, Config, having, settings_of, unread_settings
 from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
 
-_EDITION_5 = TODAY
-_EDITION_4 = _EDITION_5._replace(follows_subjects=False, loose_endings=False, caption_files=False)
-_EDITION_3 = _EDITION_4._replace(
-    cuts_unspaced=False,
-    decodes_entities=False,
-    subjects_together=False,
-    drawn_parts_stay=False,
-    part_folders=False,
-    drops_parted_copies=False,
-    searches_subfolders=False,
-    transformers_in_bf16=False,
-    masks_keep_values=False,
-)
-_EDITION_2 = _EDITION_3._replace(
-    keeps_placeholders=False,
-    invisible_is_blank=False,
-    records_in_cells=False,
-    folder_column=False,
-    other_spellings=False,
-    copies_together=False,
-    follows_checkpoint=False,
-    mean_token=False,
-    resnet_in_bf16=False,
-)
-_EDITION_1 = _EDITION_2._replace(
-    splits_inner_stops=False,
-    tags_with_marks=False,
-    drops_markers=False,
-    several_caption_columns=False,
-    split_of_any_name=False,
-    lists_in_cells=False,
-)
-EDITIONS = {1: _EDITION_1, 2: _EDITION_2, 3: _EDITION_3, 4: _EDITION_4, 5: _EDITION_5}  # by --tokens
+
+class Rules(data.Rules):
+    """With the rules for a user's table, for encoders and for masks."""
+
+    def __init__(self, edition: int = EDITION) -> None:
+        super().__init__(edition)
+        self.several_caption_columns = edition >= 2
+        self.split_of_any_name = edition >= 2  # a column of train, val and test is the split
+        self.lists_in_cells = edition >= 2
+        self.records_in_cells = edition >= 3
+        self.folder_column = edition >= 3  # Karpathy's `filepath` is the folder of `filename`
+        self.other_spellings = edition >= 3  # a photo is found without its suffix, or with an accent encoded otherwise
+        self.copies_together = edition >= 3  # byte-equal photos are drawn into one part
+        self.subjects_together = edition >= 4  # so are those of one group, and a few that share all their captions
+        self.drawn_parts_stay = edition >= 4  # in later tasks and under --from, whatever their table's split says
+        self.part_folders = edition >= 4  # folders named train, val and test are the split
+        self.drops_parted_copies = edition >= 4  # a training photo is left out if the table's split holds its copy out
+        self.searches_subfolders = edition >= 4  # of --photos
+        self.loose_endings = edition >= 5  # and of the table's folder, also for another machine's path
+        self.follows_subjects = edition >= 5  # under any spelling of their group, and under --from
+        self.caption_files = edition >= 5  # a.caption is read as a.txt is
+
+        self.follows_checkpoint = edition >= 3  # a ResNet takes the colours' mean and deviation from its config.json
+        self.mean_token = edition >= 3  # a model with no class token gives its mean token, which must be steady
+        self.resnet_in_bf16 = edition >= 3
+        self.transformers_in_bf16 = edition >= 4
+        self.masks_keep_values = edition >= 4  # hard masks close the smallest, and do not round the others
+
+
+TODAY = Rules()
 
 # This list is closed. A run that lacks any other setting was made before that was added, and ran under its default.
 FORMAT_1_SETTINGS = frozenset({
@@ -77,25 +71,18 @@ _UNREAD_VALUES = dict(
 )  # fmt: skip
 EQUAL_JUDGES = "only it proposes"  # the trust in the model of a task that was learned before version 0.4
 _SATURATED = 1e4  # an A whose mask is exactly 1
-# The modules of the named tuples that a strategy's memory may hold.
-_MOVED = {"batches": "fast.batches", "networks": "methods.networks", "hardware": "hardware"}
 # What pickle calls to rebuild numpy's numbers and arrays, which earlier releases stored in a strategy's memory.
 NUMPY_TYPES: list[Any] = [np.float64(0).__reduce__()[0], np.zeros(0).__reduce__()[0], np.ndarray, np.dtype]
 NUMPY_TYPES += [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
 
 
 def rules_of(config: Config) -> Rules:
-    return EDITIONS[config.tokens]
+    return Rules(config.tokens)
 
 
 def photo_rules_of(config: Config) -> Rules:
     """The encoder's. They stay under --from, since the weights have learned from its features."""
-    return EDITIONS[config.photo_rules]
-
-
-def module_now(module: str) -> str:
-    stem = module.removeprefix("ratt_captioning.")
-    return f"ratt_captioning.{_MOVED[stem]}" if stem in _MOVED else module
+    return Rules(config.photo_rules)
 
 
 # Missing keys.
@@ -108,9 +95,8 @@ def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
         "data.json": lambda content: {"warnings": [], "checksums": {}, "subjects": {}} | content,
         "results.json": _results,
         "checkpoint.pt": _checkpoint,
-        "epoch.pt": _epoch,
     }
-    with suppress(KeyError, TypeError, AttributeError):
+    with suppress(KeyError, TypeError, AttributeError):  # also for a file that needs none
         return upgrades[name](content)
     return content
 
@@ -159,10 +145,6 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
     heads = [lacked_in_heads | head for head in saved["heads"]]
     neighbours = {task: [*kept, EQUAL_JUDGES][:3] for task, kept in saved.get("neighbours", {}).items()}
     return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads, "neighbours": neighbours}
-
-
-def _epoch(content: dict[str, Any]) -> dict[str, Any]:
-    return {"phase": 0, "memory": None, "best_memory": None, "best_captions": {}} | content
 
 
 def whole_decoding(decoding: Sequence[int]) -> list[int]:
@@ -233,7 +215,7 @@ def kept_settings(stored: Config, asked: Config) -> Config:
 
     The device is chosen anew, and so are the places that follow from the cache's or from that of --data.
     """
-    anew = {*asked.given_by_flags, "device"}
+    anew = {*asked.given_by_flags, "device"} - unread_settings(asked.strategy)
     if Path(stored.data).parts[-2:] == Path(asked.data).parts[-2:] == download_folder(stored.dataset).parts[-2:]:
         anew.add("data")
     if asked.features:

@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
-from config import INPUTS
-from ratt_captioning.files import digest
-from ratt_captioning.settings import shareable_settings, without_folder
+from base import digest
+from ratt_captioning.settings import INPUTS, shareable_settings, without_folder
 from ratt_captioning.storage.layouts import Checkpoint, TestImage
 
 PUBLIC = INPUTS / "public_images.txt"  # `image_checksum` of test images of the papers' datasets
@@ -41,7 +40,7 @@ def _shareable(model: _Content) -> _Content:
     }
 
 
-def joined(public: _Content, private: _Content | None) -> _Content:
+def rejoined(public: _Content, private: _Content | None) -> _Content:
     """The inverse of `parted`. Without its private part, a checkpoint has no `record`."""
     if not private:
         return public

@@ -2,14 +2,16 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from config import Config
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import cache_folder, cached, digest, expecting, read_json, stamp
+from base import UserError, digest, expecting, read_json
+from ratt_captioning.files import cache_folder, cached, stamp
+from ratt_captioning.settings import Config
+from ratt_captioning.storage.code import edits_in
 from ratt_captioning.vision.feature_files import RECIPE, Features, read_npz, save_npz
 
 
@@ -51,7 +53,8 @@ def box_features(config: Config) -> Features:
     if config.dataset != "coco":
         raise UserError("--encoder boxes reads COCO's instance files, so it needs --dataset coco")
     sources = [Path(config.data, f"annotations/instances_{part}2014.json") for part in ("train", "val")]
-    path = cache_folder() / "features" / f"boxes-{digest(RECIPE, *map(stamp, sources))}.npz"
+    edits = edits_in(__name__, folder="vision/")
+    path = cache_folder() / "features" / f"boxes-{digest(RECIPE, *map(stamp, sources), *edits)}.npz"
 
     def make() -> Features:
         rows = {image: row.flatten() for source in sources for image, row in _box_rows(source).items()}
@@ -60,4 +63,4 @@ def box_features(config: Config) -> Features:
     def write(path: Path, found: Features) -> None:
         save_npz(path, list(found.places), found.matrix, found.encoder)
 
-    return cached(path, make, write, read_npz)
+    return replace(cached(path, make, write, read_npz), module=__name__)

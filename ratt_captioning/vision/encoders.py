@@ -1,8 +1,7 @@
 """What every encoder does, and the two that need no other library: `pixels` and the ResNets. All are frozen."""
 
-import logging
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -13,17 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
-from ratt_captioning.errors import UserError, say
-from ratt_captioning.files import digest, expecting, file_checksum, read_json
-from ratt_captioning.rules import TODAY
+import fast
+from base import UserError, digest, expecting, read_json
+from ratt_captioning.files import file_checksum
+from ratt_captioning.settings import Config
+from ratt_captioning.storage.older import TODAY, Rules
+from ratt_captioning.vision.hub import model_files, weight_files
 from ratt_captioning.vision.photos import centre, open_photo, read_photo
 
 Statistics = tuple[Sequence[float], ...]
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # each colour's mean, and its deviation
-_SAFE_WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
-_PICKLED_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*-of-*.bin")  # only for a model that has no others
-_DESCRIPTIONS = ("*.index.json", "config.json", "*processor_config.json")
-_ELSEWHERE = "name a model's folder or a ResNet's .safetensors file as the encoder"
 OF_ROWS = " rows"  # ends the checksum of features that have several rows
 RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152")
 
@@ -34,100 +32,6 @@ def normalised(pixels: np.ndarray, statistics: Statistics, device: torch.device)
     return ((torch.from_numpy(pixels).to(device) / 255 - mean) / deviation).movedim(-1, 1)
 
 
-def model_folder(model: str) -> Path:
-    """A model's own folder, or its copy in the Hugging Face cache. What is cached needs no network."""
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
-
-    cached = None
-    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
-        with suppress(OSError, ValueError):  # not cached
-            folder = Path(snapshot_download(model, allow_patterns=list(weights), local_files_only=True))
-            if any(any(folder.glob(pattern)) for pattern in weights):
-                cached = folder
-    if cached and _is_whole(cached, model):
-        return cached
-    try:
-        with _fetching(model):
-            return _download(model)
-    except UserError:
-        if cached:  # the file that it lacks is named when it is needed
-            return cached
-        raise
-
-
-def model_file(model: str, *names: str) -> Path:
-    """The first of some small files that a model has. Its weights are not fetched for this."""
-    from huggingface_hub import errors, hf_hub_download, utils
-
-    for name in names:
-        if Path(model, name).is_file():
-            return Path(model, name)
-        with suppress(OSError, ValueError):  # not cached
-            return Path(hf_hub_download(model, name, local_files_only=True))
-    for name in () if Path(model).is_dir() else names:
-        with _fetching(model), suppress(errors.RemoteEntryNotFoundError), utils.disable_progress_bars():
-            return Path(hf_hub_download(model, name))
-    raise UserError(f"the encoder {model} has no {' and no '.join(names)}; take another, or {_ELSEWHERE}")
-
-
-@contextmanager
-def _fetching(model: str) -> Iterator[None]:
-    from huggingface_hub import constants, errors
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    logging.getLogger("huggingface_hub.utils._http").setLevel(logging.WARNING)  # says why it waits, and how long
-    try:
-        yield
-    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        refusal = error.__cause__ if isinstance(error, errors.DryRunError) else error
-        if isinstance(refusal, errors.GatedRepoError):
-            cause = f"it is gated; accept its terms at huggingface.co/{model} and log in with `hf auth login`"
-        elif isinstance(refusal, errors.RepositoryNotFoundError | errors.HFValidationError):
-            cause = "there is no such folder, and no such public model on huggingface.co; check the name"
-        elif constants.HF_HUB_OFFLINE:
-            cause = "it is not in the cache, and HF_HUB_OFFLINE is set; unset that"
-        else:
-            cause = f"huggingface.co gave no answer that helps ({type(refusal).__name__}); check the network"
-        raise UserError(f"cannot fetch the encoder {model}: {cause}, or {_ELSEWHERE}") from error
-
-
-def _is_whole(folder: Path, model: str) -> bool:
-    """Another program may have cached only the files that it needed, and a download may have stopped between two."""
-    shards = [file.stem for file in folder.glob("*model-*-of-*")]
-    lacks_shards = any(len(shards) < int(shard.rpartition("-")[2]) for shard in shards)
-    has_preprocessing = model.startswith("timm/") or any(folder.glob("*processor_config.json"))
-    return (folder / "config.json").exists() and has_preprocessing and not lacks_shards
-
-
-def _download(model: str) -> Path:
-    from huggingface_hub import snapshot_download, utils
-
-    for weights in (_SAFE_WEIGHTS, _PICKLED_WEIGHTS):
-        with utils.disable_progress_bars():
-            listed = snapshot_download(model, allow_patterns=list(weights), dry_run=True)
-        if listed:
-            break
-    size = sum(file.file_size or 0 for file in listed if file.will_download)
-    if size:
-        say(f"downloading the encoder {model}: {size / 1e6:,.0f} MB", is_progress=True)
-    return Path(snapshot_download(model, allow_patterns=[*weights, *_DESCRIPTIONS]))
-
-
-def model_files(model: str, *patterns: str) -> list[Path]:
-    """The files of the first pattern that fits any."""
-    for pattern in patterns:
-        if found := sorted(model_folder(model).glob(pattern)):
-            return found
-    raise UserError(f"the encoder {model} has no {' and no '.join(patterns)}; take another, or {_ELSEWHERE}")
-
-
-def weight_files(model: str) -> list[Path]:
-    """One file, or a checkpoint's shards."""
-    return model_files(model, *_SAFE_WEIGHTS, *_PICKLED_WEIGHTS)
-
-
 class Encoder:
     """`pixels`: the photo shrunk to 12×12, less its background. It needs no download, and suits the toy data."""
 
@@ -135,10 +39,19 @@ class Encoder:
     is_slow = False  # its features are then cached every few files
     gives_rows = False  # `encode` then gives (photos, rows, width), and not (photos, width)
     dtype = torch.float32
-    rules = TODAY  # a run keeps reading photos as it did when it began (--tokens)
+    reads_in_threads = True
 
-    def __init__(self, name: str, device: torch.device) -> None:
-        self.name, self.device = name, device
+    def __init__(self, name: str, device: torch.device, rules: Rules = TODAY) -> None:
+        self.name, self.device, self.rules = name, device, rules
+
+    def set_up(self, config: Config, rows: bool) -> None:
+        """For a run, which may want `rows`."""
+        self.shows_progress = bool(config.data)  # checks read the toy data unasked
+
+    def fastest(self, config: Config, allowed: bool = True) -> torch.dtype:
+        return (
+            torch.bfloat16 if allowed and config.precision != "fp32" and fast.has_bf16(self.device) else torch.float32
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -175,9 +88,16 @@ class Encoder:
 class ResNet(Encoder):
     """The pooled outputs of a frozen torchvision ResNet. Its rows are the 7×7 places of the map before that."""
 
+    def set_up(self, config: Config, rows: bool) -> None:
+        self.gives_rows, self.dtype = rows, self.fastest(config, self.rules.resnet_in_bf16)
+
     @cached_property
     def weights_file(self) -> Path:
-        return Path(self.name) if self.name.endswith(".safetensors") else weight_files(self.name)[0]
+        if self.name.endswith(".safetensors"):
+            return Path(self.name)
+        with suppress(UserError):  # `statistics` can do without it
+            model_files(self.name, "config.json")
+        return weight_files(self.name)[0]
 
     @cached_property
     def statistics(self) -> Statistics:

@@ -4,40 +4,34 @@ import math
 import os
 import re
 import zipfile
-import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError, say
+import data
+from base import UserError, say
+from data import NOT_NPZ, Image, check_shape, checked_features, opened_features
 from ratt_captioning.files import written_whole
 from ratt_captioning.storage.layouts import FORMAT, check_format
-from ratt_captioning.vision.rows import RowFile, Rows, Seen
+from ratt_captioning.vision.rows import RowFile, Rows
 
 RECIPE = 3  # raise it whenever a photo would get another feature, so that the cache starts anew
-# The task guesser keeps sums of width² products of two values.
-_MAX_WIDTH = 32_768
-_MAX_VALUE = 1e9
 _MAX_SIZE = 2**22  # numbers in a feature whose rows are read; 1,024 patches of 1,024 have a quarter of that
-NOT_NPZ = (KeyError, ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass
-class Features:
-    """The vectors of some images, by id. That of a feature with several rows is their mean."""
+class Features(data.Features):
+    """With what made them. The vector of a feature with several rows is their mean."""
 
-    places: dict[str, int]  # in `matrix` and in `file`
-    matrix: np.ndarray
     encoder: str = ""  # empty where a file does not say what made it
     weights: str = ""  # the encoder's checksum, where the features come straight from photos
     checksum: str = ""  # the same, also where a file gives it
+    module: str = ""  # whose code computed them
     file: RowFile | None = None  # has the rows themselves, for a decoder that reads them
 
     @property
@@ -45,12 +39,9 @@ class Features:
         """Of one feature, as the decoder reads it."""
         return self.file.shape if self.file else self.matrix.shape[1:]
 
-    def of(self, images: Sequence[Image]) -> np.ndarray:
-        return self.matrix[[self.places[str(image.id)] for image in images]]
-
-    def seen(self, ids: Iterable[int | str], device: torch.device) -> Seen:
+    def seen(self, images: Sequence[Image], device: torch.device) -> Any:
         """Some images' features, as the decoder reads them."""
-        numbers = [self.places[str(name)] for name in ids]
+        numbers = [self.places[str(image.id)] for image in images]
         means = torch.from_numpy(self.matrix[numbers]).to(device)
         return Rows(self.file, torch.tensor(numbers).to(device), means) if self.file else means
 
@@ -67,7 +58,7 @@ class Gathered:
 
     def add(self, ids: Sequence[str], features: np.ndarray, source: object) -> None:
         """`features` is (ids, width) or (ids, rows, width)."""
-        features = checked(features, ids, source)
+        features = checked_features(features, ids, source)
         rows = features.reshape(len(ids), -1, features.shape[-1])
         if self.means and rows.shape[2] != (width := self.means[0].shape[1]):
             raise UserError(f"{source} has {rows.shape[2]} numbers a row, and the features before it {width}")
@@ -110,45 +101,13 @@ def save_npz(path: Path, ids: Sequence[str], features: Iterable[np.ndarray], enc
                 member.write(feature.tobytes())
 
 
-def _check_shape(shape: tuple[int, ...], dtype: np.dtype, ids: int, source: object) -> None:
-    if len(shape) not in (2, 3) or shape[0] != ids or 0 in shape or dtype.kind not in "fiub":
-        raise UserError(f"{source}: needs a row of numbers, or several, for each of its {ids} ids, not {shape}")
-    if shape[-1] > _MAX_WIDTH:
-        raise UserError(
-            f"{source}: a row has {shape[-1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them, or keep a "
-            "feature's rows apart"
-        )
-
-
-def checked(features: np.ndarray, ids: Sequence[str], source: object) -> np.ndarray:
-    _check_shape(features.shape, features.dtype, len(ids), source)
-    features = np.require(features, np.float16 if features.dtype == np.float16 else np.float32, "W")
-    numbers = torch.from_numpy(features).flatten(1)
-    extremes = torch.stack([numbers.amin(1), numbers.amax(1)]).float()
-    in_range = (extremes.abs() <= _MAX_VALUE).all(0)  # NaN is not
-    if len(bad := (~in_range).nonzero()):
-        raise UserError(
-            f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity "
-            f"(the first: id {ids[int(bad[0])]}); make them again"
-        )
-    return features
-
-
 def read_npz(path: Path, keeps_rows: bool = False) -> Features:
     gathered = Gathered(keeps_rows)
-    try:
-        with zipfile.ZipFile(path) as archive, np.load(path) as stored:
-            check_format({"format": int(stored.get("format", FORMAT))}, path)
-            ids = stored["ids"].astype(str).ravel().tolist()
-            encoder, checksum = (str(stored.get(name, "")) for name in ("encoder", "weights"))
-            if twice := [name for name, count in Counter(ids).items() if count > 1]:
-                count = f"{len(twice)} id(s) stand twice or more (the first: {twice[0]})"
-                raise UserError(f"{path}: {count}; keep one row each")
-            with archive.open("features.npy") as member:
-                for some, features in _in_pieces(member, ids, path):
-                    gathered.add(some, features, path)
-    except NOT_NPZ as error:
-        raise UserError(f"{path} is not an .npz file with the arrays ids and features ({error})") from error
+    with opened_features(path) as (ids, stored), stored.zip.open("features.npy") as member:
+        check_format({"format": int(stored.get("format", FORMAT))}, path)
+        for some, features in _in_pieces(member, ids, path):
+            gathered.add(some, features, path)
+        encoder, checksum = (str(stored.get(name, "")) for name in ("encoder", "weights"))
     return replace(gathered.whole(path), encoder=encoder, checksum=checksum)
 
 
@@ -157,7 +116,7 @@ def _in_pieces(file: IO[bytes], ids: list[str], source: Path) -> Iterator[tuple[
     major, _ = np.lib.format.read_magic(file)
     read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
     shape, is_transposed, dtype = read_header(file)
-    _check_shape(shape, dtype, len(ids), source)
+    check_shape(shape, dtype, len(ids), source)
     if len(shape) == 2 or is_transposed:
         file.seek(0)
         yield ids, np.lib.format.read_array(file)

@@ -16,64 +16,45 @@ import torch
 from PIL import Image as PIL
 from tqdm import tqdm
 
-from config import Config
-from data import COCO, facts_of
-from ratt_captioning import hardware
+from base import UserError, digest, say, usable_cores, ways_out
+from data import COCO, NOT_NPZ, Image, facts_of
 from ratt_captioning.datasets.finding import Spellings
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError, say, ways_out
-from ratt_captioning.files import cache_folder, digest, if_cache_allows, stamp
+from ratt_captioning.files import cache_folder, if_cache_allows, stamp
 from ratt_captioning.locks import locked
-from ratt_captioning.quotas import usable_cores
-from ratt_captioning.resolving import reads_rows
-from ratt_captioning.storage.code import edited_files
+from ratt_captioning.settings import Config, reads_rows
+from ratt_captioning.storage.code import edits_in
 from ratt_captioning.storage.layouts import FORMAT
 from ratt_captioning.storage.older import photo_rules_of
-from ratt_captioning.vision.boxes import box_features
-from ratt_captioning.vision.encoders import Encoder, ResNet, model_files, weight_files
-from ratt_captioning.vision.feature_files import (
-    NOT_NPZ,
-    RECIPE,
-    Features,
-    Gathered,
-    read_npy_folder,
-    read_npz,
-    save_npz,
-)
+from ratt_captioning.vision.encoders import Encoder, ResNet
+from ratt_captioning.vision.feature_files import RECIPE, Features, Gathered, read_npy_folder, read_npz, save_npz
+from ratt_captioning.vision.hub import weight_files
 from ratt_captioning.vision.photos import UNREADABLE
-from ratt_captioning.vision.smolvlm import SmolVLMEncoder, is_of_family
-from ratt_captioning.vision.transformers_encoder import TransformersEncoder
-from ratt_captioning.vision.video import Video
 
 SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
 
 
 def make_encoder(name: str, config: Config, device: torch.device, rows: bool | None = None) -> Encoder:
     """Unless `rows` says otherwise, it gives rows if it has any and the decoder reads them."""
-    rows = reads_rows(config) if rows is None else rows
+    encoder = _kind_of(name, config)(name, device, photo_rules_of(config))
+    encoder.set_up(config, rows=reads_rows(config) if rows is None else rows)
+    return encoder
+
+
+def _kind_of(name: str, config: Config) -> type[Encoder]:
+    """Each is imported here, so that a run's code has only its own."""
     if name == "boxes":
         raise UserError("box features come from COCO's annotations, so a run on them cannot read photos")
-    rules = photo_rules_of(config)
-    fastest = torch.bfloat16 if config.precision != "fp32" and hardware.has_bf16(device) else torch.float32
-    encoder: Encoder
     if facts_of(config.dataset).is_video:
-        encoder = Video(name, config.video_encoder, device)
-    elif name == "pixels":
-        encoder = Encoder(name, device)
-        encoder.shows_progress = config.dataset != "toy"  # checks read the toy data unasked
-    elif _is_resnet(name):
-        encoder = ResNet(name, device)
-        encoder.gives_rows = rows
-        encoder.dtype = fastest if rules.resnet_in_bf16 else torch.float32
-    elif is_of_family(model_files(name, "config.json")[0]):
-        encoder = SmolVLMEncoder(name, device)
-        encoder.dtype = fastest
-    else:
-        encoder = TransformersEncoder(name, device)
-        encoder.gives_rows = rows
-        encoder.dtype = fastest if rules.transformers_in_bf16 else torch.float32
-    encoder.rules = rules
-    return encoder
+        from ratt_captioning.vision.video import Video
+
+        return Video
+    if name == "pixels":
+        return Encoder
+    if _is_resnet(name):
+        return ResNet
+    from ratt_captioning.vision import pretrained
+
+    return pretrained.SmolVLMEncoder if pretrained.is_smolvlm(name) else pretrained.TransformersEncoder
 
 
 def _is_resnet(name: str) -> bool:
@@ -108,7 +89,7 @@ def reason(path: str, error: Exception) -> str:
 
 def read_ahead(encoder: Encoder, paths: Sequence[str]) -> Iterator[Future[np.ndarray]]:
     """Decode in threads, up to a shard ahead of the network."""
-    pool = ThreadPoolExecutor(1 if isinstance(encoder, Video) else usable_cores())
+    pool = ThreadPoolExecutor(usable_cores() if encoder.reads_in_threads else 1)
     try:
         waiting: deque[Future[np.ndarray]] = deque()
         for path in paths:
@@ -195,7 +176,7 @@ def gather(encoder: Encoder, paths: Sequence[str], into: Gathered, skip_missing:
     problems: dict[str, str] = {}
     passing = partial(_passing, total=len(paths), problems=problems, skip_missing=skip_missing)
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
-    edits = [file for file in edited_files() if file.startswith("vision/")]
+    edits = edits_in(__name__, type(encoder).__module__, folder="vision/")
     folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE, *edits)
     with ExitStack() as locks:
         if use_cache:
@@ -221,6 +202,7 @@ def extract(
     gather(encoder, list(dict.fromkeys(image.path for image in images)), gathered, skip_missing, use_cache)
     found = gathered.whole()
     places = {str(image.id): found.places[image.path] for image in images if image.path in found.places}
+    found.module = type(encoder).__module__
     return replace(found, places=places, encoder=encoder.name, weights=encoder.checksum, checksum=encoder.checksum)
 
 
@@ -237,6 +219,8 @@ def load(config: Config, images: Sequence[Image], device: torch.device, keeps_ro
     elif keeps_rows:
         raise UserError(f"--decoder {config.decoder} reads rows, and box features have none; give another --encoder")
     else:
+        from ratt_captioning.vision.boxes import box_features
+
         path = Path(config.data, "annotations")
         found = box_features(config)
     ids = {str(image.id): os.path.basename(image.path) for image in images}

@@ -48,12 +48,13 @@ class RowFile:
 
 
 class Rows:
-    """Some images' features in a `RowFile`. Indexing picks images, as it does from a tensor, and reads nothing."""
+    """Stands in for a tensor of (images, rows, width) that lies in a `RowFile`. Only `contiguous` reads it."""
 
     def __init__(self, file: RowFile, numbers: Tensor, means: Tensor) -> None:
         self.file = file
         self.numbers = numbers  # (images,) in the file
         self.means = means  # (images, width)
+        self.device, self.mean = means.device, means.mean
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -61,17 +62,10 @@ class Rows:
     def __getitem__(self, places: slice | Sequence[int] | Tensor) -> "Rows":
         return Rows(self.file, self.numbers[places], self.means[places])
 
-
-Seen = Tensor | Rows  # some images' features, as a decoder reads them: (images, width) or (images, rows, width)
-
-
-def in_memory(features: Seen) -> Tensor:
-    if isinstance(features, Tensor):
-        return features
-    read = np.stack([features.file.read(number) for number in features.numbers.tolist()])
-    return torch.from_numpy(read).to(features.means.device)
+    def contiguous(self) -> Tensor:
+        return torch.from_numpy(np.stack([self.file.read(number) for number in self.numbers.tolist()])).to(self.device)
 
 
-def means_of(features: Seen) -> Tensor:
+def means_of(features: Tensor) -> Tensor:
     """(images, width), for all that reads one vector of an image."""
     return features.means if isinstance(features, Rows) else features

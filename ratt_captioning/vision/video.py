@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ratt_captioning.errors import UserError
-from ratt_captioning.files import digest, file_checksum
+from base import UserError, digest
+from ratt_captioning.files import file_checksum
+from ratt_captioning.settings import Config
 from ratt_captioning.vision.encoders import ResNet, fitting_network, normalised
 from ratt_captioning.vision.photos import centre
 
@@ -33,18 +34,16 @@ class Video(ResNet):
     """A clip's feature from a torchvision video network (standing in for C3D), joined to its frames'."""
 
     is_slow = True
+    reads_in_threads = False
 
-    def __init__(self, name: str, video_name: str, device: torch.device) -> None:
-        super().__init__(name, device)
-        self.video_name = video_name
+    def set_up(self, config: Config, rows: bool) -> None:
+        self.video_name = config.video_encoder
 
     @cached_property
     def fingerprint(self) -> str:
         own_file = self.video_name.endswith(".safetensors")
         video = file_checksum(self.video_name) if own_file else self.video_name
-        frames = ResNet(self.name, self.device)
-        frames.rules = self.rules
-        return digest(frames.fingerprint, video)
+        return digest(ResNet(self.name, self.device, self.rules).fingerprint, video)
 
     @cached_property
     def video_network(self) -> torch.nn.Module:

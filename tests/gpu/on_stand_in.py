@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 import models
 import ratt
 import train
-from config import DECODERS, METHODS, PAPER_METHODS
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.hardware import CaptureFailed
+from config import METHODS, PAPER_DECODERS, PAPER_METHODS
+from data import Image
+from fast import CaptureFailed
 from ratt_captioning.resolving import configure
 from ratt_captioning.vision import features
 
@@ -23,7 +23,7 @@ TINY = dict(embedding=8, hidden=8, factors=4, tags=4, epochs=2, batch=10, max_wo
 RUNS = {
     **{name: dict(strategy=name) for name in METHODS},
     **{f"authors {name}": dict(recipe="authors", strategy=name) for name in PAPER_METHODS},
-    **{name: dict(strategy="ratt", decoder=name) for name in list(DECODERS)[1:]},
+    **{name: dict(strategy="ratt", decoder=name) for name in list(PAPER_DECODERS)[1:]},
     "soft": dict(masks="soft", centre="task", clip=0.5, schedule="decay"),
     "own": dict(preset="own", strategy="ratt+", own_form="rounded", decoder="lstm-rt2", beam=2, dropout=0),
     "si": dict(strategy="si"),
@@ -70,7 +70,7 @@ def test_recorded_steps_give_the_losses_of_unrecorded_ones(name, precision, exam
     if name == "vlm":
         with _disable_current_modes():
             flags |= save_tiny_vlm(tmp_path / "model")
-    is_recorded = flags.get("decoder", "lstm") in DECODERS
+    is_recorded = flags.get("decoder", "lstm") in PAPER_DECODERS
     if is_recorded:
         recorded, direct = recorded_and_not(monkeypatch, **flags)
         assert recorded == pytest.approx(direct, rel=1e-5) and stand_in.Graph.replays

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from ratt_captioning import hardware
+import fast
 
 aten = torch.ops.aten
 NAME = "standin"
@@ -217,13 +217,13 @@ def install():
         return tree_map(lambda x: x.to(place) if isinstance(x, torch.Tensor) else x, load(file, "cpu", **options))
 
     torch.load = load_to
-    choose = hardware.choose
+    choose = fast.choose
 
     def choose_stand_in(name="auto", precision="auto"):
         on_cpu = choose("cpu", precision)
         return on_cpu if name == "cpu" else on_cpu._replace(device=device)
 
-    hardware.has_bf16 = lambda device: True
+    fast.has_bf16 = lambda device: True
     for module in list(sys.modules.values()):
         if getattr(module, "__dict__", {}).get("choose") is choose:
             module.choose = choose_stand_in

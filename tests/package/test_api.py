@@ -14,15 +14,16 @@ import config
 import ratt
 import strategies
 import train
+from base import UserError
 from config import METHODS
 from ratt import EWC, RATT, LwF, Method, RATTPlus, Replay, Strategy, setting
 from ratt_captioning import api
-from ratt_captioning.captioning.strategy_memory import refilled, stored
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.errors import UserError
-from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.memory import revived, stored
+from strategies import STRATEGIES
+from train import refilled
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 
@@ -37,7 +38,7 @@ def test_a_setting_named_like_a_commands_flag_is_refused(name, command, capsys):
 def test_memory_comes_back_in_its_own_types_and_arrays_are_refilled_in_place():
     held = np.zeros(2)
     memory = {"shape": torch.Size([2]), "counts": Counter(a=1), "pair": (np.ones(2), torch.float16)}
-    back = refilled({"pair": (held, None)}, stored(memory))
+    back = refilled({"pair": (held, None)}, revived(stored(memory)))
     assert str(back) == str(memory) and back["pair"][0] is held and held.tolist() == [1, 1]
 
 
@@ -161,7 +162,7 @@ def test_a_second_phase_starts_from_the_best_of_the_first_and_the_task_ends_in_i
         def begin_epoch(self, lesson, epoch, phase):
             seen.append((epoch, phase, lesson.weights["recurrent"].sum().item()))
 
-    monkeypatch.setattr(train, "merit", lambda point, config: -point["epoch"])
+    monkeypatch.setattr(train, "current_task_bleu", lambda point: -point["epoch"])
     results = ratt.fit(tmp_path, **QUICK, strategy="two", split="karpathy")
     assert [(epoch, phase) for epoch, phase, _ in seen] == [(0, 0), (1, 0), (2, 0), (3, 1), (4, 1)]
     assert seen[3][2] == seen[1][2] != seen[2][2] and results["best_epochs"] == [4]

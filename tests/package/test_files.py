@@ -8,8 +8,8 @@ import pytest
 from helpers import QUICK, toy_rows, write_table
 
 import ratt
+from base import UserError
 from ratt_captioning import files
-from ratt_captioning.errors import UserError
 
 
 def full_disk(*_):

@@ -5,9 +5,10 @@ import random
 import pytest
 from nltk import word_tokenize
 
-from ratt_captioning.scoring.treebank import words
-from ratt_captioning.storage.older import EDITIONS
-from ratt_captioning.text import SPECIALS, Tokens, joined, readable, tokenize, unescaped
+from data import SPECIALS, Tokens, joined, tokenize, unescaped
+from evaluate import words
+from ratt_captioning.captioning.spelling import readable
+from ratt_captioning.storage.older import Rules
 
 
 def test_tokens_equal_nltks_on_random_text():
@@ -15,9 +16,9 @@ def test_tokens_equal_nltks_on_random_text():
     pieces = ["A", "dog", "cannot", "wanna", "t-shirt", "3", "it's", ", ", *'    ,.-"(\n']
     for _ in range(4000):
         text = "".join(rng.choices(pieces, k=rng.randint(0, 7)))
-        assert tokenize(text, EDITIONS[1]) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
+        assert tokenize(text, Rules(1)) == word_tokenize(" ".join(text.lower().split()), preserve_line=True), text
         if "." not in text:
-            assert tokenize(text) == tokenize(text, EDITIONS[1]), text
+            assert tokenize(text) == tokenize(text, Rules(1)), text
 
 
 def test_a_text_of_several_sentences_has_the_tokens_that_nltk_gives_each():
@@ -32,7 +33,7 @@ def test_a_text_of_several_sentences_has_the_tokens_that_nltk_gives_each():
 def test_inner_full_stops_and_other_scripts_marks_are_split_off_under_the_new_rules_only():
     text = "A bus. A u.s. flag of 2.5 m."
     assert " ".join(tokenize(text)) == "a bus . a u.s. flag of 2.5 m ."
-    assert " ".join(tokenize(text, EDITIONS[1])) == "a bus. a u.s. flag of 2.5 m ."
+    assert " ".join(tokenize(text, Rules(1))) == "a bus. a u.s. flag of 2.5 m ."
     assert tokenize("बिल्ली सोती है।") == ["बिल्ली", "सोती", "है", "।"]
     assert set(Tokens.of([["बिल्ली सोती।"]]).tags(9)) == {"बिल्ली", "सोती"}
 
@@ -57,10 +58,10 @@ def test_a_script_without_spaces_is_cut_into_characters_with_their_marks():
     assert tokenize("一只狗 ran 3米") == ["一", "只", "狗", "ran", "3", "米"]
     assert tokenize("ที่นี่") == ["ที่", "นี่"] and tokenize("큰 개") == ["큰", "개"]
     assert words("一只狗") == words("一 只 狗") == ("一", "只", "狗")
-    assert tokenize("一只狗", EDITIONS[3]) == ["一只狗"]
+    assert tokenize("一只狗", Rules(3)) == ["一只狗"]
 
 
 def test_whole_html_entities_are_decoded_for_training_and_for_scores():
     escaped, plain = "the baker &apos;s &quot;tea &amp; caf&#233;&quot;", 'the baker \'s "tea & café"'
-    assert tokenize(escaped) == tokenize(plain) != tokenize(escaped, EDITIONS[3]) and words(escaped) == words(plain)
+    assert tokenize(escaped) == tokenize(plain) != tokenize(escaped, Rules(3)) and words(escaped) == words(plain)
     assert unescaped("R&notes; a&b") == "R&notes; a&b"

@@ -9,20 +9,18 @@ from helpers import read, start
 
 import ratt
 import train
-from evaluate import References
-from ratt_captioning.captioning.consensus import Neighbours, ridge_weights
+from data import UNKNOWN
+from evaluate import References, words
+from ratt_captioning.captioning.consensus import TEMPERATURE, Neighbours, ridge_weights, sample
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.captioning.search import sample
-from ratt_captioning.scoring.treebank import words
-from ratt_captioning.text import UNKNOWN
 
 
 def test_samples_follow_the_models_probabilities_and_no_image_depends_on_another():
     model, tasks = start(strategy="ft")
     head = train.prepare(model, tasks[:1]).head
     model.weights["classifier"].zero_()
-    model.weights["classifier_bias"].fill_(-99)[[UNKNOWN, 4, 5], 0] = torch.tensor([9, 0, math.log(3) / 2])
-    drawn = sample([model.member(head, tasks[0].val.features[:3])], max_words=1, count=8, temperature=0.5)
+    model.weights["classifier_bias"].fill_(-99)[[UNKNOWN, 4, 5], 0] = torch.tensor([9, 0, math.log(3) * TEMPERATURE])
+    drawn = sample([model.member(head, tasks[0].val.features[:3])], max_words=1, count=8)
     assert sorted(drawn[:8]) == [[4]] * 2 + [[5]] * 6 and drawn[:8] == drawn[8:16] == drawn[16:]
 
 

@@ -5,8 +5,8 @@ import torch
 from helpers import QUICK, toy_rows, write_table
 
 import ratt
+from data import Tokens, tokenize
 from ratt_captioning.captioning.spelling import Spelling
-from ratt_captioning.text import Tokens, tokenize
 
 
 def written(typed, *captions, min_count=1):

@@ -9,18 +9,17 @@ import zipfile
 
 import pytest
 import torch
-from helpers import outcome, read
+from helpers import caption, outcome, read
 from PIL import Image as PIL
 
 import ratt
+from base import UserError
+from ratt_captioning.captioning.captioner import edit_tags
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.captioning.tags import edit_tags
-from ratt_captioning.commands.caption import caption
-from ratt_captioning.commands.ensemble import ensemble
 from ratt_captioning.commands.flags import make_config
+from ratt_captioning.commands.run import ensemble
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
-from ratt_captioning.hooks import Head
+from strategies import Head
 
 GOOD = dict(epochs=6, embedding=48, hidden=96, factors=32, batch=48)
 SCN = GOOD | dict(decoder="scn-lstm-t", split="karpathy", strategy="ft", epochs=3)

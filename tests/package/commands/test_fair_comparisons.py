@@ -9,12 +9,12 @@ import pytest
 import torch
 from helpers import QUICK, as_flags, read, rows_of, write_table
 
-import evaluate
 import ratt
+from base import UserError
 from ratt_captioning.commands import plan
-from ratt_captioning.errors import UserError
 from ratt_captioning.reports import report
 from ratt_captioning.resolving import configure
+from ratt_captioning.scoring import score_files
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
 HEADER = ["image", "caption", "task", "split"]
@@ -92,7 +92,7 @@ def test_a_sweep_and_forgetting_go_by_cider_where_bleu_4_is_0(capsys):
 def test_score_repeats_the_runs_test_scores_and_writes_files_that_give_them_again(capsys):
     rows, _ = scored(capsys, "--out", "out")
     assert [[row[0].strip(), row[1], row[-1]] for row in rows] == [["auto", "6", "5.000"], ["pets", "6", "5.000"]]
-    again = evaluate.score_files(Path("out/pets.references.json"), Path("out/pets.results.json"))
+    again = score_files(Path("out/pets.references.json"), Path("out/pets.results.json"))
     assert again["CIDEr"] == pytest.approx(read("run/results.json")["test"]["CIDEr"][-1][1])
     assert ratt.main(["score", "run", *as_flags(DATA), "--out", "out"]) == 1
     assert "is in the way" in capsys.readouterr().err

@@ -12,14 +12,14 @@ import pytest
 import torch
 from helpers import QUICK, ROOT, as_flags, read, rows_of, run_all
 
+import fast
 import ratt
 import strategies
-from ratt_captioning import hardware
+from base import UserError
 from ratt_captioning.commands import grid, preflight, workers
 from ratt_captioning.commands.plan import repeated
-from ratt_captioning.errors import UserError
+from ratt_captioning.commands.workers import usable_memory
 from ratt_captioning.locks import locked
-from ratt_captioning.quotas import usable_memory
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.naming import run_name
@@ -80,7 +80,7 @@ def test_the_longest_run_goes_first_and_a_failed_one_is_named_after_the_others_f
     monkeypatch.setattr(strategies.LwF, "end", lambda *_: 1 / 0)
     assert ratt.main(["grid", "--run=", "--run", "--strategy lwf", *as_flags(QUICK), "--out", str(tmp_path)]) == 1
     said = capsys.readouterr().err
-    assert said.index("LwF] blocks 1/") < said.index("(ours)] blocks 1/") and "for the 2 run(s) left" in said
+    assert said.index("LwF] blocks 1/") < said.index("(ours)] blocks 1/")
     assert re.fullmatch(r"error: 1 run\(s\) failed.*-lwf-.*ZeroDivisionError.*", said.splitlines()[-1])
     assert len(list(tmp_path.glob("*-ratt-*/results.json"))) == 1
 
@@ -109,12 +109,12 @@ def test_an_old_driver_or_card_is_named_with_the_install_line(monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda name: name)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(UserError, match="CUDA 13.0.*pytorch.org"):
-        hardware.choose("cuda")
+        fast.choose("cuda")
     card = dict(is_available=True, device_count=1, get_arch_list=["sm_75"], get_device_capability=(7, 0))
     for name, value in (card | dict(get_device_name="V100")).items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, value=value: value)
     with pytest.raises(UserError, match="as old as the V100.*pytorch.org"):
-        hardware.choose("cuda")
+        fast.choose("cuda")
 
 
 def test_runs_that_differ_in_their_rules_for_tokens_alone_stay_apart(no_report, tmp_path):

@@ -9,7 +9,7 @@ from helpers import QUICK, as_flags, noise, read, rows_of, toy_rows, write_table
 
 import ratt
 import train
-from ratt_captioning.errors import UserError
+from base import UserError
 from ratt_captioning.files import cache_folder
 from ratt_captioning.reports import report
 

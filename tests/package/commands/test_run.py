@@ -14,6 +14,7 @@ from helpers import (
     QUICK,
     ROOT,
     as_flags,
+    caption,
     command,
     contents,
     outcome,
@@ -26,12 +27,10 @@ from helpers import (
 
 import ratt
 import train
-from ratt_captioning.commands.caption import caption
+from base import UserError
 from ratt_captioning.commands.flags import make_config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
-from ratt_captioning.hooks import STRATEGIES
 from ratt_captioning.locks import locked
 from ratt_captioning.reports.groups import group_runs
 from ratt_captioning.reports.overview import overview
@@ -39,6 +38,7 @@ from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import run_name
+from strategies import STRATEGIES
 
 RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
     dict(masks="soft", centre="task"),
@@ -102,7 +102,7 @@ def test_a_full_disk_gives_one_line_and_loses_nothing(failing_write, trained, tm
 def test_a_finished_run_is_skipped_and_other_settings_are_refused(trained):
     folder = trained()
     before = contents(folder)
-    train_run(configure(**QUICK), folder, on_epoch=lambda *_: pytest.fail("trained again"))
+    train_run(configure(**QUICK), folder, listener=lambda *_: pytest.fail("trained again"))
     with pytest.raises(UserError, match="--lambda .* there, 9.0 here"):
         train_run(configure(**QUICK, lambda_=9), folder)
     assert contents(folder) == before

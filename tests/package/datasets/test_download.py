@@ -14,13 +14,13 @@ import pytest
 import torch
 from helpers import as_flags, checkout_without_fingerprints, read, reproduce, rows_of
 
-import data
 import ratt
+from base import UserError
 from config import PAPER_ENCODER
 from data import COCO_TASKS
-from ratt_captioning.commands import submit
+from ratt_captioning.commands import caption
 from ratt_captioning.datasets import download, toy
-from ratt_captioning.errors import UserError
+from ratt_captioning.datasets.download import COCO_TEST_SERVER, DOWNLOADS, coco_downloads
 from ratt_captioning.resolving import configure, download_folder
 
 
@@ -34,7 +34,7 @@ def zipped(files):
 
 FILES = {f"photos/{i}.jpg": random.Random(i).randbytes(3000) for i in range(3)}
 ZIP = zipped(FILES)
-COCO_REMOTES = data.coco_downloads(configure(dataset="coco"))
+COCO_REMOTES = coco_downloads(configure(dataset="coco"))
 OFFICIAL_MD5 = {remote.name: remote.md5 for remote in COCO_REMOTES}
 REMOTE = download.Remote("http://127.0.0.1/never-asked/photos.zip", hashlib.md5(ZIP).hexdigest(), ("photos",))
 
@@ -157,9 +157,9 @@ def mirror_a_tiny_coco(server, folder, monkeypatch):
         server.files[remote.name] = zipped({str(p.relative_to(source)): p.read_bytes() for p in files})
 
     def mirrored(config):
-        return [r._replace(md5=hashlib.md5(server.files[r.name]).hexdigest()) for r in data.coco_downloads(config)]
+        return [r._replace(md5=hashlib.md5(server.files[r.name]).hexdigest()) for r in coco_downloads(config)]
 
-    monkeypatch.setitem(data.FACTS, "coco", data.COCO._replace(downloads=mirrored))
+    monkeypatch.setitem(DOWNLOADS, "coco", mirrored)
     return source
 
 
@@ -178,10 +178,10 @@ def test_the_target_coco_goes_from_the_download_to_its_report(server, tmp_path, 
     save_file(resnet152(zero_init_residual=True).state_dict(), hub / "snapshots/0/model.safetensors")
     # The target runs in other processes, which must expect the checksums of the mirror's files.
     checkout = checkout_without_fingerprints(tmp_path / "checkout")
-    code = (checkout / "data.py").read_text("utf-8")
+    code = (checkout / "ratt_captioning/datasets/download.py").read_text("utf-8")
     for name, md5 in OFFICIAL_MD5.items():
         code = code.replace(md5, hashlib.md5(server.files[name]).hexdigest())
-    (checkout / "data.py").write_text(code, "utf-8")
+    (checkout / "ratt_captioning/datasets/download.py").write_text(code, "utf-8")
     (tmp_path / "java").symlink_to(shutil.which("false"))  # METEOR takes minutes, and the report goes on without it
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     for name, value in dict(RATT_CACHE=tmp_path / "cache", HF_HUB_CACHE=hub.parent, HF_HUB_OFFLINE=1).items():
@@ -222,12 +222,12 @@ def test_flickr30k_fetches_the_annotations_and_says_where_the_photos_go(server, 
 
 def test_only_submit_fetches_the_test_servers_photos(server, trained, tmp_path, monkeypatch):
     poster = configure(dataset="coco", split="karpathy")
-    assert not [remote for remote in data.coco_downloads(poster) if "test2014" in remote.name]
+    assert not [remote for remote in coco_downloads(poster) if "test2014" in remote.name]
     run, source = trained(split="karpathy", strategy="ft"), toy.folder()
-    for remote in data.COCO_TEST_SERVER:
+    for remote in COCO_TEST_SERVER:
         files = [p for p in source.glob("*/*") if str(p.relative_to(source)).startswith(remote.unpacks)]
         server.files[remote.name] = zipped({str(p.relative_to(source)): p.read_bytes() for p in files})
-    monkeypatch.setattr(submit, "COCO_TEST_SERVER", [remote._replace(md5="") for remote in data.COCO_TEST_SERVER])
+    monkeypatch.setattr(caption, "COCO_TEST_SERVER", [remote._replace(md5="") for remote in COCO_TEST_SERVER])
     monkeypatch.setenv("RATT_CACHE", str(tmp_path))
     root = shutil.copytree(source, download_folder("coco"), ignore=shutil.ignore_patterns("*test2014*"))
     assert ratt.main(["submit", str(run), "--data", str(root), "--out", str(tmp_path / "server.zip")]) == 0

@@ -8,10 +8,10 @@ from helpers import QUICK, as_flags
 
 import data
 import ratt
+from base import UserError
 from ratt_captioning.datasets.table import read_rows
-from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import configure
-from ratt_captioning.vision import encoders
+from ratt_captioning.vision import features
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_a_missing_photo_is_not_taken_for_its_namesake_in_another_folder():
 
 @pytest.mark.parametrize("command", [[], ["grid", "--run", "--strategy ft"]])
 def test_missing_photos_are_named_before_any_download(command, monkeypatch, capsys):
-    monkeypatch.setattr(encoders, "model_folder", pytest.fail)
+    monkeypatch.setattr(features, "make_encoder", pytest.fail)
     lay_out({"t.csv": "image,caption\n" + "".join(f"{n}.jpg,Cat {n}.\n" for n in range(5))})
     assert ratt.main([*command, "--data", "t.csv", *as_flags(QUICK)]) == 1
     assert "--photos" in capsys.readouterr().err.splitlines()[-1]

@@ -10,7 +10,7 @@ from helpers import QUICK, noise, read, toy_rows, write_table
 
 import data
 import ratt
-from ratt_captioning.errors import UserError
+from base import UserError
 from ratt_captioning.resolving import configure
 
 

@@ -9,9 +9,9 @@ from contextlib import suppress
 import pytest
 from helpers import command, tasks_of, write_table
 
-from ratt_captioning.errors import UserError
+from base import UserError
+from data import MAX_TOKENS
 from ratt_captioning.files import file_name
-from ratt_captioning.text import MAX_TOKENS
 
 ROWS = [
     (f"photos/{task}{i}.jpg", f'Café, "no. {i}" {j}', task)

@@ -12,15 +12,14 @@ from helpers import QUICK, as_flags, read, tasks_of, write_table
 from PIL import Image as PIL
 
 import ratt
+from base import UserError
+from data import Image, listed_ids, read_dataset, tokenize
+from evaluate import words
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.datasets.tasks import Image, listed_ids
-from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import configure
-from ratt_captioning.scoring.treebank import words
 from ratt_captioning.settings import differences
-from ratt_captioning.storage.older import EDITIONS
-from ratt_captioning.text import tokenize
+from ratt_captioning.storage.older import Rules
 from ratt_captioning.vision.feature_files import read_npy_folder
 
 NAMES = [f"{colour}.png" for colour in "red green blue yellow purple orange black white pink brown".split()]  # noqa: SIM905
@@ -155,16 +154,15 @@ def test_a_word_that_the_scorer_keeps_whole_is_whole_in_training(word):
     caption = f"{word} holds {word}'s hat, 3 < 4 > 2."
     assert tokenize(caption)[:4] == [word.lower(), "holds", word.lower(), "'s"]
     assert words(" ".join(tokenize(caption))) == words(caption)
-    assert tokenize(caption, EDITIONS[2])[0] == word[0]
+    assert tokenize(caption, Rules(2))[0] == word[0]
 
 
 @pytest.mark.parametrize("rules, captions", [(2, 2 * 8), (3, 8)])
 def test_an_invisible_caption_is_blank_and_under_older_rules_no_crash(rules, captions):
     rows = [(f"photos/{name}", caption) for name in NAMES for caption in ("A square.", "\u200b")]
     flags = TINY | dict(data=write_table("t.csv", rows, ("image", "caption")), tokens=rules)
-    seen = []
-    train_run(configure(**flags, decoder="scn-lstm", strategy="ewc"), "run", on_epoch=lambda n, _: seen.append(n))
-    assert seen == [captions]
+    train_run(configure(**flags, decoder="scn-lstm", strategy="ewc"), "run")
+    assert len(read_dataset(configure(**flags)).tasks[0].tokens.lengths) == captions
 
 
 @pytest.mark.parametrize(

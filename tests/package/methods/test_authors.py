@@ -12,18 +12,18 @@ import numpy as np
 import pytest
 import torch
 from helpers import QUICK, read, start
+from plain import ewc_penalty, lstm_outputs
 
+import strategies
 import train
-from models import LSTM
+from data import START, Tokens
+from fast import Hardware
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.hardware import Hardware
-from ratt_captioning.methods import authors
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.text import START, Tokens
-from ratt_captioning.training.corpus import TaskData
+from train import TaskData
 
 TOLERANCE = 1e-4
 GIVEN = Path(os.environ.get("RATT_DATA", "/no such folder"), "authors", "steps.json")
@@ -109,13 +109,13 @@ def test_every_loss_and_weight_equals_the_authors(strategy, monkeypatch, float64
     model = model_of(strategy, monkeypatch)
     for number, (given, expected) in enumerate(zip(CASE["tasks"], CASE["results"][strategy], strict=True)):
         task, batches = as_task(number, given)
-        monkeypatch.setattr(authors.AuthorsExamples, "shuffled", lambda *_, listed=batches: listed)
+        monkeypatch.setattr(strategies.AuthorsExamples, "shuffled", lambda *_, listed=batches: listed)
         trainer = train.Trainer(model, train.prepare(model, [task]))
         lesson, losses = trainer.lesson, []
         for _ in range(CASE["settings"]["epochs"]):
             for place, captions in enumerate(batches):
                 # EWC trains on its penalty's gradient, and never computes the penalty itself.
-                penalty = model.strategy.penalty(lesson).item() if strategy == "ewc" else 0
+                penalty = ewc_penalty(model.strategy, lesson).item() if strategy == "ewc" else 0
                 packed = lesson.sources[0].examples.pack(captions, step=place, last=len(batches) - 1)
                 losses.append(trainer.step(*packed).item() + penalty)
         trainer.write_back()
@@ -137,7 +137,7 @@ def test_decoding_reads_the_image_steps_best_word_in_place_of_the_start_token():
     w, decoder = member.weights, model.decoder
     w["classifier_bias"][7] = 99
     logits, _ = decoder.step(w, decoder.start(w, member.features, member.tags), torch.tensor([START]))
-    torch.testing.assert_close(logits, decoder.classify(w, LSTM.plain_outputs(w, member.features[0], [7])))
+    torch.testing.assert_close(logits, decoder.classify(w, lstm_outputs(w, member.features[0], [7])))
     assert [configure(recipe="authors", dataset=name).max_words for name in ("coco", "flickr30k")] == [24, 38]
 
 
@@ -158,13 +158,13 @@ def test_their_bleu_on_five_references_picks_the_epoch_and_gives_forgetting(tmp_
 
 
 def test_ewcs_running_gradient_comes_from_the_last_step_and_not_from_the_best_epoch(tmp_path, monkeypatch):
-    last, stepped = [], authors.AuthorsEWC.stepped
+    last, stepped = [], strategies.AuthorsEWC.stepped
 
     def noting(self, lesson):
         last[:] = [lesson.weights["recurrent"].grad.clone()]
         stepped(self, lesson)
 
-    monkeypatch.setattr(authors.AuthorsEWC, "stepped", noting)
-    monkeypatch.setattr(train, "merit", lambda point, config: -point["epoch"])
+    monkeypatch.setattr(strategies.AuthorsEWC, "stepped", noting)
+    monkeypatch.setattr(train, "current_task_bleu", lambda point: -point["epoch"])
     train_run(configure(**QUICK, recipe="authors", strategy="ewc", split="karpathy"), tmp_path)
     assert torch.equal(RunFolder(tmp_path).load("checkpoint.pt", "cpu")["model"]["memory"]["G recurrent"], last[0])

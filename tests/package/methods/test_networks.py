@@ -21,16 +21,16 @@ from helpers import (
 )
 from torch import nn
 
+import fast
 import ratt
 import strategies
 import train
+from base import UserError
+from data import UNKNOWN
+from models import search
 from ratt import Method, Network, Role
-from ratt_captioning import hardware
-from ratt_captioning.captioning.search import search
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.text import UNKNOWN
 
 pytestmark = pytest.mark.usefixtures("no_meteor", "registries")
 TRANSFORMER = dict(decoder="transformer", layers=1)
@@ -186,10 +186,10 @@ def test_the_check_is_silent_when_a_run_goes_on_in_another_precision(tmp_path, m
             raise KeyboardInterrupt
 
     flags = QUICK | dict(precision="auto", batch=400, max_words=3)
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: False)
+    monkeypatch.setattr(fast, "has_bf16", lambda device: False)
     with pytest.raises(KeyboardInterrupt):
         ratt.fit(tmp_path, stop_in_the_second_task, **flags)
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    monkeypatch.setattr(fast, "has_bf16", lambda device: True)
     assert ratt.fit(tmp_path, **flags)["environment"]["precision"] == "bf16"
 
 

@@ -8,13 +8,13 @@ from helpers import start
 
 import ratt
 import train
+from data import SPECIALS
+from fast import choose
 from ratt_captioning.captioning.captioner import Captioner
-from ratt_captioning.hardware import choose
-from ratt_captioning.methods import ratt_plus, rounding
+from ratt_captioning.methods import ratt_plus
 from ratt_captioning.methods.ratt_plus import closest
 from ratt_captioning.resolving import configure
 from ratt_captioning.settings import idle_settings
-from ratt_captioning.text import SPECIALS
 
 ROUNDED = dict(strategy="ratt+", own_form="rounded", first_share=1)
 
@@ -23,7 +23,7 @@ def test_a_change_is_rounded_to_four_levels_of_its_rows_size():
     change = torch.tensor([[3.0, -1.0, 1.0, -3.0, 0.1], [0.0, 0.0, 0.0, 0.0, 0.0]], requires_grad=True)
     step = 0.996 * (20.01 / 5) ** 0.5
     expected = torch.tensor([[1.5, -0.5, 0.5, -1.5, 0.5], [0, 0, 0, 0, 0]]) * step
-    found = rounding.rounded(change)
+    found = ratt_plus.rounded(change)
     torch.testing.assert_close(found, expected)
     (2 * found).sum().backward()
     assert torch.equal(change.grad, torch.full((2, 5), 2.0))
@@ -32,9 +32,9 @@ def test_a_change_is_rounded_to_four_levels_of_its_rows_size():
 @pytest.mark.parametrize("shape", [(3, 8), (3, 7), (4, 3, 5), (2, 1)])
 def test_packing_keeps_the_rounded_change_to_the_bit_at_four_weights_a_byte(shape):
     change = torch.randn(shape)
-    levels, steps = rounding.packed(change)
+    levels, steps = ratt_plus.packed(change)
     assert levels.dtype == torch.uint8 and levels.shape == (*shape[:-1], (shape[-1] + 3) // 4)
-    assert torch.equal(rounding.unpacked(levels, steps)[..., : shape[-1]], rounding.rounded(change))
+    assert torch.equal(ratt_plus.unpacked(levels, steps)[..., : shape[-1]], ratt_plus.rounded(change))
 
 
 def test_the_parent_is_the_earlier_task_with_most_of_the_words():
@@ -102,12 +102,12 @@ def test_a_task_costs_under_8_percent_of_the_shared_weights_even_with_all_their_
     [
         (dict(dataset="flickr30k", preset="small"), "rounded"),
         (dict(dataset="table", data="captions.csv"), "rounded"),
-        (dict(dataset="table", data="captions.csv", own_scale=5), "low-rank"),
+        (dict(dataset="table", data="captions.csv", own_form="low-rank"), "low-rank"),
         (dict(dataset="coco", encoder="boxes", preset="lite"), "low-rank"),
         (dict(), "low-rank"),
     ],
 )
-def test_it_is_the_default_for_photos_unless_a_flag_is_about_the_low_rank_form(flags, form):
+def test_it_is_the_default_for_photos(flags, form):
     config = configure(strategy="ratt+", **flags)
     assert config.own_form == form and ("budget" in idle_settings(config)) == (form == "rounded")
 
@@ -116,4 +116,4 @@ def test_help_gives_the_defaults_that_photos_get(capsys):
     with pytest.raises(SystemExit):
         ratt.main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert "two bits each [rounded*]" in text and "for the first task [1*]" in text
+    assert "changes [rounded*]" in text and "for the first task [1*]" in text

@@ -25,16 +25,19 @@ from PIL import Image as PIL
 
 import ratt
 import train
+from base import UserError
+from data import END, PAD, SPECIALS
 from evaluate import References
+from fast import choose
+from models import search
 from ratt_captioning.captioning.captioner import Captioner
-from ratt_captioning.captioning.search import sample, search
-from ratt_captioning.errors import UserError
-from ratt_captioning.hardware import choose
+from ratt_captioning.captioning.consensus import sample
 from ratt_captioning.methods import vlm
 from ratt_captioning.reports import report
-from ratt_captioning.resolving import VLM, configure
-from ratt_captioning.text import END, PAD, SPECIALS
-from ratt_captioning.vision import encoders, features, smolvlm
+from ratt_captioning.resolving import configure
+from ratt_captioning.settings import VLM
+from ratt_captioning.vision import features
+from ratt_captioning.vision.hub import weight_files
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +99,7 @@ def test_captions_that_share_a_photo_have_the_logits_that_transformers_gives_eac
 def test_the_real_model_has_the_logits_of_transformers_own_processor_and_forward_pass():
     name = VLM.defaults["encoder"]
     try:
-        encoders.model_folder(name)
+        weight_files(name)
         processor = transformers.AutoProcessor.from_pretrained(name, do_image_splitting=False, do_resize=False)
     except (UserError, OSError) as error:
         pytest.skip(f"needs the pretrained model: {error}")
@@ -125,7 +128,7 @@ def test_a_target_that_is_left_out_changes_no_logit(tiny):
 
 
 def test_the_encoder_in_bf16_is_close_to_that_in_fp32(model_flags, monkeypatch):
-    monkeypatch.setattr("ratt_captioning.hardware.has_bf16", lambda device: True)
+    monkeypatch.setattr("fast.has_bf16", lambda device: True)
     found = []
     for precision in ("fp32", "bf16"):
         encoder = features.make_encoder(model_flags["encoder"], configure(precision=precision), torch.device("cpu"))
@@ -142,7 +145,7 @@ def test_the_cache_gives_the_captions_of_reading_each_whole_caption_again(tiny, 
     monkeypatch.setattr(model.decoder, "classify", lambda w, h: classify(w, h) + ending_early)
 
     def written():
-        return search([member], 6), search([member], 6, width=3), sample([member], 6, count=4, temperature=1)
+        return search([member], 6), search([member], 6, width=3), sample([member], 6, count=4)
 
     cached = written()
     model.decoder.network.keeps_cache = False
@@ -236,7 +239,7 @@ def test_a_moved_model_is_named_with_encoder_and_other_weights_are_refused(finis
 
 @pytest.mark.parametrize("fault", ["family", "pixels", "tokenizer", "context", "centre", "features"])
 def test_bad_input_is_refused_before_any_encoding(fault, tiny, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(smolvlm, "load", None)
+    monkeypatch.setattr(vlm, "load_smolvlm", None)
     folder = shutil.copytree(tiny["encoder"], tmp_path / "model")
     flags = tiny | dict(encoder=folder)
     rows = toy_rows(["blocks"], 20)

@@ -10,8 +10,8 @@ from helpers import QUICK, ROOT, as_flags, read, rows_of, toy_rows, write_table
 
 import data
 import ratt
+from base import UserError
 from ratt_captioning.datasets import toy
-from ratt_captioning.errors import UserError
 from ratt_captioning.reports import page, report, scores
 from ratt_captioning.reports.groups import check_comparable, group_runs
 from ratt_captioning.reports.records import Record, open_runs, write_records

@@ -13,8 +13,8 @@ from helpers import QUICK, as_flags, contents, read, rows_of, toy_rows, write_ta
 
 import evaluate
 import ratt
+from base import UserError
 from config import MASK_LAYERS, PAPER_ENCODER
-from ratt_captioning.errors import UserError
 from ratt_captioning.reports import additions, comparisons, figures, page, ratt_paper, report, scn_poster, scores
 from ratt_captioning.reports.groups import Group, group_runs
 from ratt_captioning.reports.overview import task_by_task

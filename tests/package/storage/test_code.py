@@ -1,16 +1,22 @@
 """The checksums of our code and of a user's, and what an edit or a new setting does to stored runs."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
-from helpers import QUICK, ROOT, as_flags, change, copy_of_the_checkout, outcome, read, rows_of
+from helpers import QUICK, ROOT, as_flags, change, copy_of_the_checkout, outcome, read, rows_of, toy_rows, write_table
 
 import ratt
-from config import VERSION
+from config import DECODERS, METHODS, VERSION
+from ratt_captioning.commands.run import code_for
 from ratt_captioning.datasets import toy
+from ratt_captioning.reports.scores import Run
+from ratt_captioning.resolving import configure
 from ratt_captioning.storage import code
 from ratt_captioning.storage.code import code_of
 from ratt_captioning.storage.folder import RunFolder
@@ -50,7 +56,6 @@ def test_a_run_of_edited_code_is_neither_reused_nor_resumed_until_fresh_sets_it_
     assert outcome(tmp_path / "run.old1") == before != outcome(tmp_path / "run")
 
     del begun["edits"]  # as 0.3 wrote it, with a checksum of its own kind
-    monkeypatch.setattr(code, "edited_files", list)
     RunFolder(tmp_path / "run").write("run.json", begun | {"code": "0" * 32, "version": "0.3.0"})
     assert run("again", factor=3) == 0 and "cannot tell whether your code has changed" in capsys.readouterr().err
     (tmp_path / "run/results.json").unlink()
@@ -110,10 +115,11 @@ def test_a_method_in_a_folder_named_like_pythons_own_has_a_checksum(tmp_path, mo
 
 @pytest.mark.whole
 def test_this_version_is_stamped_and_its_wheel_is_no_edit(installed):
-    assert code.is_stamped() and code.edited_files() == [], "before a release, run python tests/stamp_release.py"
-    line = "from ratt_captioning.storage.code import edited_files; print(edited_files())"
+    released = {"version": VERSION, "files": code.our_checksums()}
+    assert read(code.RELEASE) == released, "before a release, run python tests/stamp_release.py"
+    line = "from ratt_captioning.storage.code import *; print(our_checksums() == read_json(RELEASE)['files'])"
     environment = os.environ | {"PYTHONPATH": str(installed)}
-    assert subprocess.check_output([sys.executable, "-c", line], cwd=installed, env=environment, text=True) == "[]\n"
+    assert subprocess.check_output([sys.executable, "-c", line], cwd=installed, env=environment, text=True) == "True\n"
 
 
 @pytest.fixture
@@ -143,7 +149,6 @@ def test_an_edited_equation_is_refused_and_neither_a_comment_nor_an_upgrade_is(c
 
     change(checkout / "config.py", f'VERSION = "{VERSION}"', 'VERSION = "99.0.0"')
     change(checkout / "train.py", "_WARM_UP = 0.1", "_WARM_UP = 1 / 10")
-    assert "is finished" in checkout.train()[1]
     (checkout / "tests").mkdir()
     subprocess.run([sys.executable, shutil.copy(ROOT / "tests/stamp_release.py", checkout / "tests")], check=True)
     assert "is finished" in checkout.train()[1]
@@ -176,3 +181,67 @@ def test_a_new_setting_is_one_line_plus_its_use_and_stored_runs_stay_as_they_are
     assert outcome(checkout / "after") != outcome(checkout / "before")
     assert checkout.ratt("report", "before", "after", "--out", tmp_path / "report")[0] == 0
     assert "decay 0.5" in rows_of(tmp_path / "report/table_overview.csv")[2][0]
+
+
+@pytest.mark.whole
+def test_a_file_of_ones_own_that_ours_import_counts_and_a_later_run_keeps_the_mark(checkout, tmp_path):
+    (checkout / "mine.py").write_text("SHARE = 0.6")
+    change(checkout / "strategies.py", "    free = 1 - used\n", "    import mine\n\n    free = mine.SHARE - used / 2\n")
+    first, later = (write_table(tmp_path / f"{task}.csv", toy_rows([task], 10)) for task in ("blocks", "curves"))
+    flags = ["--data", first, "--encoder", "pixels", "--strategy", "ratt", "--out", "run"]
+    assert checkout.train(*flags)[0] == 0
+    (checkout / "mine.py").write_text("SHARE = 0.7")
+    assert "other code in mine.py; give --fresh" in checkout.train(*flags)[1]
+
+    shutil.copy(ROOT / "strategies.py", checkout / "strategies.py")
+    for _ in range(2):
+        assert checkout.ratt("--from", "run", "--data", later, "--out", "later")[0] == 0
+    edits = Run(checkout / "later").origin["edits"]
+    assert [edit.rpartition(" ")[0] for edit in edits.split(", ")] == ["earlier mine.py", "earlier strategies.py"]
+
+
+def test_a_run_has_the_code_of_its_own_methods_and_encoder_alone():
+    def files(**flags):
+        return set(code_for(configure(**flags), SimpleNamespace(module="ratt_captioning.vision.encoders")).files)
+
+    plain = files()
+    assert {
+        "strategies.py",
+        "fast.py",
+        "train.py",
+        "evaluate.py",
+        "captioning/captioner.py",
+        "vision/photos.py",
+    } < plain
+    assert not [name for name in plain if re.search("methods/|video|boxes|pretrained", name)]
+    assert files(strategy="replay") - plain == {"methods/replay.py"}
+    assert files(decoder="vlm") - plain == {"methods/vlm.py", "methods/networks.py", "vision/pretrained.py"}
+
+
+@pytest.mark.whole
+def test_features_that_edited_code_would_compute_otherwise_are_not_taken_from_the_cache(
+    checkout, coco, tmp_path_factory
+):
+    for file in coco.glob("annotations/instances_*"):
+        content = read(file)
+        content["images"] = [image | dict(width=64, height=64) for image in content["images"]]
+        content["annotations"] = [box | dict(bbox=[0, 0, 9, 9]) for box in content["annotations"]]
+        file.write_text(json.dumps(content))
+    data = shutil.copytree(coco / "annotations", tmp_path_factory.mktemp("data") / "annotations").parent
+    flags = ["--dataset", "coco", "--data", data, "--split", "karpathy", "--encoder", "boxes", "--out", "run"]
+    assert checkout.train(*flags)[0] == 0
+    change(checkout / "ratt_captioning/vision/boxes.py", "size = 2 * ", "size = 3 * ")
+    assert "vision/boxes.py; give --fresh" in checkout.train(*flags)[1]
+    assert checkout.train(*flags, "--fresh")[0] == 0
+    assert (
+        read(checkout / "run/run.json")["data"]["features"] != read(checkout / "run.old1/run.json")["data"]["features"]
+    )
+
+
+@pytest.mark.parametrize(
+    "base, name", [(ratt.Strategy, "ewc"), (ratt.EWC, "replay"), (ratt.Network, "lstm"), (ratt.Network, "vlm")]
+)
+def test_a_users_method_may_not_take_one_of_our_names(base, name):
+    for method in (ratt.Method(name, "Mine"), (METHODS | DECODERS)[name]):
+        with pytest.raises(ratt.UserError, match=f"the name '{name}' is taken"):
+            type("Mine", (base,), {"method": method})

@@ -24,18 +24,19 @@ from helpers import (
 
 import evaluate
 import ratt
-from config import Config
-from ratt_captioning import text
-from ratt_captioning.commands.caption import load_models
+import train
+from base import UserError
+from data import tokenize
+from fast import choose
+from ratt_captioning.commands.caption import load_model
 from ratt_captioning.commands.flags import make_config, parsed
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.errors import UserError
-from ratt_captioning.hardware import choose
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.resolving import configure
+from ratt_captioning.settings import Config
 from ratt_captioning.storage import naming, older
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.training import corpus, scorecard
+from ratt_captioning.training import results, scorecard
 
 
 @pytest.fixture(autouse=True)
@@ -69,9 +70,9 @@ def test_scores_by_an_older_scorer_are_made_again_and_never_show_as_forgetting(t
     rows = [(image, f"AT&T at 10:45am {caption}", task) for image, caption, task in toy_rows(["blocks", "curves"])]
     flags = QUICK | dict(dataset="table", encoder="pixels", preset="toy", batch=16, epochs=6)
     with monkeypatch.context() as then:
-        for module in (evaluate, corpus):
-            then.setattr(module, "words", lambda caption: tuple(text.tokenize(caption)))
-        for module in (scorecard, older):
+        for module in (evaluate, train):
+            then.setattr(module, "words", lambda caption: tuple(tokenize(caption)))
+        for module in (scorecard, results, older):
             then.setattr(module, "SCORER", 1)
         [[stored]] = train_run(configure(**flags, data=write_table("a.csv", rows[:150])), "a")["test"]["Bleu_4"]
     assert ratt.main(["--from", "a", "--data", str(write_table("b.csv", rows)), "--out", "b", "--device", "cpu"]) == 0
@@ -166,7 +167,7 @@ def test_a_runs_folder_depends_on_neither_the_checkouts_place_nor_the_caches(tmp
 
 
 def test_the_default_edition_is_the_latest_and_has_every_rule():
-    assert max(older.EDITIONS) == Config.tokens and all(older.EDITIONS[Config.tokens])
+    assert all(vars(older.Rules(Config.tokens)).values()) and not all(vars(older.Rules(Config.tokens - 1)).values())
 
 
 def test_masks_that_a_release_rounded_stay_rounded_under_from(released):
@@ -175,7 +176,7 @@ def test_masks_that_a_release_rounded_stay_rounded_under_from(released):
     torch.save(saved, "runs/ratt/checkpoint.pt")
     assert ratt.main(["--from", "runs/ratt", "--data", "own/three.csv", "--out", "later", "--epochs", "1"]) == 0
     for run in ("runs/ratt", "later"):
-        [model] = load_models(run, choose("cpu"))
+        model = load_model(run, choose("cpu"))
         assert model.strategy.units(model.heads[0])["x"][:2].tolist() == [1, 0]
 
 

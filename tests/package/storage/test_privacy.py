@@ -11,7 +11,7 @@ from helpers import QUICK, as_flags, by_default, outcome, toy_rows, write_table
 from torch.utils._pytree import tree_leaves
 
 import ratt
-from ratt_captioning.errors import UserError
+from base import UserError
 from ratt_captioning.storage.folder import RunFolder
 
 ROWS = toy_rows(["blocks", "curves"], 20)

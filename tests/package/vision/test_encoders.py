@@ -14,10 +14,10 @@ from helpers import ROOT, noise, seeded_weights, toy_rows, write_table
 from PIL import Image as PIL
 from safetensors.torch import load_file, save_file
 
+import fast
 import ratt
-from ratt_captioning import hardware
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError
+from base import UserError
+from data import Image
 from ratt_captioning.resolving import configure
 from ratt_captioning.vision import encoders, features, photos, video
 from ratt_captioning.vision.features import make_encoder
@@ -69,10 +69,10 @@ def test_a_timm_checkpoints_own_mean_is_followed_and_a_stored_run_keeps_imagenet
 
 
 def test_bf16_features_are_close_and_never_mix_with_fp32_ones_in_the_cache(resnet, encode, monkeypatch):
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
-    fast, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=2)
-    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, fast)
-    assert fast @ exact / np.linalg.norm(fast) / np.linalg.norm(exact) > 0.999
+    monkeypatch.setattr(fast, "has_bf16", lambda device: True)
+    quick, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=2)
+    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, quick)
+    assert quick @ exact / np.linalg.norm(quick) / np.linalg.norm(exact) > 0.999
 
 
 @pytest.fixture
@@ -197,10 +197,10 @@ assert Image.MAX_IMAGE_PIXELS == 9"""
 
 def test_a_transformers_model_computes_in_bf16_where_a_resnet_would(transformers, encode, tmp_path, monkeypatch):
     saved(transformers, transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**VISION)), tmp_path)
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
-    fast, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=3)
-    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, fast)
-    assert fast @ exact / np.linalg.norm(fast) / np.linalg.norm(exact) > 0.999
+    monkeypatch.setattr(fast, "has_bf16", lambda device: True)
+    quick, exact, stored_runs = encode(precision="auto"), encode(), encode(precision="auto", tokens=3)
+    assert np.array_equal(exact, stored_runs) and not np.array_equal(exact, quick)
+    assert quick @ exact / np.linalg.norm(quick) / np.linalg.norm(exact) > 0.999
 
 
 def test_a_table_alone_says_the_downloads_size_and_trains_on_the_default_encoder(

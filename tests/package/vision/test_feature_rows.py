@@ -10,12 +10,11 @@ from torch import nn
 from torchvision.models import resnet18
 
 import ratt
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError
+from base import UserError
+from data import Image
 from ratt_captioning.resolving import configure
 from ratt_captioning.vision import feature_files, features
 from ratt_captioning.vision.feature_files import read_npy_folder, read_npz, save_npz
-from ratt_captioning.vision.rows import in_memory
 
 CPU = torch.device("cpu")
 IDS = [f"{number}.jpg" for number in range(24)]
@@ -66,7 +65,10 @@ def test_each_kind_of_file_gives_the_rows_and_their_mean(kind, tmp_path, monkeyp
         stored = {"transposed": np.asfortranarray(ROWS), "big-endian": ROWS.astype(">f8")}.get(kind, ROWS)
         (np.savez_compressed if kind == "compressed" else np.savez)(path, ids=IDS, features=stored)
     found = read_npy_folder(tmp_path, IMAGES, True) if kind == "folder" else read_npz(path, True)
-    assert in_memory(found.seen(IDS[::-1], CPU)[[0, 20]]).tolist() == ROWS[[23, 3]].tolist()
+    assert (
+        found.seen([Image(name, "") for name in IDS[::-1]], CPU)[[0, 20]].contiguous().tolist()
+        == ROWS[[23, 3]].tolist()
+    )
     np.testing.assert_allclose(found.of(IMAGES), ROWS.astype(float).mean(1), atol=1e-6)
 
 
@@ -75,8 +77,8 @@ def test_rows_are_never_all_in_memory(tmp_path):
     save_npz(tmp_path / "f.npz", ids, (np.full((64, 576), number, "f2") for number in range(2000)), "")  # 147 MB
     tracemalloc.start()
     try:
-        seen = read_npz(tmp_path / "f.npz", keeps_rows=True).seen(ids, CPU)
-        assert in_memory(seen[[1999, 5]])[:, 63, 575].tolist() == [1999, 5]
+        seen = read_npz(tmp_path / "f.npz", keeps_rows=True).seen([Image(name, "") for name in ids], CPU)
+        assert seen[[1999, 5]].contiguous()[:, 63, 575].tolist() == [1999, 5]
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:
         tracemalloc.stop()

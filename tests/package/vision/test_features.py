@@ -14,11 +14,11 @@ from PIL import Image as PIL
 from PIL import ImageCms
 
 import data
+import fast
 import ratt
-from ratt_captioning import hardware
+from base import UserError
+from data import Image
 from ratt_captioning.datasets import toy
-from ratt_captioning.datasets.tasks import Image
-from ratt_captioning.errors import UserError
 from ratt_captioning.resolving import configure
 from ratt_captioning.vision import encoders, features
 from ratt_captioning.vision.feature_files import read_npy_folder
@@ -292,7 +292,7 @@ def test_two_photos_never_share_one_npy_file(tmp_path):
 
 
 def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(hardware, "has_bf16", lambda device: True)
+    monkeypatch.setattr(fast, "has_bf16", lambda device: True)
     transformers = pytest.importorskip("transformers")
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32)
     processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32}, image_mean=[0.1, 0.2, 0.3])

@@ -6,15 +6,20 @@ named tuples are stored as such plain values, under a key that says what they we
 
 import sys
 from collections import Counter, OrderedDict, namedtuple
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ratt_captioning.errors import UserError
-from ratt_captioning.storage.older import module_now
+from base import UserError
+from config import Method
+from fast import Batch, Hardware, Shape
+from models import Role
+from ratt_captioning.methods.networks import Captions
 
+_OURS = {kind.__name__: kind for kind in (Batch, Shape, Hardware, Role, Method, Captions)}
 _NUMPY = "__numpy__"
 _NAMED_TUPLE = "__named_tuple__"
 
@@ -52,44 +57,25 @@ def _stored_key(key: Any, place: str) -> Any:
     return stored(key.item() if isinstance(key, np.generic) else key, f"key {key!r} in {place}")
 
 
-def refilled(now: Any, saved: Any) -> Any:
-    """What was `stored`, in the tensors and containers of `now` where they fit: a strategy may hold on to those."""
-    if isinstance(saved, Tensor):
-        fits = isinstance(now, Tensor) and (now.shape, now.dtype) == (saved.shape, saved.dtype)
-        if not fits:
-            return saved.clone()
-        now.detach().copy_(saved)
-        return now
+def revived(saved: Any) -> Any:
+    """The inverse of `stored`."""
     if isinstance(saved, dict) and _NUMPY in saved:
-        array = saved[_NUMPY].cpu().numpy().copy()
-        if isinstance(now, np.ndarray) and (now.shape, now.dtype) == (array.shape, array.dtype):
-            now[...] = array
-            return now
+        array = saved[_NUMPY].cpu().numpy()
         return array if saved["is_array"] else array[()]
     if isinstance(saved, dict) and _NAMED_TUPLE in saved:
-        fields = refilled(None, saved["fields"])
-        module, name = saved[_NAMED_TUPLE]
-        return _named_tuple(module, name, tuple(fields))(**fields)
+        return _named_tuple(saved[_NAMED_TUPLE][1], revived(saved["fields"]), saved[_NAMED_TUPLE][0])
     if isinstance(saved, dict):
-        now = now if isinstance(now, dict) else type(saved)()
-        items = {key: refilled(now.get(key), value) for key, value in saved.items()}
-        now.clear()
-        now.update(items)
-        return now
-    if isinstance(saved, list):
-        now = now if isinstance(now, list) else []
-        now[:] = [refilled(now[place] if place < len(now) else None, item) for place, item in enumerate(saved)]
-        return now
-    if type(saved) is tuple:
-        return tuple(refilled(list(now) if isinstance(now, tuple) else None, list(saved)))
-    return set(saved) if isinstance(saved, set) else saved
+        return type(saved)({key: revived(item) for key, item in saved.items()})
+    return type(saved)(map(revived, saved)) if type(saved) in (list, tuple) else saved
 
 
-def _named_tuple(module: str, name: str, fields: tuple[str, ...]) -> Any:
-    """The class itself if the program has it, and otherwise one with the same fields. Nothing is imported."""
-    kind = getattr(sys.modules.get(module), name, None) or getattr(sys.modules.get(module_now(module)), name, None)
+def _named_tuple(name: str, fields: dict[str, Any], module: str) -> Any:
+    """Of the class itself if the program has it, and otherwise of one with the same fields. Nothing is imported.
+
+    Ours have moved between versions, and lie elsewhere when installed, so they are known by name.
+    """
+    kind: Any = getattr(sys.modules.get(module), name, None) or _OURS.get(name)
     if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields"):
-        optional = getattr(kind, "_field_defaults", {})  # a later version may have added such fields
-        if set(kind._fields) - set(optional) <= set(fields) <= set(kind._fields):
-            return kind
-    return namedtuple(name, fields)
+        with suppress(TypeError):  # it has other fields now
+            return kind(**fields)
+    return namedtuple(name, tuple(fields))(**fields)

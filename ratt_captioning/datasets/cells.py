@@ -1,16 +1,17 @@
-"""What a cell of a table, or a value of a JSON file, holds: a name, captions, or the paths of photos."""
+"""A table's cells and columns: which hold names, captions or the paths of photos."""
 
 import ast
 import json
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from ratt_captioning.errors import UserError
+from base import UserError, ways_out
+from data import clean
 from ratt_captioning.files import PHOTO_SUFFIXES
-from ratt_captioning.rules import TODAY, Rules
-from ratt_captioning.text import plain_name
+from ratt_captioning.storage.older import TODAY, Rules
 
 # The keys that captions stand under, the likeliest first. The later ones hold further records.
 CAPTION_NAMES = (
@@ -26,6 +27,11 @@ _STRUCTURE = re.compile(
 )
 
 
+def plain_name(name: str) -> str:
+    """A column's or key's name in lower case, without spaces and signs."""
+    return re.sub(r"[\W_]", "", clean(name).casefold())
+
+
 def text_in(cell: Any, where: str) -> str:
     """A cell that names something. JSON may give it as a number."""
     if isinstance(cell, dict | list):
@@ -36,22 +42,21 @@ def text_in(cell: Any, where: str) -> str:
     return "" if is_gap else str(cell)
 
 
-def captions_in(cell: Any, where: str, rules: Rules = TODAY) -> list[str]:
+def captions_in(cell: Any, where: str, rules: Rules = TODAY, is_inner: bool = False) -> list[str]:
     """One caption, or those in a structure: a list, or a record with a key such as "text", as JSON or Python has it."""
-    inner = rules._replace(lists_in_cells=rules.records_in_cells)  # the rules for what a structure holds
     if isinstance(cell, list | tuple):
-        return [caption for item in cell for caption in captions_in(item, where, inner)]
+        return [caption for item in cell for caption in captions_in(item, where, rules, is_inner=True)]
     if isinstance(cell, dict):
         by_name = {plain_name(str(key)): value for key, value in cell.items()}
         if _says_it_is_no_caption(by_name):
             return []
         if key := next((name for name in _INNER_NAMES if name in by_name), None):
-            return captions_in(by_name[key], where, inner)
+            return captions_in(by_name[key], where, rules, is_inner=True)
         raise UserError(f'{where}: the caption is a record with no key such as "text"; put the caption\'s text there')
     text = text_in(cell, where)
-    is_list = rules.lists_in_cells and _LIST_OF_TEXTS.match(text)
+    is_list = (rules.records_in_cells if is_inner else rules.lists_in_cells) and _LIST_OF_TEXTS.match(text)
     if is_list or (rules.records_in_cells and _STRUCTURE.match(text)):
-        return captions_in(_parsed(text, where), where, inner)
+        return captions_in(_parsed(text, where), where, rules, is_inner=True)
     return [text]
 
 
@@ -119,3 +124,64 @@ def _literal(text: str) -> Any:
     if isinstance(value, set):  # which has no order
         raise ValueError(text)
     return value
+
+
+# A table's cells as a `Sheet`, and which of its columns is what.
+
+Columns = dict[str, list[int]]  # a role's places in the header; only captions may have several
+
+COLUMN_NAMES = {  # in lower case, without spaces and signs; the first that a table has is taken
+    "image": "image imagepath imagefile imagefilename imagename filename filepath file path photo picture img imgpath "
+    "imgname images imageid",
+    "caption": CAPTION_NAMES,
+    "task": "task taskname tasks",
+    "split": "split",
+    "group": "group",
+}
+KEY = "(key)"  # the column of the JSON keys that a record stands under
+
+
+class Sheet(NamedTuple):
+    header: list[str]  # in lower case
+    rows: dict[str, list[Any]]  # by their place, as a message names it. A cell is text or, from JSON, any value
+    columns: Columns
+
+
+def _named_columns(named: str) -> dict[str, list[str]]:
+    """From "image=file,caption=title". A role with no name, as in "task=", has no column."""
+    names: dict[str, list[str]] = {}
+    for pair in filter(str.strip, named.split(",")):
+        role, equals, name = (part.strip() for part in pair.partition("="))
+        if not equals or role not in COLUMN_NAMES:
+            raise UserError(f"--columns {named}: write ROLE=NAME,ROLE=NAME, with roles of {', '.join(COLUMN_NAMES)}")
+        names.setdefault(role, []).extend([plain_name(name)] if name else [])
+    return names
+
+
+def find_columns(header: Sequence[str], named: str) -> Columns | None:
+    """Those that --columns names, and then those that we know by name. None if any that is needed is lacking."""
+    plain = [plain_name(name) for name in header]
+    wanted = _named_columns(named)
+    if any(name not in plain for names in wanted.values() for name in names):
+        return None
+    found = {role: [place for place, cell in enumerate(plain) if cell in names] for role, names in wanted.items()}
+    free = [place for place in range(len(plain)) if not any(place in places for places in found.values())]
+    for role, names in COLUMN_NAMES.items():
+        number = r"\d*" if role == "caption" else ""  # caption_1, caption_2, ...
+        fitting = ([place for place in free if re.fullmatch(name + number, plain[place])] for name in names.split())
+        if role not in found and (places := next(filter(None, fitting), None)):
+            found[role] = places
+    return found if found.get("image") and found.get("caption") else None
+
+
+def no_columns(path: Path, what: str, named: str) -> UserError:
+    if named:
+        return UserError(f"{path}: found no header row with the columns of --columns {named} ({what})")
+    how = ways_out("rename them", "name them with --columns image=NAME,caption=NAME")
+    return UserError(f"{path}: found no header row with the columns image and caption ({what}); {how}")
+
+
+def check_once(where: str, columns: Columns) -> None:
+    for role, places in columns.items():
+        if len(places) > 1 and role != "caption":
+            raise UserError(f"{where}: the column {role} stands twice")
