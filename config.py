@@ -17,7 +17,7 @@ import numpy as np
 from base import UserError
 
 VERSION = "0.5.0"
-EDITION = 5  # of the rules for reading data; a stored run keeps the one that it began with
+EDITION = 6  # of the rules for reading data; a stored run keeps the one that it began with
 PAPER_ENCODER = "timm/resnet152.tv_in1k"
 PAPER_METHODS = ("ft", "ewc", "lwf", "ratt")
 MASK_LAYERS = ("lstm", "lstm+classifier", "lstm+embedding", "all")

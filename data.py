@@ -32,6 +32,7 @@ PART_NAMES = {  # as datasets call them
     **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+_DEEPEST = 5  # levels of folders in which a dataset's files are looked for
 MAX_NAME = 60  # characters in a task's name, which becomes a file name
 
 
@@ -46,6 +47,9 @@ class Rules:
         self.invisible_is_blank = edition >= 3  # a caption of invisible characters alone is left out
         self.cuts_unspaced = edition >= 4  # a script without spaces is cut into characters
         self.decodes_entities = edition >= 4  # such as &amp;
+        self.drops_chat_markers = edition >= 6  # such as <|im_end|> and <end_of_utterance>
+        self.finds_karpathy = edition >= 6  # anywhere under --data, and for Flickr30k too
+        self.parts_clips = edition >= 6  # a clip that a later part has too is left out of the earlier one
 
 
 TODAY = Rules()
@@ -141,11 +145,88 @@ class Facts(NamedTuple):
     credit: str = ""  # for its captions
     tasks: Mapping[str, Sequence[str]] = {}  # each task's categories
     cap: Mapping[str, int] = {}  # on a task's images in each part, unless the data is one task
-    published_size: Mapping[str, int] = {}  # by split; fewer training images cannot be the published data
+    sizes: Mapping[str, Mapping[str, tuple[int, int]]] = {}  # by split and task: all its training and held-out images
     s_max_ablation: tuple[int, ...] = ()  # the values in the supplement's Figures 3 to 5
     corrupt_photos: tuple[str, ...] = ()  # in the official download
     can_be_fetched: bool = False
     is_video: bool = False
+
+    def full_size(self, config: Config) -> Mapping[str, tuple[int, int]]:
+        """`sizes` for a run; empty unless it has the published tasks."""
+        return {} if config.tasks else self.sizes.get(config.split, {})
+
+
+def folders_under(root: Path) -> Iterator[list[tuple[Path, set[str]]]]:
+    """Level by level, each folder with the names in it."""
+    level = [root]
+    for _ in range(_DEEPEST):
+        listed = [(folder, list(os.scandir(folder))) for folder in level if os.access(folder, os.R_OK | os.X_OK)]
+        yield [(folder, {entry.name for entry in entries}) for folder, entries in listed]
+        level = sorted(Path(e) for _, entries in listed for e in entries if e.is_dir() and e.name[0] not in "._")
+
+
+def holder(root: Path, names: Collection[str], usual: str = "") -> Path | None:
+    """The folder under `root` that holds some of these files. Copies of a dataset nest and name their folders anew.
+
+    It is the one with the `usual` name if there is such a one, and otherwise the nearest.
+    """
+    nearest: list[Path] = []
+    for level in folders_under(root):
+        found = [folder for folder, held in level if not held.isdisjoint(names)]
+        if named := [folder for folder in found if folder == root / usual or folder.name == usual]:
+            nearest = named
+            break
+        nearest = nearest or [folder for folder in found if not re.fullmatch(r"(train|val|test)2014", folder.name)]
+    if len(nearest) > 1:
+        raise UserError(
+            f"both {nearest[0]} and {nearest[1]} hold files such as {min(names)}; name one copy with --data"
+        )
+    return nearest[0] if nearest else None
+
+
+def located(root: Path, name: str, usual: str = "", advice: str = "docs/data.md shows what --data holds") -> Path:
+    if folder := holder(root, [name], usual):
+        return folder / name
+    if archives := sorted(path.name for pattern in ("*.zip", "*.tar*") for path in root.glob(pattern)):
+        advice = f"unpack {', '.join(archives[:3])} there; {advice}"
+    raise UserError(f"{root} holds no {name}: {advice}")
+
+
+def photo_folder(root: Path, names: Collection[str], usual: str) -> str:
+    """It ends in a separator. With ready features, the photos need not be anywhere."""
+    return f"{holder(root, names, usual) or root / usual}{os.sep}"
+
+
+def karpathys(root: Path, name: str, config: Config) -> Dataset | None:
+    """The one task of his split, if the folder has his file."""
+    if config.split != "karpathy":
+        return None
+    folder = holder(root, [name])
+    if not Rules(config.tokens).finds_karpathy:
+        folder = folder if name == "dataset_coco.json" and folder in (root, root / "annotations") else None
+    elif not folder and (packed := holder(root, ["caption_datasets.zip"])):
+        raise UserError(f"{packed / 'caption_datasets.zip'} has Karpathy's split; unpack it there")
+    if not folder:
+        say(f"warning: {root} holds no {name}, so its own lists stand in for Karpathy's split")
+        return None
+    parts: Parts = {part: [] for part in PARTS}
+    keys = frozenset({"images", "filepath", "filename", "cocoid", "split", "sentences", "raw"})
+    with expecting(folder / name, "Karpathy's split (docs/data.md shows how to give other data)"):
+        entries = read_json(folder / name, keys)["images"]
+        files = defaultdict(set)  # by their usual folder
+        for entry in entries:
+            files[entry.setdefault("filepath", "flickr30k-images")].add(entry["filename"])
+        folders = {usual: photo_folder(root, names, usual) for usual, names in files.items()}
+        for entry in entries:
+            captions = [sentence["raw"].strip() for sentence in entry["sentences"]]
+            photo = folders[entry["filepath"]] + entry["filename"]
+            image = Image(entry.get("cocoid", _as_id(Path(photo).stem)), photo, captions)
+            parts[PART_NAMES[entry["split"]]].append(image)
+    return Dataset([Task("all", cleaned(parts, config, name))])
+
+
+def _as_id(name: str) -> int | str:
+    return int(name) if name.isdecimal() else name
 
 
 # MS-COCO.
@@ -166,25 +247,27 @@ COCO = Facts(
     page="https://cocodataset.org/#explore?id={}",
     credit="the COCO Consortium, CC BY 4.0",
     tasks=COCO_TASKS,
-    published_size={"disjoint": 55_000, "karpathy": 113_287},
+    sizes={
+        "disjoint": {
+            "transport": (14_266, 6_862), "animals": (9_314, 4_546), "sports": (10_077, 4_768),
+            "food": (7_814, 3_780), "interior": (17_541, 8_680),
+        },
+        "karpathy": {"all": (113_287, 10_000)},
+    },
     s_max_ablation=(50, 250, 400, 1000),
     can_be_fetched=True,
     corrupt_photos=("COCO_train2014_000000167126.jpg",),
-)
+)  # fmt: skip
 
 
 def read_coco(root: Path, config: Config) -> Dataset:
+    if dataset := karpathys(root, "dataset_coco.json", config):
+        return dataset
     whole = config.split == "karpathy"
-    for path in (root / "dataset_coco.json", root / "annotations" / "dataset_coco.json"):
-        if whole and path.exists():
-            return read_karpathy(path, root, config)
-    if not (root / "annotations" / "captions_train2014.json").exists():
-        how = "COCO 2014 is needed (2017 divides the photos otherwise); docs/data.md shows how to give other data"
-        raise UserError(f"{root} holds no annotations/captions_train2014.json: {how}")
     parts = {}
     known = []
     for part in ("train", "val"):
-        names, labels = ([], {}) if whole else read_coco_categories(root / f"annotations/instances_{part}2014.json")
+        names, labels = ([], {}) if whole else read_coco_categories(coco_file(root, f"instances_{part}2014"))
         known += names
         parts[part] = read_coco_images(root, f"{part}2014", labels)
     parts = cleaned(parts, config, "captions_{}2014.json")
@@ -227,11 +310,11 @@ def read_coco_categories(path: Path) -> tuple[list[str], dict[str, set[str]]]:
 
 def read_coco_images(root: Path, part: str, categories: Mapping[str, set[str]]) -> list[Image]:
     """Every image that the annotations of `part`, such as val2014, list; in order of id."""
-    path = root / "annotations" / f"{'image_info' if part == 'test2014' else 'captions'}_{part}.json"
+    path = coco_file(root, f"{'image_info' if part == 'test2014' else 'captions'}_{part}")
     images, annotations = coco_captions(path, read_json(path))
     captions = defaultdict(list)
-    folder = f"{root / part}{os.sep}"
     with expecting(path, "a COCO captions file"):
+        folder = photo_folder(root, {image["file_name"] for image in images.values()}, part)
         for name, annotation in annotations:
             captions[name].append(annotation["caption"].strip())
         return sorted(
@@ -240,15 +323,9 @@ def read_coco_images(root: Path, part: str, categories: Mapping[str, set[str]]) 
         )
 
 
-def read_karpathy(path: Path, root: Path, config: Config) -> Dataset:
-    keys = frozenset({"images", "filepath", "filename", "cocoid", "split", "sentences", "raw"})
-    parts: Parts = {part: [] for part in PARTS}
-    with expecting(path, "Karpathy's split of COCO (docs/data.md shows how to give other data)"):
-        for entry in read_json(path, keys)["images"]:
-            captions = [sentence["raw"].strip() for sentence in entry["sentences"]]
-            photo = os.path.join(root, entry["filepath"], entry["filename"])
-            parts[PART_NAMES[entry["split"]]].append(Image(entry["cocoid"], photo, captions))
-    return Dataset([Task("all", cleaned(parts, config, path.name))])
+def coco_file(root: Path, name: str) -> Path:
+    advice = "COCO 2014 is needed (2017 divides the photos otherwise); docs/data.md shows how to give other data"
+    return located(root, f"{name}.json", "annotations", advice)
 
 
 # Flickr30k, with the phrase types of Flickr30k Entities as its categories.
@@ -260,45 +337,55 @@ FLICKR30K = Facts(
     credit="Young et al., for non-commercial research",
     tasks={name: [name] for name in ("scene", "animals", "vehicles", "instruments")},  # RATT supplement, §1.4
     cap={"train": 7000, "val": 250, "test": 250},
-    published_size={"incremental": 15_600},
+    sizes={
+        "incremental": {
+            "scene": (7000, 500),
+            "animals": (3312, 220),
+            "vehicles": (4084, 272),
+            "instruments": (1290, 84),
+        }
+    },
     s_max_ablation=(50, 400, 2000, 6000),
     can_be_fetched=True,
 )
 PHRASE = re.compile(r"\[/EN#\d+/(\S+) ([^\]]*)\]")
 
 
-def read_sentence_files(root: Path) -> dict[str, str]:
+def read_sentence_files(root: Path, ids: Collection[str]) -> dict[str, str]:
     """Image id -> marked-up sentences, from the unpacked folder or from the zip."""
-    for folder in (root / "Sentences", root / "annotations" / "Sentences"):
-        if folder.is_dir():
-            return {path.stem: read_text(path) for path in folder.glob("[!.]*.txt")}
+    if folder := holder(root, {f"{name}.txt" for name in ids}, "Sentences"):
+        return {path.stem: read_text(path) for path in folder.glob("[!.]*.txt")}
+    path = located(root, "annotations.zip")
     try:
-        with zipfile.ZipFile(root / "annotations.zip") as archive:
+        with zipfile.ZipFile(path) as archive:
             found = (re.search(r"(?:^|/)Sentences/(\w+)\.txt$", name) for name in archive.namelist())
             return {m[1]: decode(archive.read(m.string), m.string) for m in found if m}
     except (zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{root / 'annotations.zip'} is damaged ({error}); fetch it again") from error
+        raise UserError(f"{path} is damaged ({error}); fetch it again") from error
 
 
 def read_flickr30k(root: Path, config: Config) -> Dataset:
-    sentences = read_sentence_files(root)
-    parts: Parts = {}
-    seen: dict[str, str] = {}
+    if dataset := karpathys(root, "dataset_flickr30k.json", config):
+        return dataset
+    part_of: dict[str, str] = {}
     for part in PARTS:
-        images = []
-        for name in sorted(read_text(root / f"{part}.txt").split()):
-            if name in seen:
-                raise UserError(f"{root / part}.txt lists image {name}, which {seen[name]}.txt has too")
-            seen[name] = part
-            marked = sentences.get(name, "")
-            types = frozenset(t for found, _ in PHRASE.findall(marked) for t in found.split("/"))
-            captions = PHRASE.sub(r"\2", marked).strip().splitlines()
-            photo = os.path.join(root, "flickr30k-images", f"{name}.jpg")
-            images.append(Image(int(name) if name.isdecimal() else name, photo, captions, types))
-        parts[part] = images
+        for name in sorted(read_text(path := located(root, f"{part}.txt")).split()):
+            if name in part_of:
+                raise UserError(f"{path} lists image {name}, which {part_of[name]}.txt has too")
+            part_of[name] = part
+    sentences = read_sentence_files(root, part_of)
+    folder = photo_folder(root, {f"{name}.jpg" for name in part_of}, "flickr30k-images")
+    parts: Parts = {part: [] for part in PARTS}
+    for name, part in part_of.items():
+        marked = sentences.get(name, "")
+        types = frozenset(t for found, _ in PHRASE.findall(marked) for t in found.split("/"))
+        captions = PHRASE.sub(r"\2", marked).strip().splitlines()
+        parts[part].append(Image(_as_id(name), f"{folder}{name}.jpg", captions, types))
     parts = cleaned(parts, config, "{}.txt")
     if config.split == "karpathy":
-        return Dataset([Task("all", parts)])
+        return Dataset(
+            [Task("all", parts)], notes=["No dataset_flickr30k.json: Entities' lists stand in for Karpathy's."]
+        )
     together = count_together(parts)
     return Dataset(split_by_category(parts, together, config), together)
 
@@ -309,7 +396,7 @@ MSVD = Facts(
     "Youtube2Text",
     page="https://www.cs.utexas.edu/users/ml/clamp/videoDescription/",
     credit="Chen and Dolan",
-    published_size={"": 1200},
+    sizes={"": {"all": (1200, 770)}},
     is_video=True,
 )
 
@@ -321,25 +408,28 @@ def two_columns(path: Path) -> Iterator[tuple[int, str, str]]:
 
 
 def read_msvd(root: Path, config: Config) -> Dataset:
-    mapping = root / "youtube_video_to_id_mapping.txt"
+    advice = "it needs the usual split too, as sents_train_lc_nopunc.txt and its kin; docs/data.md lists them"
+    mapping = located(root, "youtube_video_to_id_mapping.txt", advice=advice)
     clips = {video: clip for _, clip, video in two_columns(mapping)}
-    videos = {path.stem: path for path in (root / "YouTubeClips").glob("*")}
+    folder = photo_folder(
+        root, {f"{clip}.{kind}" for clip in clips.values() for kind in ("avi", "mp4")}, "YouTubeClips"
+    )
+    videos = {path.stem: str(path) for path in Path(folder).glob("*")}
     parts = {}
     for part in PARTS:
-        path = root / f"sents_{part}_lc_nopunc.txt"
+        path = located(root, f"sents_{part}_lc_nopunc.txt")
         captions = defaultdict(list)
         for number, video, caption in two_columns(path):
             if video not in clips or not re.fullmatch(r"vid\d+", video):
                 raise UserError(f"{path}, line {number}: {video!r} is no vidN of {mapping.name}")
             captions[video].append(caption)
         parts[part] = [
-            Image(int(v[3:]), str(videos.get(clips[v], root / "YouTubeClips" / f"{clips[v]}.avi")), texts)
-            for v, texts in captions.items()
+            Image(int(v[3:]), videos.get(clips[v], f"{folder}{clips[v]}.avi"), own) for v, own in captions.items()
         ]
-    for one, other in combinations(PARTS, 2):
-        if both := {clip.path for clip in parts[one]} & {clip.path for clip in parts[other]}:
-            first = Path(min(both)).stem
-            say(f"warning: {len(both)} clip(s) are in both {one} and {other}, which inflates scores; one is {first}")
+    for earlier, later in combinations(PARTS, 2) if Rules(config.tokens).parts_clips else ():
+        if both := {clip.path for clip in parts[earlier]} & {clip.path for clip in parts[later]}:
+            say(f"left {len(both)} clip(s) out of {earlier}, as {later} has them too (such as {Path(min(both)).stem})")
+            parts[earlier] = [clip for clip in parts[earlier] if clip.path not in both]
     return Dataset([Task("all", cleaned(parts, config, "sents_{}_lc_nopunc.txt"))])
 
 
@@ -399,7 +489,7 @@ def cleaned(groups: Parts, config: Config, source: str) -> Parts:
     for name, images in groups.items():
         where = source.replace("{}", name)
         if rules.drops_markers:
-            bare = [image._replace(captions=list(map(without_markers, image.captions))) for image in images]
+            bare = [image._replace(captions=[without_markers(c, rules) for c in image.captions]) for image in images]
             if bare != images:
                 say(f"{where}: dropped markers such as <start> and <end>; the model adds its own")
             images = bare
@@ -533,6 +623,7 @@ INVISIBLE = str.maketrans("", "", "\u200b\ufeff\u00ad\0")
 TYPESET = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"") | INVISIBLE
 _MARKER = re.compile(r"<\|?/?(s|start|end|[bes]os|pad|(start|end)oftext)\|?>|\[(start|end|[bes]os|pad|cls|sep)\]"
                      r"|\b(start|end)seq\b", re.IGNORECASE)  # fmt: skip
+_CHAT_MARKER = re.compile(r"<\|[\w.-]+\|>|</?(end|start|begin)_of_\w+>|</?(image|fake_token_around_image|global-img)>")
 _ENTITY = re.compile(r"&(#\d+;|#[xX][\da-fA-F]+;|\w+;)")
 _WHOLE = re.compile(r"</?[a-z][\w-]*>|(?<!\S)[@#][^\W\d_]+")
 # Chinese, Japanese, Thai, Lao, Tibetan, Burmese and Khmer, with the punctuation of the first two.
@@ -583,9 +674,11 @@ def unescaped(caption: str, rules: Rules = TODAY) -> str:
     return _ENTITY.sub(decoded, caption) if "&" in caption and rules.decodes_entities else caption
 
 
-def without_markers(caption: str) -> str:
-    """Drop <start>, <end> and their kin, which other programs put around a caption."""
-    return " ".join(_MARKER.sub(" ", caption).split()) if _MARKER.search(caption) else caption
+def without_markers(caption: str, rules: Rules = TODAY) -> str:
+    """Drop <start>, <end> and their kin, which other programs and models put around a caption."""
+    bare = _MARKER.sub(" ", caption)
+    bare = _CHAT_MARKER.sub(" ", bare) if rules.drops_chat_markers else bare
+    return caption if bare == caption else " ".join(bare.split())
 
 
 def in_characters(caption: str) -> str:

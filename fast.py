@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from base import UserError, say, usable_cores
+from base import UserError, say, usable_cores, ways_out
 from config import Config
 from data import END, PAD, START, Tokens
 
@@ -411,8 +411,9 @@ class Replayed:
     far longer than running them. `work` may depend only on `shape` and on tensors that stay in place.
     """
 
-    def __init__(self, work: Callable[[Any, Tensor], Tensor]) -> None:
+    def __init__(self, work: Callable[[Any, Tensor], Tensor], largest: Sequence[tuple[Hashable, Tensor]] = ()) -> None:
         self.work = work
+        self.largest = largest  # captured first. The others then fit into their memory, where each would add its own
         self.pool: Any = None
         self.graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
 
@@ -427,6 +428,7 @@ class Replayed:
                     torch.cuda.empty_cache()  # what earlier tasks' graphs held
                     self.pool = torch.cuda.graph_pool_handle()
                     result = self.work(shape, data)
+                    self.graphs = {one: self._captured(one, its) for one, its in self.largest}
                     main.wait_stream(side)
                     return result
                 self.graphs[shape] = self._captured(shape, data.clone())
@@ -445,8 +447,9 @@ class Replayed:
             finally:
                 graph.capture_end()
         except Exception as error:
-            raise CaptureFailed(
-                f"a step could not be recorded as a CUDA graph ({error.__context__ or error}); "
-                "set RATT_NO_GRAPHS=1, or `graphs = False` in your own strategy"
-            ) from error
+            cause = error.__context__ or error
+            how = "set RATT_NO_GRAPHS=1, or `graphs = False` in your own strategy"
+            if "out of memory" in str(cause):
+                how = ways_out("lower --jobs", "lower --batch", "set RATT_NO_GRAPHS=1")
+            raise CaptureFailed(f"a step could not be recorded as a CUDA graph ({cause}); {how}") from error
         return graph, held, result

@@ -28,10 +28,10 @@ from ratt_captioning.commands.flags import (
 )
 from ratt_captioning.datasets.download import DOWNLOADS, fetch
 from ratt_captioning.errors import exit_status
-from ratt_captioning.reports.overview import run_summary
 from ratt_captioning.reports.page import Table
-from ratt_captioning.reports.records import write_records
+from ratt_captioning.reports.records import open_runs, write_records
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.reports.tables import run_summary
 from ratt_captioning.resolving import configure
 from ratt_captioning.settings import DATA_SETTINGS, INPUTS, idle_settings, settings_of
 from ratt_captioning.storage.folder import RunFolder
@@ -124,21 +124,23 @@ def grid_command(argv: Sequence[str]) -> None:
     planned = plan.make_plan(args)
     if not planned.every_run():
         return
-    if args.dry_run:
-        print(plan.described(planned, args.out))
+    if args.stage == "plan":
+        print(*plan.listing(plan.settled(plan.folders_of(planned.every_run(), args.out)), args.kind), sep="\n")
         return
     from ratt_captioning.commands import grid
 
-    if args.stage == "set-aside":
-        grid.set_aside(planned, args.out)
-        return
-    fresh = args.fresh and args.stage != "train"
-    options = grid.Options(args.kind, args.out, args.jobs, fresh=fresh, stored=args.stored, flags=given(args))
+    options = grid.Options(args.kind, args.out, args.jobs, stored=args.stored, flags=given(args), records=args.records)
     options.report = {"against": args.against, "plain": args.plain}
     # A worker repeats this program's command line, and so has whatever a user's script defines.
     if sys.argv[1:] == ["grid", *argv] and Path(sys.argv[0]).is_file():
         options.command = sys.argv
-    grid.run_plan(planned, options)
+    if args.dry_run:
+        print(grid.described(planned, options))
+        return
+    if args.fresh and args.stage != "train":
+        grid.set_aside(planned, args.out)
+    if args.stage != "set-aside":
+        grid.run_plan(planned, options)
 
 
 def report_command(argv: Sequence[str]) -> None:
@@ -154,7 +156,18 @@ def report_command(argv: Sequence[str]) -> None:
     args = parser.read(argv)
     from ratt_captioning.reports import report
 
-    print(report.write(args.runs, args.out, args.kind, against=args.against, plain=args.plain, labels=dict(args.label)))
+    options = dict(against=args.against, plain=args.plain, labels=dict(args.label))
+    print(report.write(args.runs, args.out, args.kind, **options).headlines)
+
+
+def tables_command(argv: Sequence[str]) -> None:
+    """draw both papers' tables and figures from our records, with no training"""
+    parser = Parser("tables", tables_command.__doc__)
+    parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="the pages go into DIR/tables")
+    out = parser.read(argv).out / "tables"
+    from ratt_captioning.reports import front
+
+    print(front.write_all(out))
 
 
 def record_command(argv: Sequence[str]) -> None:
@@ -163,7 +176,7 @@ def record_command(argv: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     args = parser.read(argv)
-    print(*write_records(args.runs, args.out), sep="\n")
+    print(*write_records(open_runs(args.runs), args.out), sep="\n")
 
 
 def caption_command(argv: Sequence[str]) -> None:
@@ -290,6 +303,7 @@ def fingerprints_command(argv: Sequence[str]) -> None:
 COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "grid": grid_command,
     "report": report_command,
+    "tables": tables_command,
     "record": record_command,
     "caption": caption_command,
     "score": score_command,

@@ -3,7 +3,7 @@
 #
 #   bash reproduce.sh TARGET [--jobs N] [--seeds N] [--only ratt-soft] [--dry-run] [flags passed on to every run]
 #
-#   tables     every report from the records in results/, with no training; checks the manual's tables against them
+#   tables     both papers' tables and figures from the records in results/, with no training
 #   smoke      every method and decoder against its stored losses, and both papers' reports on toy data
 #   test       the tests, but for the long ones (flags go to pytest; -m "" runs all)
 #   lite       the RATT paper's schedule on a quarter of MS-COCO, with no photos; checked against stored scores
@@ -117,7 +117,7 @@ all() {
 run_target() {
     local planned
     case " $* " in *" --help "* | *" -h "*) "$target" "$@"; return ;; esac
-    planned=$("$target" "$@" --dry-run 2>&1) || { echo "$planned" >&2; exit 1; }
+    planned=$("$target" "$@" --stage plan 2>&1) || { echo "$planned" >&2; exit 1; }
     if ! grep -q '^\[1\] ' <<<"$planned"; then
         echo "error: these flags leave $target no run; \`bash reproduce.sh $target --dry-run\` lists its runs" >&2
         exit 1
@@ -131,44 +131,54 @@ run_target() {
     fi
 }
 
-# Prints those of pyproject.toml's requirements that a Python lacks, or has in too old a version.
-lacking() {
-    "$1" - "$here/pyproject.toml" 2>/dev/null <<'END'
+# Prints those of pyproject.toml's requirements that the target needs. Given "lacking", only those that a Python lacks.
+required() {
+    "$1" - "$here/pyproject.toml" "$unneeded" "${2:-}" 2>/dev/null <<'END'
 import re, sys, tomllib
 from importlib.metadata import distributions
 numbers = lambda version: [int(n) for n in re.findall(r"\d+", version.split("+")[0])]
 project = tomllib.load(open(sys.argv[1], "rb"))["project"]
 for wanted in project["dependencies"] + project["optional-dependencies"]["test"]:
     name, least = wanted.split(">=")
-    if numbers(next((found.version for found in distributions(name=name)), "")) < numbers(least):
+    is_there = numbers(next((found.version for found in distributions(name=name)), "")) >= numbers(least)
+    if not re.match(sys.argv[2], name) and not (sys.argv[3] and is_there):
         print(wanted)
 END
 }
 
-is_ready() { local lacks; lacks=$(lacking "$1") && [ -z "$lacks" ]; }
+is_ready() { local lacks; lacks=$(required "$1" lacking) && [ -z "$lacks" ]; }
 
 # A new environment that borrows the Python's own torch and torchvision if they will do, and otherwise has the pinned ones.
+# pip is given the whole list, so that it upgrades nothing past what a borrowed package allows.
 install() {
-    local lacks wanted=(-r "$here/requirements.txt") borrow=false
-    if lacks=$(lacking "$python") && [[ $lacks != *torch* ]] && "$python" -c 'import torchvision' 2>/dev/null; then
-        borrow=true wanted=($lacks)
-    elif ! "$python" -c 'import sys; v = sys.version_info[:3]; sys.exit(not (3, 11) <= v < (3, 15) or v == (3, 14, 1))'; then
+    local lacks wanted borrow=false pip=("$venv/bin/python" -m pip)
+    if lacks=$(required "$python" lacking) && [[ $lacks != *torch* ]] && "$python" -c 'import torchvision' 2>/dev/null; then
+        borrow=true wanted=($(required "$python"))
+    elif "$python" -c 'import sys; v = sys.version_info[:3]; sys.exit(not (3, 11) <= v < (3, 15) or v == (3, 14, 1))'; then
+        wanted=($(grep -Ev "^(#|$unneeded)" "$here/requirements.txt"))
+    else
         echo "error: the pinned packages need Python 3.11 to 3.14, but not 3.14.1; name one with PYTHON=python3.12" >&2
         exit 1
     fi
     echo "installing ${wanted[*]} into $venv" >&2
     if [ -e "$venv/unfinished" ]; then rm -rf "$venv/bin" "$venv/lib"; fi
     mkdir -p "$venv" && touch "$venv/made-by-reproduce.sh" "$venv/unfinished"
-    "$python" -m venv "$venv"
+    if ! "$python" -m venv "$venv" >/dev/null 2>&1; then  # Colab and Debian may lack ensurepip
+        "$python" -m venv --without-pip "$venv"
+        pip=("$python" -m pip --python "$venv/bin/python") wanted+=(pip)
+    fi
     if $borrow; then
         "$python" -c 'import sys; print(*(p for p in sys.path if p.endswith("-packages")), sep="\n")' \
             >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
     fi
-    "$venv/bin/python" -m pip install "${wanted[@]}" >&2
+    "${pip[@]}" install "${wanted[@]}" >&2
+    if $needs_all; then rm -f "$venv/for-some-targets"; else touch "$venv/for-some-targets"; fi
     rm "$venv/unfinished"
 }
 
-venv_is_ready() { [ ! -e "$venv/unfinished" ] && is_ready "$venv/bin/python"; }
+venv_is_ready() {
+    [ ! -e "$venv/unfinished" ] && ! { $needs_all && [ -e "$venv/for-some-targets" ]; } && is_ready "$venv/bin/python"
+}
 
 # A folder that this script did not make is never changed.
 may_install() { [ -e "$venv/made-by-reproduce.sh" ] || { [ ! -L "$venv" ] && [ -z "$(ls -A "$venv" 2>/dev/null)" ]; }; }
@@ -205,7 +215,7 @@ setup() {
     python=${PYTHON:-python3} venv=$here/.venv lease=20
     is_ready "$python" && return
     if ! venv_is_ready && ! may_install; then
-        if [ -z "${PYTHON:-}" ] && lacking "$venv/bin/python" >/dev/null; then python=$venv/bin/python; fi
+        if [ -z "${PYTHON:-}" ] && required "$venv/bin/python" >/dev/null; then python=$venv/bin/python; fi
         venv=$here/.venv-ratt
         may_install || { echo "error: $venv was not made by this script; move it away" >&2; exit 1; }
     fi
@@ -215,13 +225,16 @@ setup() {
 
 target=${1:-}
 case $target in
-    tables | smoke | test | lite | coco | flickr30k | scn | video | beyond | all | setup) shift ;;
+    test | setup) unneeded='$' needs_all=true ;;  # a pattern for the names of packages
+    tables) unneeded='transformers|opencv|pytest|torch|huggingface|safetensors|nltk' needs_all=false ;;
+    smoke | lite | coco | flickr30k | scn | video | beyond | all) unneeded='transformers|opencv|pytest' needs_all=false ;;
     *) sed -n '2,16s/^# \{0,1\}//p' "${BASH_SOURCE[0]}" >&2; exit 2 ;;
 esac
+shift
 setup
 case $target in
     setup) echo "$python" ;;
-    tables) "$python" "$here/tests/tables.py" "$@" ;;
+    tables) "$python" "$here/ratt.py" tables "$@" ;;
     test) cd "$here"; exec "$python" -m pytest -m "not whole" "$@" ;;
     *) run_target "$@" ;;
 esac

@@ -254,7 +254,8 @@ class Trainer:
         self.lr = self.parameters[0].new_tensor(model.config.lr)  # a tensor, so that recorded steps see it change
         model.strategy.logged_parts.clear()  # of the task before
         self.parts: dict[str, float] = {}  # of the last epoch's mean loss, as the strategy logged them
-        self.recorded = Replayed(self.step)
+        self.size = batch_size(model.config, sum(len(source.examples) for source in lesson.sources if source.passes))
+        self.recorded = self._recording()
 
     def step(self, shape: Shape, data: Tensor) -> Tensor:
         strategy = self.model.strategy
@@ -274,8 +275,13 @@ class Trainer:
         if not (strategy.graphs and self.model.decoder.graphs):
             return self.step
         if type(strategy).begin_epoch is not Strategy.begin_epoch:
-            self.recorded = Replayed(self.step)
+            self.recorded = self._recording()
         return self.recorded
+
+    def _recording(self) -> Replayed:
+        trained = [source.examples for source in self.lesson.sources if source.passes]
+        longest = [examples.pack(np.argsort(-examples.steps)[: self.size]) for examples in trained]
+        return Replayed(self.step, sorted(longest, key=lambda packed: -sum(packed[0].sizes)))
 
     @torch.no_grad()
     def update(self) -> None:
@@ -313,12 +319,11 @@ class Trainer:
 
     def _batches(self, rng: np.random.Generator) -> list[tuple[int, np.ndarray]]:
         """Each batch's source and captions, with the sources interleaved."""
-        size = batch_size(self.model.config, sum(len(s.examples) for s in self.lesson.sources if s.passes))
         batches = [
             (number, captions)
             for number, source in enumerate(self.lesson.sources)
             for _ in range(source.passes)
-            for captions in source.examples.shuffled(size, rng)
+            for captions in source.examples.shuffled(self.size, rng)
         ]
         return [batches[place] for place in rng.permutation(len(batches))]
 

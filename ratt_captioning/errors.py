@@ -41,10 +41,10 @@ def explained(error: Exception) -> str:
     if isinstance(error, UserError | OSError):
         return line
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", line):
-        how = ways_out(
-            "free the device", "lower --batch", "narrow the model with --hidden", "lower --beam", "lower --jobs"
-        )
+        how = ways_out("lower --jobs", "free the device", "lower --batch", "narrow it with --hidden", "lower --beam")
         return f"out of memory ({line[:80]}); {how}"
+    if isinstance(error, ModuleNotFoundError) and error.name in ("transformers", "cv2", "torch"):
+        return f"{line}, which this needs; `bash reproduce.sh setup` installs it"
     raise error
 
 

@@ -2,8 +2,10 @@
 
 import argparse
 import json
+import shlex
 import shutil
 import subprocess
+import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,8 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from base import UserError, offered_flags, read_json, say, ways_out
-from data import check_length
+from base import UserError, expecting, offered_flags, read_json, say
+from data import check_length, without_markers
 from evaluate import References, Sentence, words
 from ratt_captioning.datasets.cells import captions_in
 from ratt_captioning.errors import exit_status
@@ -27,7 +29,7 @@ def score_command(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     def score() -> None:
-        offered_flags.set({"--meteor"})
+        offered_flags.set(set())
         print(json.dumps(score_files(args.references, args.results, args.meteor)))
 
     return exit_status(score)
@@ -46,14 +48,16 @@ def score_files(references_path: Path, results_path: Path, with_meteor: bool = F
 
 
 def read_captions(path: Path) -> dict[str, list[str]]:
-    """Image id -> captions, from COCO's formats or {id: [captions]}. The ids 7, 7.0 and "7" are one image."""
+    """Image id -> captions, from COCO's or Karpathy's formats or {id: [captions]}. Ids 7, 7.0 and "7" are one."""
     content = read_json(path)
     entries = content.get("annotations") if isinstance(content, dict) else content
     if entries is None and isinstance(content, dict):
+        with expecting(path, "a file of captions"):
+            by_id = (
+                {_karpathys_id(one): one["sentences"] for one in content["images"]} if "images" in content else content
+            )
         entries = [
-            {"image_id": image, "caption": one.get("caption") if isinstance(one, dict) else one}
-            for image, own in content.items()
-            for one in (own if isinstance(own, list) and own else [own])
+            {"image_id": image, "caption": own if isinstance(own, list) else [own]} for image, own in by_id.items()
         ]
     if not isinstance(entries, list) or not entries:
         raise UserError(f'{path} holds no list of {{"image_id": ..., "caption": ...}} entries')
@@ -65,8 +69,13 @@ def read_captions(path: Path) -> dict[str, list[str]]:
         name = str(int(image) if isinstance(image, float) and image.is_integer() else image)
         for caption in captions_in(entry["caption"], f"{path}, entry {number}") or [""]:
             check_length(caption, f"{path}, entry {number}")
-            captions.setdefault(name.strip(), []).append(caption)
+            captions.setdefault(name.strip(), []).append(without_markers(caption))
     return captions
+
+
+def _karpathys_id(image: dict[str, Any]) -> object:
+    """As pycocoevalcap's users have it: COCO's own id, and for Flickr his running number."""
+    return image["cocoid"] if "cocoid" in image else image["imgid"]
 
 
 def paired(references_path: Path, results_path: Path) -> tuple[list[list[str]], list[str]]:
@@ -97,11 +106,13 @@ def paired(references_path: Path, results_path: Path) -> tuple[list[list[str]], 
 
 
 def meteor_obstacle() -> str | None:
+    """What METEOR lacks here, with the one command that brings it."""
+    needs = {}
     if not shutil.which("java"):
-        return "METEOR needs Java: " + ways_out("install a Java runtime", "leave out --meteor")
+        needs["Java"] = "brew install --cask temurin" if sys.platform == "darwin" else "sudo apt install default-jre"
     if not find_spec("pycocoevalcap"):
-        return "METEOR needs pycocoevalcap: " + ways_out("pip install pycocoevalcap", "leave out --meteor")
-    return None
+        needs["pycocoevalcap"] = shlex.join([sys.executable, "-m", "pip", "install", "pycocoevalcap"])
+    return f"METEOR needs {' and '.join(needs)}: {' && '.join(needs.values())}" if needs else None
 
 
 def meteor(references: Sequence[Sequence[Sentence]], results: Sequence[Sentence]) -> float:

@@ -64,7 +64,7 @@ def no_meteor(monkeypatch):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    monkeypatch.setattr(report, "write", lambda *_, **__: "")
+    monkeypatch.setattr(report, "write", lambda *_, **__: report.Report("", {}))
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, read, tasks_of
@@ -216,3 +217,35 @@ def test_images_and_order_keep_each_task_as_it_is(tmp_path):
     for parts in tasks_of(images=tmp_path / "ids.txt").values():
         assert {image.id % 2 for images in parts.values() for image in images} == {0}
         assert len(parts["val"]) - len(parts["test"]) in (0, 1)  # halved after the others have left
+
+
+def test_cocos_files_are_found_by_name_at_any_depth_and_two_copies_are_named(tmp_path):
+    shutil.copytree(toy.folder(), tmp_path / "kaggle/coco 2014")
+    (tmp_path / "kaggle/coco 2014/train2014").rename(tmp_path / "photos")
+    (tmp_path / "train2014").mkdir()
+    (tmp_path / "photos").rename(tmp_path / "train2014/train2014")
+    parts = tasks_of(dataset="toy", data=tmp_path)["blocks"]
+    assert all(Path(image.path).exists() for images in parts.values() for image in images)
+    shutil.copytree(tmp_path / "kaggle/coco 2014/annotations", tmp_path / "kaggle/again/annotations")
+    with pytest.raises(UserError, match="both .*again.* and .*coco 2014"):
+        tasks_of(dataset="toy", data=tmp_path)
+
+
+def test_packed_files_are_named(tmp_path):
+    (tmp_path / "annotations_trainval2014.zip").touch()
+    with pytest.raises(UserError, match="unpack annotations_trainval2014.zip"):
+        tasks_of(dataset="coco", data=tmp_path)
+
+
+def test_karpathys_split_is_followed_wherever_it_lies_and_its_lack_is_said(coco, capsys):
+    tasks_of(dataset="coco", data=coco, split="karpathy")
+    assert "holds no dataset_coco.json" in capsys.readouterr().err
+    entries = [
+        dict(cocoid=i, filepath="val2014", filename=f"{i}.jpg", split=split, sentences=[{"raw": "A dog<|im_end|>"}])
+        for i, split in enumerate(["train", "restval", "val", "test"])
+    ]
+    (coco / "caption_datasets").mkdir()
+    (coco / "caption_datasets/dataset_coco.json").write_text(json.dumps({"images": entries}))
+    [parts] = tasks_of(dataset="coco", data=coco, split="karpathy").values()
+    assert [[image.id for image in images] for images in parts.values()] == [[0, 1], [2], [3]]
+    assert parts["test"][0].captions == ["A dog"]

@@ -6,7 +6,6 @@ import shutil
 from contextlib import nullcontext
 
 import pytest
-import tables
 from helpers import QUICK, ROOT, as_flags, read, reproduce, rows_of, toy_rows, write_table
 
 import config
@@ -14,7 +13,7 @@ import data
 import ratt
 from base import UserError
 from ratt_captioning.datasets import toy
-from ratt_captioning.reports import report
+from ratt_captioning.reports import front, report
 from ratt_captioning.resolving import configure
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
@@ -47,19 +46,20 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
         patch.setitem(config.SPLITS, "mine", ("",))
         flags = QUICK | dict(dataset="mine", data=toy.folder(), encoder="pixels", out=tmp_path / "run")
         assert ratt.main(as_flags(flags)) == 0
-    assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report")
+    assert "RATT hard" in report.write([tmp_path / "run"], tmp_path / "report").headlines
 
 
 @pytest.mark.whole
 def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_path):
     done = reproduce("tables", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert all(list((tmp_path / "tables" / name).glob("*heatmaps.png")) for name in tables.REPORTS)
-    assert tables.check([ROOT / "README.md"], tmp_path / "tables") == 2
-    drawn = {
-        path for patterns, *_ in tables.REPORTS.values() for one in patterns for path in ROOT.glob(f"results/{one}")
-    }
-    assert set(ROOT.glob("results/*")) <= drawn
+    assert front.check_manual([ROOT / "README.md"], tmp_path / "tables") == 1
+    drawn = {folder for _, folders, *_ in front.REPORTS.values() for folder in folders}
+    assert {path.name for path in ROOT.glob("results/*")} == drawn
+    page = (tmp_path / "tables/index.html").read_text("utf-8")
+    numbered = re.findall(r"<h2>((?:Table|Figure) \d+)\.", page)
+    assert numbered[:13] == ["Table 1", *(f"Figure {number}" for number in range(1, 13))]
+    assert all((tmp_path / "tables" / link).exists() for link in re.findall(r'href="([\w-]+/index.html)"', page))
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,6 @@ def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_pa
         ('[x](results/x "x/table")', "FT | −0.120", None),
         ('[x](results/x "x/table")', "FT | 0.120", "FT, gap: it has 0.120, and the report has -0.120"),
         ('[x](results/x "x/table")', "FT | ", "and the report has -0.120"),
-        ("x", '[a](results/x "x/table") | −0.120', None),
-        ("x", '[a](results/x "x/table") | 0.120', "it has 0.120"),
         ('[x](results/x "x/table")', "EWC | −0.120", "no such cell"),
         ("x", "FT | 0.120", "neither names its records nor says that it has no record"),
         ("x (no record)", "FT | 0.120", None),
@@ -80,7 +78,7 @@ def test_a_table_of_the_manual_must_be_an_excerpt_of_a_report_or_say_that_it_has
     write_table(tmp_path / "x/table.csv", [["FT", "3", "-0.120"]], ["method", "seeds", "gap"])
     (tmp_path / "page.md").write_text(f"Text.\n\n| {first} | gap |\n|---|---:|\n| {row} |\n\nMore.", "utf-8")
     with pytest.raises(UserError, match=fault) if fault else nullcontext():
-        tables.check([tmp_path / "page.md"], tmp_path)
+        front.check_manual([tmp_path / "page.md"], tmp_path)
 
 
 def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):

@@ -38,7 +38,7 @@ from strategies import STRATEGIES
 
 def planned(*words):
     """The names of a target's run folders, without their checksums."""
-    done = reproduce(*words, "--dry-run", "--out", "nowhere")
+    done = reproduce(*words, "--dry-run", "--stage", "plan", "--out", "nowhere")
     assert done.returncode == 0, done.stderr
     return [name.rsplit("-", 1)[0] for name in re.findall(r"^\[\d+\] nowhere/(\S+)", done.stdout, re.M)]
 
@@ -64,10 +64,19 @@ def test_each_target_plans_its_runs(words, count, one):
     assert len(names) == count and one in names
 
 
+def test_a_dry_run_says_what_each_run_is_and_what_all_will_cost(tmp_path, monkeypatch):
+    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
+    done = reproduce("coco", "--dry-run", "--only", "ratt-soft", "--hidden", 32, "--embedding", 16, "--out", tmp_path)
+    what = re.findall(r"^\[\d+\] \S+ +(.*)", done.stdout, re.M)
+    assert len(set(what)) == 8 and "RATT soft, s_max 1000, for Figure 4" in what, done.stderr
+    assert re.search(r"download: 20.\d GB.*\ndisk: .*\ntime: about .* for 8 run", done.stdout)
+    assert not list(tmp_path.iterdir())
+
+
 def test_beyond_finds_its_ten_tasks_in_a_checkout_with_any_name(tmp_path, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C")
     checkout = copy_of_the_checkout(tmp_path / "José's $HOME")
-    done = reproduce("beyond", "--only", "ft", "--dry-run", checkout=checkout)
+    done = reproduce("beyond", "--only", "ft", "--dry-run", "--stage", "plan", checkout=checkout)
     assert done.stdout.count("runs/coco-paper-lstm-ft-seed0") == 2, done.stderr
 
 
@@ -191,7 +200,7 @@ def compared(no_report, tmp_path, capsys):
 def test_the_stored_scores_fail_without_ratts_gradient_masks(compared, monkeypatch):
     monkeypatch.setattr(strategies, "gradient_mask", lambda outputs, inputs: 1 + 0 * outputs.unsqueeze(-1))
     status, line = compared()
-    assert status == 1 and "RATT: forgetting %" in line
+    assert status == 1 and "RATT soft: forgetting %" in line
 
 
 @pytest.mark.whole
@@ -249,7 +258,7 @@ def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags, stored):
     joint = {"paper": 30, "lite": 30, "small": 5}  # it ignores --first-epochs, so that is not stored
     whole = [{"first_epochs": joint[run["settings"]["preset"]]} | run["settings"] for run in runs]
     names = {run_name(configure(**settings | paths)) for settings in whole}
-    listed = reproduce("lite", *flags.split(), "--dry-run").stdout
+    listed = reproduce("lite", *flags.split(), "--dry-run", "--stage", "plan").stdout
     assert listed and set(re.findall(r"runs/(\S+)", listed)) <= names
     for run in runs:
         tolerances = [round(tolerance, 3) for _, tolerance in run["figures"].values()]
@@ -274,7 +283,7 @@ def test_on_the_toy_data_no_baseline_passes_for_ratt(compared, monkeypatch):
 
     monkeypatch.setitem(STRATEGIES, "ratt", Impostor)
     status, line = compared()
-    assert status == 1 and "the results are not the stored ones (RATT: " in line
+    assert status == 1 and "the results are not the stored ones (RATT soft: " in line
 
 
 @pytest.mark.whole

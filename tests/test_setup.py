@@ -15,7 +15,10 @@ optional-dependencies.test = ["wanted>=1"]
 """
 # It stands in for pip, and installs the one package that PYPROJECT wants.
 PIP = """
-import pathlib, site
+import os, pathlib, site, sys
+if sys.argv[1] == "--python":
+    os.execv(sys.argv[2], [sys.argv[2], "-m", "pip", *sys.argv[3:]])
+print("pip", *sys.argv[1:], file=sys.stderr)
 (folder := pathlib.Path(site.getsitepackages()[0], "wanted-1.dist-info")).mkdir()
 (folder / "METADATA").write_text("Name: wanted\\nVersion: 1")
 """
@@ -28,7 +31,7 @@ def checkout(tmp_path, monkeypatch):
     tools.mkdir()
     shutil.copy(ROOT / "reproduce.sh", folder)
     change(folder / "reproduce.sh", "lease=20", "lease=2")
-    change(folder / "reproduce.sh", "-m venv", "-m venv --without-pip")
+    change(folder / "reproduce.sh", '-m venv "$venv" >', '-m venv --without-pip "$venv" >')  # which saves seconds
     (folder / "pyproject.toml").write_text(PYPROJECT)
     (tools / "pip.py").write_text(PIP)
     (tools / "torchvision.py").touch()
@@ -58,6 +61,12 @@ def test_a_users_own_venv_stays_as_it_is_and_ours_borrows_from_it(checkout):
     assert setup(checkout) == str(checkout / ".venv-ratt/bin/python")
     subprocess.run([checkout / ".venv-ratt/bin/python", "-B", "-c", "import theirs"], check=True)
     assert contents(checkout / ".venv") == before
+
+
+def test_a_python_without_ensurepip_installs_with_its_own_pip(checkout):
+    change(checkout / "reproduce.sh", '-m venv --without-pip "$venv" >', "-m lacks_ensurepip >")
+    python, said = start_setup(checkout).communicate(timeout=120)
+    assert python.strip() == str(checkout / ".venv/bin/python") and "pip install wanted>=1 pip" in said
 
 
 def test_other_folders_of_those_names_are_refused(checkout):

@@ -5,12 +5,23 @@ from pathlib import Path
 from typing import Any
 
 from base import UserError
-from data import PARTS, Image, read_dataset
+from data import PARTS, Image, Task, read_dataset
 from ratt_captioning.files import check_replaceable
 from ratt_captioning.settings import Config
 
 
 def count_tasks(config: Config) -> list[dict[str, Any]]:
+    return [
+        {"name": task.name}
+        | {part: len(task.parts[part]) for part in PARTS}
+        | {"vocabulary": len(task.tokens.vocabulary(config.min_count))}
+        for task in tasks_of(config)
+    ]
+
+
+def tasks_of(config: Config) -> list[Task]:
+    """As a run would have them, but without encoding any photo."""
+
     def usable(images: list[Image]) -> set[str]:
         from fast import choose
         from ratt_captioning.vision import features
@@ -21,12 +32,7 @@ def count_tasks(config: Config) -> list[dict[str, Any]]:
         features.report_problems(absent, len(images), skip=True)
         return {str(image.id) for image in images if os.path.exists(image.path)}
 
-    return [
-        {"name": task.name}
-        | {part: len(task.parts[part]) for part in PARTS}
-        | {"vocabulary": len(task.tokens.vocabulary(config.min_count))}
-        for task in read_dataset(config, usable if config.skip_missing else None).tasks
-    ]
+    return read_dataset(config, usable if config.skip_missing else None).tasks
 
 
 def export_features(config: Config, out: Path) -> str:

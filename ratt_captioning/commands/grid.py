@@ -16,17 +16,17 @@ import torch
 from base import UserError, digest, say, speaker
 from config import SETTINGS, method_of
 from fast import CaptureFailed, choose
-from ratt_captioning.commands import stored_scores
-from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled
-from ratt_captioning.commands.preflight import load_encoder, preflight
+from ratt_captioning.commands import preflight, stored_scores
+from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled, what_run
 from ratt_captioning.commands.run import code_for, ensemble, train_run
 from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
 from ratt_captioning.datasets.download import fetch
 from ratt_captioning.errors import explained
 from ratt_captioning.locks import Held, locked
 from ratt_captioning.reports import report
-from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.reports.records import open_runs
+from ratt_captioning.scoring import meteor_obstacle
 from ratt_captioning.settings import Config
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
@@ -81,7 +81,7 @@ class _Grid:
 
     def _train_one(self, path: Path) -> Exception | None:
         config = self.runs[path]
-        token = speaker.set(f"[{list(self.runs).index(path) + 1} {method_name(config)}] ")
+        token = speaker.set(f"[{list(self.runs).index(path) + 1} {what_run(config, list(self.runs.values()))}] ")
         try:
             train_run(config, path, self.corpus(config))
         except Exception as error:
@@ -106,7 +106,7 @@ class Options:
     root: Path = Path("runs")
     jobs: int = 1  # 0 for as many as suit
     command: Sequence[str] = ()  # the script and arguments that make this call; without them there are no workers
-    fresh: bool = False
+    records: Sequence[Path] = ()  # to report beside the runs
     stored: Path | None = None  # scores to compare with
     flags: Collection[str] = tuple(SETTINGS)  # the user's, which may explain why a run has no stored score
     report: Mapping[str, Any] = field(default_factory=dict)  # further arguments of `report.write`
@@ -115,8 +115,6 @@ class Options:
 def run_plan(plan: Plan, options: Options) -> None:
     """Train the runs, then the further seeds of each sweep's winner, and report on them."""
     expected = stored_scores.read_stored(options.stored) if options.stored and not is_launched() else None
-    if options.fresh and not is_launched():
-        set_aside(plan, options.root)
     grid = _Grid(plan, options.root)
     rankings = []
     if plan.sweeps:
@@ -134,8 +132,24 @@ def run_plan(plan: Plan, options: Options) -> None:
         stored_scores.compare_with_stored(list(grid.runs), expected, options.flags)
 
 
+def described(plan: Plan, options: Options) -> str:
+    """What a grid will do and what that costs, which --dry-run prints and a grid says first."""
+    runs = settled(folders_of(plan.every_run(), options.root))
+    lines = listing(runs, options.kind)
+    todo = [config for path, config in runs.items() if not RunFolder(path).finished]
+    if further := [sweep.candidates[0] for sweep in plan.sweeps for _ in range(sweep.seeds - 1)]:
+        lines.append(f"and {len(further)} run(s) for the further seeds of the sweeps' winners")
+    if todo:
+        lines += preflight.costs(todo + further, options.root, min(options.jobs or suited_jobs(todo[0]), len(todo)))
+    if options.kind in ("paper", "scn") and any(config.data for config in runs.values()) and (why := meteor_obstacle()):
+        lines.append(f"METEOR, one of the paper's scores, will be missing. It can be added later, too. {why}")
+    return "\n".join(lines)
+
+
 def set_aside(plan: Plan, root: Path) -> None:
     """For --fresh: every run that the plan may come to, and its ensembles."""
+    if is_launched():
+        return
     _, workers = worker()
     if workers > 1:
         raise UserError("--fresh would set aside what other workers have begun; give it to one process, with --jobs")
@@ -158,7 +172,7 @@ def _train(grid: _Grid, options: Options) -> bool:
         threading.Thread(target=end_with_parent, daemon=True).start()
         grid.train()
         return False
-    jobs = _get_ready(grid, options.jobs)
+    jobs = _get_ready(grid, options)
     if jobs > 1 and options.command:
         launch(jobs, options.command)
     elif jobs > 1:
@@ -167,27 +181,29 @@ def _train(grid: _Grid, options: Options) -> bool:
     return _is_complete(stopped, grid.todo(), must_compare=options.stored is not None)
 
 
-def _get_ready(grid: _Grid, jobs: int) -> int:
-    """List the runs, check the machine and the finished runs, and fetch the data. Return the number of workers."""
-    rank, _ = worker()
-    if rank == 0:
-        say("\n".join(listing(list(grid.runs))))
+def _get_ready(grid: _Grid, options: Options) -> int:
+    """Say what is to come, check the machine and finished runs, and fetch the data. Return how many workers fit."""
+    records = open_runs(options.records)
     todo = grid.todo()
+    first = next(iter(todo.values() or grid.runs.values()))
+    jobs = min(options.jobs or suited_jobs(first), len(todo))
     if todo:
-        first = next(iter(todo.values()))
-        jobs = jobs or suited_jobs(first)
-        preflight(list(todo.values()), grid.root, min(jobs, len(todo)))
-        try:
-            if first.dataset != "table":  # whose photos are looked for before its encoder is downloaded
-                load_encoder(first, choose(first.device).device)
-            grid.corpus(first)  # downloads and features come first, with all cores
-        except (UserError, OSError):
-            if all(Corpus.key_of(config) == Corpus.key_of(first) for config in todo.values()):
-                raise  # otherwise the runs on other data go on, and this one is named at the end
+        preflight.check_machine(list(todo.values()), grid.root, jobs)
+    if worker()[0] == 0:
+        say(described(grid.plan, options))
+    try:
+        if todo and first.dataset != "table":  # whose photos are looked for before its encoder is downloaded
+            preflight.load_encoder(first, choose(first.device).device)
+        fetch(first)
+        preflight.check_data(first, records)
+        grid.corpus(first)  # features come first, with all cores
+    except (UserError, OSError):
+        if records or all(Corpus.key_of(config) == Corpus.key_of(first) for config in grid.runs.values()):
+            raise  # otherwise the runs on other data go on, and this one is named at the end
     for path, config in grid.runs.items():
         if path not in todo:
             train_run(config, path, grid.corpus(config))  # only checks that the data is still the same
-    return min(jobs, len(todo))
+    return jobs
 
 
 def _is_complete(stopped: Mapping[Path, Exception], todo: Mapping[Path, Config], must_compare: bool) -> bool:
@@ -207,12 +223,14 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     kind = options.kind
     folders = list(grid.runs)
     first = grid.runs[folders[0]]
-    code = digest([path.name for path in folders])[:6]
+    code = digest([path.name for path in (*folders, *options.records)])[:6]
     out = grid.root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{code}"
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
         ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
-        print(report.write(folders + ensembles, out, kind, rankings=rankings, **options.report), flush=True)
+        trained = folders + ensembles
+        written = report.write(options.records, out, kind, rankings=rankings, trained=trained, **options.report)
+        print(written.headlines, flush=True)
 
 
 def _ensembles_folder(first_member: Path) -> Path:

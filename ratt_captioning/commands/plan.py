@@ -11,9 +11,10 @@ from pathlib import Path
 from base import UserError, say
 from config import DECODERS, METHODS, NotInRecipe, Values, flag
 from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
+from ratt_captioning.reports.groups import method_name
 from ratt_captioning.reports.ranking import Range, Sweep
-from ratt_captioning.resolving import UNAIDED, dataset_of, tidied
-from ratt_captioning.settings import Config, idle_settings, settings_of
+from ratt_captioning.resolving import UNAIDED, dataset_of, defaults_for, tidied
+from ratt_captioning.settings import Config, idle_settings, settings_of, shown, varied_settings, without_folder
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import default_folder, run_name
 
@@ -46,8 +47,11 @@ def repeated(config: Config, times: int) -> list[Config]:
 
 def grid_parser() -> Parser:
     about = "Train a list of runs, and report on them. Other flags go to every run; a run's own flags win."
-    parser = Parser("grid", about, usage="%(prog)s --run 'FLAGS' [--run 'FLAGS' ...] [--seeds N] [--jobs N]")
+    parser = Parser("grid", about, usage="%(prog)s [RECORDS ...] --run 'FLAGS' [--run 'FLAGS' ...] [--seeds N]")
     parser.add_settings()
+    parser.add_argument(
+        "records", nargs="*", type=Path, metavar="RECORDS", help="or finished runs, to report beside these"
+    )
     parser.add_argument("--run", action="append", default=[], metavar="'FLAGS'", help="a run to do once per seed")
     parser.add_argument(
         "--sweep",
@@ -61,7 +65,7 @@ def grid_parser() -> Parser:
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time; 0 for as many as suit")
     parser.add_argument("--kind", choices=REPORTS, default="scores", help="which report to write")
     parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="holds the runs and reports/")
-    parser.add_argument("--dry-run", action="store_true", help="list the runs, and train none")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and their costs, and train none")
     parser.add_argument("--fresh", action="store_true", help="set the runs' folders aside, and start again")
     add_report_flags(parser)
 
@@ -72,7 +76,7 @@ def grid_parser() -> Parser:
     for_targets("--needs", default="")  # flags; the grid is left out if others contradict them
     for_targets("--shared", action="store_true")  # the flags go to several datasets, so one's paths are refused
     for_targets("--part", action="store_true")  # one of several grids, so it may be left with no run
-    for_targets("--stage", choices=["set-aside", "train"])  # one half of --fresh, since a target's grids share runs
+    for_targets("--stage", choices=["plan", "set-aside", "train"])  # each for all of a target's grids, which share runs
     return parser
 
 
@@ -173,18 +177,30 @@ def settled(folders: dict[Config, Path]) -> dict[Path, Config]:
     return {path: RunFolder(path).settings_for(config) for config, path in folders.items()}
 
 
-def listing(paths: Sequence[Path]) -> list[str]:
-    """A numbered line for each run."""
-    notes = ["  (finished)" if RunFolder(path).finished else "" for path in paths]
-    return [f"[{number}] {path}{note}" for number, (path, note) in enumerate(zip(paths, notes, strict=True), 1)]
+def listing(runs: dict[Path, Config], kind: str) -> list[str]:
+    """A numbered line for each run: its folder, and what it is."""
+    width = max(len(str(path)) for path in runs) + len(str(len(runs))) + 3
+    return [
+        f"[{number}] {path}".ljust(width)
+        + f"  {what_run(config, list(runs.values()), kind)}"
+        + "  (finished)" * RunFolder(path).finished
+        for number, (path, config) in enumerate(runs.items(), 1)
+    ]
 
 
-def described(plan: Plan, root: Path) -> str:
-    """What --dry-run prints."""
-    lines = listing(list(settled(folders_of(plan.every_run(), root))))
-    if further := sum(sweep.seeds - 1 for sweep in plan.sweeps):
-        lines.append(f"and {further} run(s) for the further seeds of the sweeps' winners")
-    return "\n".join(lines)
+def what_run(config: Config, everyone: Sequence[Config], kind: str = "") -> str:
+    """Its method, the flags that tell it from the grid's other runs and, for an ablation of the paper's, its figure."""
+    values = settings_of(config)
+    usual = settings_of(Config()) | defaults_for(config)
+    varied = varied_settings([settings_of(other) for other in everyone])
+    departing = {name for name in {*varied} & config.given_by_flags if values[name] != usual.get(name)}
+    departing = (
+        (departing | {"seed", "decoder"} & {*varied}) - {"strategy", "recipe", "masks"} - idle_settings(config).keys()
+    )
+    parts = [f"{name.rstrip('_')} {shown(without_folder(values[name]))}" for name in sorted(departing)]
+    figures = {"mask_layers": "Figure 2", "s_max": "Figures 3 and 5" if config.dataset == "flickr30k" else "Figure 4"}
+    parts += [f"for {figure}" for name, figure in figures.items() if name in departing and kind == "paper"]
+    return ", ".join([method_name(config), *parts])
 
 
 # --sweep: the values to try for each run.

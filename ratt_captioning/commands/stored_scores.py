@@ -9,12 +9,12 @@ from typing import Any, TypedDict
 import numpy as np
 
 from base import UserError, read_json
-from config import SETTINGS, Trait, Values, flag
+from config import SETTINGS, Trait, Values, flag, method_of
 from ratt_captioning.reports import ratt_paper
 from ratt_captioning.reports.groups import group_runs, method_name
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import open_runs
-from ratt_captioning.reports.scores import Run, headline_figures, number, sketches_agree
+from ratt_captioning.reports.scores import NAMES, Run, mean, number, sketches_agree
 from ratt_captioning.settings import INPUTS, PLACES, Config, having, idle_settings, settings_of, shown
 from ratt_captioning.storage.layouts import check_format, check_layout
 from ratt_captioning.storage.older import FORMAT_1_SETTINGS
@@ -57,15 +57,17 @@ def read_stored(path: Path) -> StoredScores:
 
 def checked_figures(run: Run) -> dict[str, float]:
     """Gains and losses may cancel in forgetting, so a baseline may have none by luck. But its captions change."""
-    pairs = list(zip(run.fresh_per_image, run.per_image, strict=True))[:-1]
-    changed = [np.mean(fresh.cider != final.cider) for fresh, final in pairs if fresh and final]
-    return headline_figures(run) | {"old captions changed %": 100 * float(np.mean(changed or [math.nan]))}
+    scores = {name: float(run.final(key).mean()) for key, name in NAMES.items()}
+    return scores | {
+        "forgetting %": float(mean(run.forgetting())),
+        "old captions changed %": 100 * float(mean(run.changed)),
+    }
 
 
 def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredRun:
     """The means over some seeds of one experiment. A method that should not forget is held to that."""
     first = seeds[0]
-    if first.config.strategy in ("ratt", "ratt+") and first.config.mask_layers == "all":
+    if method_of(first.config.strategy).exact and first.config.mask_layers == "all":
         tolerances = {**tolerances, "forgetting %": ratt_paper.NO_FORGETTING}
     figures = list(map(checked_figures, seeds))
     means = {name: float(np.mean([own[name] for own in figures])) for name in tolerances}

@@ -73,14 +73,21 @@ def suited_jobs(config: Config) -> int:
     if choose(config.device).device.type == "cuda":
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         memory = min(memory, sum(card.total_memory for card in cards))
+    return max(1, min(usable_cores() // (_asked_threads() or 1), int(memory / _RUN_MEMORY)))
+
+
+def _asked_threads() -> int:
     outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may list a number for each level
-    by_cores = usable_cores() // max(1, int(outermost) if outermost.isdecimal() else 1)
-    return max(1, min(by_cores, int(memory / _RUN_MEMORY)))
+    return int(outermost) if outermost.isdecimal() else 0
+
+
+def threads_of_worker(jobs: int) -> int:
+    return _asked_threads() or max(1, usable_cores() // jobs)
 
 
 def launch(jobs: int, command: Sequence[str]) -> None:
     """Run a script with its arguments several times at once, and wait. Each is told its rank as under torchrun."""
-    threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, usable_cores() // jobs))
+    threads = str(threads_of_worker(jobs))
     common = os.environ | {"OMP_NUM_THREADS": threads, "WORLD_SIZE": str(jobs), _LAUNCHED: "1"}
     say(f"{jobs} workers, each with {threads} thread(s)")
     with ExitStack() as pipes:  # however this ends, it closes each worker's input and waits for it to stop

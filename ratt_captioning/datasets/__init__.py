@@ -9,7 +9,7 @@ from pathlib import Path
 
 from base import digest, say
 from config import VERSION
-from data import FACTS, READERS, Dataset, Facts, read_coco
+from data import FACTS, READERS, Dataset, Facts, folders_under, read_coco
 from ratt_captioning.datasets import toy
 from ratt_captioning.datasets.table import read_table
 from ratt_captioning.files import cache_folder, cached, stamp, write_whole
@@ -24,11 +24,13 @@ def read_toy(root: Path, config: Config) -> Dataset:
 
 def read_coco_once(root: Path, config: Config) -> Dataset:
     """Parsing and tokenising all of COCO takes half a minute, so it is done once for the same files and code."""
-    files = [*root.glob("*.json"), *root.glob("annotations/*.json")]
+    listed = [entry for level in folders_under(root) for entry in level]
+    files = [folder / name for folder, names in listed for name in names if name.endswith((".json", ".zip"))]
+    places = [(str(folder), bool(names)) for folder, names in listed]  # where photos may lie
     settings = [getattr(config, name) for name in DATA_SETTINGS]
     files += [Path(value) for value in settings if isinstance(value, str) and os.path.isfile(value)]
     code = [VERSION, edits_in(read_coco.__module__), config.tokens, version("nltk")]
-    path = cache_folder() / "annotations" / f"{digest(str(root), sorted(map(stamp, files)), settings, code)}.pickle"
+    path = cache_folder() / "annotations" / f"{digest(places, sorted(map(stamp, files)), settings, code)}.pickle"
 
     def parse() -> tuple[Dataset, list[str]]:
         with redirect_stderr(io.StringIO()) as said:

@@ -6,7 +6,7 @@ import shutil
 import time
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from ratt_captioning.errors import writing
 from ratt_captioning.locks import check_still_held, locked
 from ratt_captioning.resolving import download_folder
 from ratt_captioning.settings import Config
+from ratt_captioning.storage.older import rules_of
 
 FRUITLESS_TRIES = 4
 TIMEOUT = 60  # seconds
@@ -30,6 +31,7 @@ class Remote(NamedTuple):
     address: str
     md5: str = ""  # where none is published, a zip's own checksums still catch damage
     unpacks: tuple[str, ...] = ()  # what is taken from the zip; nothing, for a file kept as it is
+    size: float = 0  # bytes, roughly; the server says how many exactly
 
     @property
     def name(self) -> str:
@@ -45,6 +47,7 @@ class Remote(NamedTuple):
 
 
 _SITE = "https://s3.amazonaws.com/images.cocodataset.org"
+_KARPATHY = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
 _LISTING = "annotations/image_info_test2014"
 COCO_TEST_SERVER = [  # only `submit` needs these
     Remote(f"{_SITE}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
@@ -55,34 +58,47 @@ COCO_TEST_SERVER = [  # only `submit` needs these
 def coco_downloads(config: Config) -> list[Remote]:
     kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
     wanted = [
-        Remote(f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,))
+        Remote(
+            f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,), 0.25e9
+        )
     ]
-    is_one_task = config.split == "karpathy"
-    needs_photos = not config.features and config.encoder != "boxes"
-    if is_one_task:
-        karpathy = "https://cs.stanford.edu/people/karpathy/deepimagesent/caption_datasets.zip"
-        wanted.append(Remote(karpathy, unpacks=("dataset_coco.json",)))
-    if needs_photos:
-        wanted.append(Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",)))
-        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",)))
+    if config.split == "karpathy":
+        wanted.append(Remote(_KARPATHY, unpacks=("dataset_coco.json",), size=0.04e9))
+    if not config.features and config.encoder != "boxes":
+        wanted.append(
+            Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",), 13.51e9)
+        )
+        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",), 6.65e9))
     return wanted
 
 
 def flickr30k_downloads(config: Config) -> list[Remote]:
     site = "https://raw.githubusercontent.com/BryanPlummer/flickr30k_entities/master"
+    if config.split == "karpathy" and rules_of(config).finds_karpathy:
+        return [Remote(_KARPATHY, unpacks=("dataset_flickr30k.json",), size=0.04e9)]
     return [Remote(f"{site}/{name}") for name in ("annotations.zip", "train.txt", "val.txt", "test.txt")]
 
 
 DOWNLOADS = {"coco": coco_downloads, "flickr30k": flickr30k_downloads}  # the files that a run needs
 
 
-def fetch(config: Config) -> None:
-    """Download what a run lacks, unless the user has named a folder of their own."""
+def lacking(config: Config) -> list[Remote]:
+    """What a run must download. That is nothing if the user has named a folder of their own."""
     root = download_folder(config.dataset)
-    if config.data != str(root) or config.dataset not in DOWNLOADS:
-        return
-    download(DOWNLOADS[config.dataset](config), root)
-    if config.dataset == "flickr30k" and not config.features and not (root / "flickr30k-images").is_dir():
+    is_ours = config.data == str(root) and config.dataset in DOWNLOADS
+    return [remote for remote in DOWNLOADS[config.dataset](config) if not remote.is_in(root)] if is_ours else []
+
+
+def disk_for(sizes: Mapping[Remote, float]) -> float:
+    """Photos unpack to their zip's size and JSON to a few times it; one zip lies beside them at a time."""
+    unpacked = sum(size * (4 if "".join(remote.unpacks).endswith(".json") else 1) for remote, size in sizes.items())
+    return unpacked + max(sizes.values(), default=0)
+
+
+def fetch(config: Config) -> None:
+    root = download_folder(config.dataset)
+    download(lacking(config), root)
+    if config.data == str(download_folder("flickr30k")) and not config.features and not any(root.rglob("*.jpg")):
         raise UserError(
             f"Flickr30k's photos are given on request: fill in the form at {FLICKR30K.page}, "
             f"unpack flickr30k-images.tar so that {root / 'flickr30k-images'} has them, and rerun"
@@ -126,6 +142,7 @@ def transfer(remote: Remote, size: int, path: Path) -> None:
         tqdm(total=size, initial=file.tell(), desc=remote.name, unit="B", unit_scale=True) as bar,
     ):
         fruitless = 0
+        checked = 0.0
         furthest = file.tell()
         while file.tell() < size:
             cause: object = "the connection closed early"
@@ -135,7 +152,9 @@ def transfer(remote: Remote, size: int, path: Path) -> None:
                         file.seek(file.truncate(0))
                         bar.reset()
                     while block := response.read1(1 << 20):
-                        check_still_held(path)
+                        if time.time() - checked > 1:  # it reads the lock's file, and a block may have 16 kB
+                            check_still_held(path)
+                            checked = time.time()
                         with writing(path):
                             bar.update(file.write(block))
                             file.flush()
@@ -191,9 +210,7 @@ def download(remotes: Sequence[Remote], root: Path) -> None:
         shutil.rmtree(root / ".unpacking", ignore_errors=True)
         partial = {remote: root / f"{remote.name}.partial" for remote in sizes}
         have = sum(path.stat().st_size for path in partial.values() if path.exists())
-        # Photos unpack to their zip's size and JSON to a few times it; one zip lies beside them at a time.
-        unpacked = sum(size * (4 if "".join(r.unpacks).endswith(".json") else 1) for r, size in sizes.items())
-        needed = unpacked + max(sizes.values()) - have
+        needed = disk_for(sizes) - have
         free = shutil.disk_usage(root).free
         say(
             f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; "

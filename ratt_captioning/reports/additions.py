@@ -1,16 +1,51 @@
-"""Tables that are in neither paper: transfer and costs, scores against a model per task, and guessed tasks."""
+"""The reports that are neither paper's, and the figures that a paper of one's own needs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from config import flag
 from evaluate import percent
-from ratt_captioning.reports import figures
-from ratt_captioning.reports.groups import Group, colours_of
-from ratt_captioning.reports.overview import older_scores_note, overview
+from ratt_captioning.reports import figures, ratt_paper, tables
+from ratt_captioning.reports.groups import SPREAD, Group, intervals_note
 from ratt_captioning.reports.page import Item, Picture, Table
-from ratt_captioning.reports.ratt_paper import methods_heatmaps, units_taken
-from ratt_captioning.reports.scores import NAMES, Run, mean, number, with_mean
+from ratt_captioning.reports.ranking import Ranking
+from ratt_captioning.reports.scores import NAMES, Run, number, with_mean
+from ratt_captioning.settings import without_folder
+
+
+def scores(groups: Sequence[Group]) -> list[Item]:
+    """For a user's own method or data."""
+    study = ratt_paper.Study(groups)
+    items: list[Item] = [tables.overview(groups), *_heatmaps(study)]
+    for key, name in NAMES.items():
+        header = ["method", *study.tasks, "mean"]
+        rows = [[group.label, *group.score_cells(key)] for group in groups]
+        rows += tables.guessed_rows(groups, key) + tables.lookup_row(groups, key)
+        title, note = f"{name}, on test data after the last task", f"{SPREAD} {intervals_note(groups)}"
+        items.append(Table(f"table_main_{key.lower()}", title, header, rows, note, dict.fromkeys(header, "highest")))
+    each = {group.label: tables.task_by_task(group.first) for group in groups}
+    rows = [[label, *row] for label, table in each.items() for row in table.rows]
+    first = each[groups[0].label]
+    items += [*tables.data_tables(groups), replace(first, header=["method", *first.header], rows=rows)]
+    examples = [replace(item, title=item.title.partition(". ")[2]) for item in ratt_paper.caption_examples(study)]
+    return [*items, ratt_paper.task_sizes(study.run), *examples]
+
+
+def beyond(groups: Sequence[Group]) -> list[Item]:
+    """For our additions."""
+    items: list[Item] = [tables.overview(groups), *_heatmaps(ratt_paper.Study(groups))]
+    if fine_tuning := [group for group in groups if group.config.strategy == "ft"]:
+        items += against_fine_tuning(fine_tuning[0], groups)
+    items += [tables.without_labels(groups), tables.parameters(groups)]
+    return items + ratt_paper.units_taken({group.label: group for group in groups})
+
+
+def _heatmaps(study: ratt_paper.Study) -> list[Item]:
+    if len(study.tasks) == 1 or not study.sequential:
+        return []
+    return [study.heatmaps("fig_methods_heatmaps", "All methods", study.sequential)]
 
 
 def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
@@ -25,84 +60,60 @@ def against_fine_tuning(ft: Group, groups: Sequence[Group]) -> list[Item]:
             return percent(with_mean(run.final(key)), yardstick)
 
         rows += [[name, group.label, *group.cells(relative, digits=0)] for group in groups]
-        panels[name] = {group.label: np.array([relative(run)[:-1] for run in group.runs]) for group in groups}
+        panels[name] = {group.label: [relative(run)[:-1] for run in group.runs] for group in groups}
     title = "Test score after the last task, in % of fine-tuning's right after that task"
     note = "100 is what a whole copy of the model per task scores (the mean over fine-tuning's seeds)."
-    figure = figures.by_position(panels, tasks, "% of FT right after the task", colours_of(groups))
+    figure = figures.bands(panels, tasks, "task", "% of FT's {} right after the task", looks(groups))
     return [
         Table("table_relative", title, ["score", "method", *tasks, "mean"], rows, note),
         Picture("fig_position", title, figure, f"{note} Bands are one standard deviation over seeds."),
     ]
 
 
-def without_labels(groups: Sequence[Group]) -> Table:
-    def scores(run: Run) -> list[float]:
-        return [run.results["pooled"][part]["CIDEr"] for part in ("test", "test_auto")]
+def seen_so_far(groups: Sequence[Group]) -> Picture:
+    def so_far(run: Run, key: str) -> np.ndarray:
+        """Joint training has only the last point."""
+        matrix = run.matrix(key)
+        means = np.full(len(run.tasks), np.nan)
+        for seen, scores in enumerate(matrix, len(run.tasks) - len(matrix) + 1):
+            means[seen - 1] = with_mean(scores[:seen])[-1]
+        return means
 
-    def shares(run: Run) -> list[float]:
-        given, guessed = scores(run)
-        return [float(percent(guessed, given)), 100 * run.results["pooled"]["guessed_right"]]
+    panels = {
+        name: {group.label: [so_far(run, key) for run in group.runs] for group in groups} for key, name in NAMES.items()
+    }
+    note = "Test data. Bands are one standard deviation over a method's runs."
+    counts = [str(count + 1) for count in range(len(groups[0].first.tasks))]
+    figure = figures.bands(panels, counts, "tasks seen", "mean {}", looks(groups))
+    return Picture("fig_seen_so_far", "Mean score over the tasks seen so far", figure, note)
 
-    rows = [[group.label, *group.cells(scores), *group.cells(shares, digits=1)] for group in groups]
-    header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]
-    note = "All tasks' test images are scored together." + older_scores_note(groups)
-    return Table("table_task_auto", "Without the task label", header, rows, note)
 
-
-def parameters(groups: Sequence[Group]) -> Table:
+def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> list[Item]:
+    """The sweeps' validation scores. Each line of the figure holds a run's other swept settings at their best."""
+    labels = {run.path: group.label for group in groups for run in group.runs}
     rows = []
-    for group in groups:
-        shared, own = group.first.results["parameters"].values()
-        rows.append([group.label, f"{shared:,}", f"{max(own):,}", f"{100 * max(own) / shared:.1f}"])
-    note = "Sixteen weights of two bits count as one parameter. The table of costs counts all else that a run keeps."
-    return Table("table_parameters", "Parameters", ["method", "shared", "most for one task", "% of shared"], rows, note)
+    panels: dict[str, dict[str, list[tuple[float | str, float]]]] = {}
+    for ranking in rankings:
+        label = labels[ranking.winners_folder.resolve()]
+        scored = list(zip(ranking.sweep.candidates, ranking.scores, strict=True))
+        chosen = "chosen, at an end of the range" if ranking.at_an_end() else "chosen"
+        for config, score in scored:
+            rows.append([label, ranking.values_of(config), number(score), chosen if config == ranking.winner else ""])
+        swept = [tried.setting for tried in ranking.sweep.ranges]
+        for setting in swept:
+            panels.setdefault(flag(setting), {})[label] = [
+                (without_folder(getattr(config, setting)), score)
+                for config, score in scored
+                if all(getattr(config, other) == getattr(ranking.winner, other) for other in swept if other != setting)
+            ]
+    title = "Settings tried on validation data"
+    measure = f"validation {groups[0].first.main_name}"
+    note = f"Mean {measure} after the last task, on the first seed. Only the chosen runs have test scores here."
+    return [
+        Table("table_sweep", title, ["method", "settings", measure, ""], rows, note),
+        Picture("fig_sweep", title, figures.sweeps(panels, measure, looks(groups)), note),
+    ]
 
 
-def transfer(groups: Sequence[Group]) -> Table:
-    def measures(run: Run) -> list[object]:
-        found: list[object] = []
-        for key in NAMES:
-            before = run.matrix(key).diagonal(1) if len(run.results["after"]) > 1 else np.array([np.nan])
-            found += [run.final(key).mean(), mean((run.final(key) - run.fresh(key)) * run.followed), before.mean()]
-        return found
-
-    header = ["method", *(f"{name} {measure}" for name in NAMES.values() for measure in ("ACC", "BWT", "FWT"))]
-    note = (
-        "As Lopez-Paz and Ranzato (2017) define them, with R[i, j] the test score on task j after task i, and T tasks. "
-        "ACC is the mean of R[T, j], BWT of R[T, j] - R[j, j] for j < T, and FWT of R[j - 1, j] for j > 1: we take an "
-        "untrained model's score, which they subtract, as 0."
-    )
-    rows = [[group.label, *group.cells(measures)] for group in groups]
-    best = dict.fromkeys(header[1:], "highest")
-    return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note, best)
-
-
-def costs(groups: Sequence[Group]) -> Table:
-    def minutes(run: Run) -> float:
-        return sum(sum(point["seconds"].values()) for point in run.results["curves"]) / 60 or np.nan
-
-    rows = []
-    for group in groups:
-        kilobytes = [number(count / 1e3, digits=0) for count in group.first.kept_bytes]
-        rows.append([group.label, *group.cells(minutes, digits=1), *kilobytes])
-    header = ["method", "minutes", "shared weights", "own", "memory", "tagger", "guesser", "words", "all, per task"]
-    note = (
-        "Minutes of training and validation. The rest is kB, for the first seed; after the shared weights, it is per "
-        "task. Own: masks and changes to weights. Memory: the Fisher information, stored images' "
-        "features and captions, and the like."
-    )
-    return Table("table_costs", "Time, and all the bytes kept", header, rows, note)
-
-
-def variety(groups: Sequence[Group]) -> Table:
-    header = ["method", "% distinct", "% with <unk>"]
-    rows = [[g.label, *g.cells(lambda run: run.variety, digits=1)] for g in groups]
-    return Table("table_variety", "The final test captions", header, rows, "Means over the tasks.")
-
-
-def items(groups: Sequence[Group]) -> list[Item]:
-    found: list[Item] = [overview(groups), *methods_heatmaps(groups)]
-    if fine_tuning := [group for group in groups if group.config.strategy == "ft"]:
-        found += against_fine_tuning(fine_tuning[0], groups)
-    found += [without_labels(groups), parameters(groups)]
-    return found + units_taken({group.label: group for group in groups})
+def looks(groups: Sequence[Group]) -> figures.Looks:
+    return figures.looks({group.label: group.config for group in groups})

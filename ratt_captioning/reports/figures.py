@@ -3,19 +3,25 @@
 import math
 import re
 import textwrap
-from collections.abc import Collection, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
+import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.textpath import text_to_path
 
-from ratt_captioning.settings import without_folder
+from base import seed_for
+from ratt_captioning.settings import Config, without_folder
 from ratt_captioning.vision.photos import UNREADABLE, read_photo
 
 STYLE: dict[Any, Any] = {
@@ -27,15 +33,42 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
-COLOURS = ("#555555", "#e69f00", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#56b4e9", "#000000")  # Okabe-Ito
+COLOURS = {  # Okabe and Ito's
+    "ft": "#555555", "ewc": "#e69f00", "lwf": "#009e73", "ratt": "#0072b2",
+    "hard": "#d55e00", "ratt+": "#cc79a7", "replay": "#56b4e9", "joint": "#000000",
+}  # fmt: skip
+_OTHER_COLOURS = ("#882255", "#999933", "#332288", "#aa4499", "#8c510a", "#e31a1c")  # for users' methods, by name
+_MARKERS = ("", "s", "^", "D", "v", "x", "*", "P")
+Looks = Mapping[str, dict[str, Any]]  # by a line's label
 
 
-Colours = Mapping[str, int]  # each line's label, and its method's place among all of the report's
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # the tables hold such text in full
+        yield
 
 
-def _look(place: int) -> dict[str, Any]:
-    """Later methods are dashed, since hard masks lie almost on top of soft ones, and there are only eight colours."""
-    return dict(color=COLOURS[place % len(COLOURS)], ls=("-", "--", ":", "-.")[place // 4 % 4], lw=1.3)
+def looks(configs: Mapping[str, Config]) -> Looks:
+    """A method has one colour, whatever else is drawn. The authors' recipe is dashed, and variants get markers."""
+    found = {}
+    drawn: Counter[tuple[str, str]] = Counter()
+    for label, config in configs.items():
+        method = "hard" if (config.strategy, config.masks) == ("ratt", "hard") else config.strategy
+        colour = COLOURS.get(method, _OTHER_COLOURS[seed_for(method) % len(_OTHER_COLOURS)])
+        dashes = "--" if config.recipe == "authors" else "-"
+        found[label] = dict(
+            color=colour, ls=dashes, lw=1.3, ms=4, marker=_MARKERS[drawn[colour, dashes] % len(_MARKERS)]
+        )
+        drawn[colour, dashes] += 1
+    return found
+
+
+def _legend(figure: Figure, looks: Looks) -> None:
+    """In as many columns as fit; an inch holds about 13 letters."""
+    columns = max(1, int(13 * figure.get_figwidth()) // (max(map(len, looks)) + 7))
+    lines = [Line2D([], [], **look) for look in looks.values()]
+    figure.legend(lines, list(looks), loc="outside lower center", ncols=min(columns, len(looks)))
 
 
 def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequence[str], top: float, form: str) -> None:
@@ -51,18 +84,16 @@ def annotated(ax: Axes, values: np.ndarray, columns: Sequence[str], rows: Sequen
 
 
 def heatmaps(panels: Mapping[str, np.ndarray], tasks: Sequence[str], top: float, measure: str) -> Figure:
-    """Each panel is [after task i, on task j], on the one scale from 0 to `top`."""
+    """Each panel is [after task i, on task j], on the one scale from 0 to `top`. The paper's four fill a row."""
     side = max(1.9, 0.42 * len(tasks))
-    down = math.ceil(len(panels) / max(1, int(11 // side)))
-    across = math.ceil(len(panels) / down)
-    figure = Figure(figsize=(side * across + 1.8, (side + 0.45) * down + 0.65), layout="constrained")
+    across = min(len(panels), max(1, int(11 // side)), 5 if len(panels) == 5 else 4)
+    down = math.ceil(len(panels) / across)
+    figure = Figure(figsize=(side * across + 1.8, (side + 0.7) * down + 0.4), layout="constrained")
     axes = figure.subplots(down, across, squeeze=False)
     for place, (ax, (title, values)) in enumerate(zip(axes.flat, panels.items(), strict=False)):
         is_leftmost = place % across == 0
         annotated(ax, values, columns=tasks, rows=tasks, top=top, form=".3f")
-        ax.set(
-            title=textwrap.fill(title, width=26), xlabel="scored on", ylabel="after training on" if is_leftmost else ""
-        )
+        ax.set(title=textwrap.fill(title, width=26), xlabel="scored on", ylabel="after training on" * is_leftmost)
         ax.tick_params(labelleft=is_leftmost)
     for ax in axes.flat[len(panels) :]:
         ax.set_axis_off()
@@ -79,27 +110,32 @@ def cooccurrence(counts: Mapping[str, Mapping[str, int]]) -> Figure:
     return figure
 
 
-def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], colours: Colours) -> Figure:
-    """A panel per task. Each method has, per task trained on, an array [epoch, task scored]."""
+def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], looks: Looks) -> Figure:
+    """A row of panels for each task, and a column for each recipe. A line has [epoch, task scored] for each task."""
     lengths = [max(len(stages[i]) for stages in lines.values()) for i in range(len(tasks))]
     starts = np.cumsum([0, *lengths])
-    figure = Figure(figsize=(8.5, 1.35 * len(tasks) + 1.1), layout="constrained")
-    axes = figure.subplots(len(tasks), sharex=True, squeeze=False)[:, 0]
-    for scored, (ax, task) in enumerate(zip(axes, tasks, strict=True)):
+    recipes = list(dict.fromkeys(look["ls"] for look in looks.values()))
+    figure = Figure(figsize=(6 + 2.5 * len(recipes), 1.35 * len(tasks) + 1.1), layout="constrained")
+    axes = figure.subplots(len(tasks), len(recipes), sharex=True, sharey="row", squeeze=False)
+    for (scored, column), ax in np.ndenumerate(axes):
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
-        for method, stages in lines.items():
-            epochs = np.concatenate([start + 1 + np.arange(len(s)) for start, s in zip(starts, stages, strict=False)])
-            ax.plot(epochs, np.concatenate(stages)[:, scored], **_look(colours[method]))
-        ax.set(ylabel=task, ylim=(0, None), xlim=(0.5, starts[-1] + 0.5))
-    above = axes[0].secondary_xaxis("top")
-    above.set_xticks((starts[:-1] + starts[1:] + 1) / 2, tasks)
-    above.tick_params(length=0)
-    above.spines[:].set_visible(False)
-    above.set_xlabel("training on")
-    axes[-1].set_xlabel("epoch")
-    axes[-1].locator_params("x", integer=True)
+        for label in (label for label in lines if looks[label]["ls"] == recipes[column]):
+            epochs = np.concatenate(
+                [start + 1 + np.arange(len(s)) for start, s in zip(starts, lines[label], strict=False)]
+            )
+            ax.plot(epochs, np.concatenate(lines[label])[:, scored], markevery=0.08, **looks[label])
+        ax.set(ylabel=tasks[scored] * (column == 0), xlim=(0.5, starts[-1] + 0.5))
+    for ax in axes[:, 0]:
+        ax.set_ylim(bottom=0)
+    for top, bottom in zip(axes[0], axes[-1], strict=True):
+        above = top.secondary_xaxis("top", xlabel="training on")
+        above.set_xticks((starts[:-1] + starts[1:] + 1) / 2, tasks)
+        above.tick_params(length=0)
+        above.spines[:].set_visible(False)
+        bottom.set_xlabel("epoch")
+        bottom.locator_params("x", integer=True)
     figure.supylabel("validation BLEU-4 on", size=9)
-    figure.legend(axes[0].lines, list(lines), loc="outside lower center", ncols=min(len(lines), 5))
+    _legend(figure, looks)
     return figure
 
 
@@ -111,14 +147,8 @@ def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
     for ax, (title, used) in zip(axes, masks.items(), strict=True):
         used = used[:, np.lexsort(-used[::-1])]
         is_first_use = used.cumsum(0) == 1
-        ax.imshow(
-            np.where(is_first_use, 2 * used, used),  # a place in `colours`
-            cmap=ListedColormap(list(colours.values())),
-            vmin=0,
-            vmax=2,
-            aspect="auto",
-            interpolation="none",
-        )
+        places = np.where(is_first_use, 2 * used, used)  # in `colours`
+        ax.imshow(places, ListedColormap(list(colours.values())), vmin=0, vmax=2, aspect="auto", interpolation="none")
         ax.hlines(np.arange(len(tasks) - 1) + 0.5, -0.5, used.shape[1] - 0.5, color="white")
         ax.set_yticks(range(len(tasks)), tasks)
         ax.set(title=title, xlabel="unit")
@@ -126,68 +156,32 @@ def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
     return figure
 
 
-def by_position(
-    panels: Mapping[str, Mapping[str, np.ndarray]], tasks: Sequence[str], label: str, colours: Colours
-) -> Figure:
-    """Each line is [seed, task], drawn as its mean with a band of one standard deviation."""
-    figure = Figure(figsize=(10, 3.9), layout="constrained")
-    axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for ax, (title, lines) in zip(axes, panels.items(), strict=True):
-        for method, values in lines.items():
-            _line_with_band(ax, np.arange(len(tasks)), values, colours[method])
-        ax.axhline(100, color="#555555", lw=0.8, ls="--")
-        ax.set_xticks(
-            range(len(tasks)),
-            [f"{i}. {task}" for i, task in enumerate(tasks, 1)],
-            rotation=40,
-            ha="right",
-            rotation_mode="anchor",
-        )
-        ax.set_title(title)
-    axes[0].set(ylabel=label, ylim=(0, None))
-    figure.legend(axes[0].lines[: len(lines)], list(lines), loc="outside lower center", ncols=min(len(lines), 5))
+def bands(panels: Mapping[str, Mapping[str, Any]], ticks: Sequence[str], x: str, y: str, looks: Looks) -> Figure:
+    """Each line is [run, tick], drawn as its mean ± a standard deviation. `y` has {} for a panel's name."""
+    are_names = max(map(len, ticks)) > 2
+    figure = Figure(
+        figsize=(10, 3.9) if are_names else (5.5, 2.9), layout="constrained"
+    )  # the latter is a page's width
+    for ax, (name, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for label, values in lines.items():
+            middle, spread = np.mean(values, 0), np.std(values, 0, ddof=min(1, len(values) - 1))
+            ax.plot(middle, **looks[label] | {"marker": looks[label]["marker"] or "o"})
+            ax.fill_between(
+                range(len(ticks)), middle - spread, middle + spread, color=looks[label]["color"], alpha=0.15, lw=0
+            )
+        ax.set_xticks(range(len(ticks)), ticks, rotation=40 * are_names)
+        ax.set(xlabel=x, ylabel=y.format(name), ylim=(0, None))
+    _legend(figure, looks)
     return figure
 
 
-def so_far(panels: Mapping[str, Mapping[str, np.ndarray]], colours: Colours) -> Figure:
-    """Each line is [run, number of tasks seen], drawn as its mean with a band of one standard deviation."""
-    figure = Figure(figsize=(5.5, 2.9), layout="constrained")  # a page's width
-    axes = figure.subplots(1, len(panels), squeeze=False)[0]
-    for ax, (score, lines) in zip(axes, panels.items(), strict=True):
-        for method, values in lines.items():
-            seen = np.arange(values.shape[1]) + 1
-            _line_with_band(ax, seen, values, colours[method])
-        ax.set(xlabel="tasks seen", ylabel=f"mean {score}", xticks=seen, ylim=(0, None))
-    figure.legend(axes[0].lines, list(lines), loc="outside lower center", ncols=_legend_columns(lines))
-    return figure
-
-
-def _line_with_band(ax: Axes, x: np.ndarray, values: np.ndarray, place: int) -> None:
-    middle = values.mean(0)
-    spread = values.std(0, ddof=min(1, len(values) - 1))
-    look = _look(place)
-    ax.plot(x, middle, marker="o", ms=4, **look)
-    ax.fill_between(x, middle - spread, middle + spread, color=look["color"], alpha=0.15, lw=0)
-
-
-def _legend_columns(labels: Collection[str]) -> int:
-    """As many as fit a page's width, which holds about 75 letters."""
-    return max(1, min(len(labels), 75 // (max(map(len, labels)) + 7)))
-
-
-def sweeps(
-    panels: Mapping[str, Mapping[str, Sequence[tuple[float | str, float]]]], measure: str, colours: Colours
-) -> Figure:
+def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[Any, float]]]], measure: str, looks: Looks) -> Figure:
     """A panel for each swept setting. Each line is a method's (value, validation score), with a ring at its best."""
     figure = Figure(figsize=(max(3.5, 2.75 * len(panels)), 2.6), layout="constrained")
-    axes = figure.subplots(1, len(panels), squeeze=False)[0]
-    methods = list(dict.fromkeys(label for lines in panels.values() for label in lines))
-    handles = {}
-    for ax, (setting, lines) in zip(axes, panels.items(), strict=True):
+    for ax, (setting, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
         for label, points in lines.items():
-            look = _look(colours[label])
-            [handles[label]] = ax.plot(*zip(*points, strict=True), marker="o", ms=4, **look)
-            ax.plot(*max(points, key=lambda point: point[1]), "o", color=look["color"], ms=10, mfc="none")
+            ax.plot(*zip(*points, strict=True), **looks[label] | {"marker": looks[label]["marker"] or "o"})
+            ax.plot(*max(points, key=lambda point: point[1]), "o", color=looks[label]["color"], ms=10, mfc="none")
         numbers = sorted({value for points in lines.values() for value, _ in points if not isinstance(value, str)})
         if numbers:
             if numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:
@@ -195,7 +189,7 @@ def sweeps(
             ax.set_xticks(numbers, [f"{value:g}" for value in numbers])
             ax.minorticks_off()
         ax.set(xlabel=setting, ylabel=measure)
-    figure.legend(handles.values(), list(handles), loc="outside lower center", ncols=_legend_columns(methods))
+    _legend(figure, {label: looks[label] for lines in panels.values() for label in lines})
     return figure
 
 
@@ -259,14 +253,8 @@ def examples(rows: Sequence[Example]) -> Figure:
             photo.thumbnail((400, 400))
             ax.imshow(photo)
         except UNREADABLE:
-            ax.text(
-                0.5,
-                0.5,
-                "image\n" + textwrap.fill(str(without_folder(row.image)), 22),
-                ha="center",
-                va="center",
-                color="#555555",
-            )
+            name = textwrap.fill(str(without_folder(row.image)), 22)
+            ax.text(0.5, 0.5, f"image\n{name}", ha="center", va="center", color="#555555")
         for place, column in enumerate(row.columns):
             x = photo_side + 0.2 + place * column_width
             y = top - 0.1

@@ -2,24 +2,30 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from base import UserError, digest, say
+from base import UserError, digest, say, seed_for
 from config import METHODS, PRESETS, decoder_of, flag, method_of
 from data import facts_of
-from ratt_captioning.reports.scores import Run, number, resampled, sketches_agree, with_mean
+from ratt_captioning.reports.scores import (
+    BOOTSTRAP_DRAWS,
+    NAMES,
+    Run,
+    mean,
+    number,
+    sketches_agree,
+    with_mean,
+)
 from ratt_captioning.settings import Config, idle_settings, shown, unread_settings, varied_settings
 
-_OF_FINAL_CAPTIONS: dict[str, Callable[[Run], np.ndarray]] = {  # the scores that results.json does not hold
-    "METEOR": lambda run: run.meteor.scores,
-    "METEOR_paper": lambda run: run.authors_meteor.scores,
-    "CIDEr_paper": lambda run: run.authors_cider,
-}
+SPREAD = "± is the standard deviation over seeds."
+SEED_SPREAD = 0.04  # of what is at stake, between seeds. Measured on results/small; a test holds it to that
+_ENOUGH = 4  # degrees of freedom, from which on the runs at hand can do without that figure
 
 
 def _with_spread(values: np.ndarray, digits: int) -> str:
@@ -29,15 +35,16 @@ def _with_spread(values: np.ndarray, digits: int) -> str:
     return text
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
-    """Runs that differ in their seed alone."""
+    """Runs that differ in their seed or their order of tasks alone."""
 
     runs: list[Run]
     label: str = ""
     details: dict[str, str] = field(default_factory=dict)  # the label's parts after the method, by setting
     named: bool = False  # by the user, with --label
-    place: int = 0  # among a report's groups, which gives it one colour in every figure
+    remark: str = ""  # for the table of all methods
+    peers: list["Group"] = field(default_factory=list, repr=False)  # all the rows of its report
 
     @property
     def first(self) -> Run:
@@ -55,15 +62,37 @@ class Group:
     def average(self, measure: Callable[[Run], Any]) -> np.ndarray:
         return np.mean([measure(run) for run in self.runs], 0)
 
-    def draws(self, measure: str) -> np.ndarray:
-        return self.over_seeds(lambda run: run.draws(measure))
+    @property
+    def has_learned(self) -> bool:
+        return all(run.has_learned for run in self.runs)
 
-    def over_seeds(self, draws_of: Callable[[Run], np.ndarray]) -> np.ndarray:
-        """Some draws such as `Run.draws`, averaged over the seeds, which are drawn again too."""
-        count = len(self.runs)
-        times = np.vstack([np.ones(count), resampled("seeds", count)])
-        each = [draws_of(run) for run in sorted(self.runs, key=lambda run: run.config.seed)]
-        return np.einsum("ds,sdt->dt", times, each) / count
+    @property
+    def orders(self) -> list[tuple[str, ...]]:
+        return list(dict.fromkeys(tuple(run.tasks) for run in self.runs))
+
+    def on(self, orders: Container[tuple[str, ...]]) -> "Group":
+        return replace(self, runs=[run for run in self.runs if tuple(run.tasks) in orders])
+
+    def draws(self, measure: str) -> np.ndarray:
+        """`Run.draws`, averaged over the runs, and in each draw moved as other seeds might have moved that average."""
+        spread, freedom = self._seed_spread(measure)
+        who = self.first.experiment, _origin(self.first), sorted(run.config.seed for run in self.runs)
+        luck = np.random.default_rng(seed_for("seeds", who)).standard_t(freedom, 1 + BOOTSTRAP_DRAWS)
+        luck[0] = 0  # the value as measured
+        each = []
+        for rows in (self.on([order]) for order in self.orders):
+            error = spread * np.nan_to_num(rows.average(lambda run: run.at_stake(measure))) / len(self.runs) ** 0.5
+            each.append(rows.average(lambda run: run.draws(measure)) + luck[:, None] * error)
+        return np.mean(each, 0)
+
+    def _seed_spread(self, measure: str) -> tuple[float, int]:
+        """The standard deviation over seeds, as a share of what is at stake, and its degrees of freedom.
+
+        A few seeds may agree by chance, so it is at least that of all the report's rows together.
+        """
+        own, _ = seed_spread([self], measure)
+        pooled, freedom = seed_spread(self.peers or [self], measure)
+        return max(own, pooled, SEED_SPREAD if freedom < _ENOUGH else 0), max(freedom, _ENOUGH)
 
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
@@ -72,34 +101,63 @@ class Group:
 
     def score_cells(self, key: str) -> list[str]:
         """Final test scores per task, then their mean. A single run gets a 95% bootstrap interval."""
-        if key in _OF_FINAL_CAPTIONS:
-            return self.cells(lambda run: with_mean(_OF_FINAL_CAPTIONS[key](run)))
-        cells = self.cells(lambda run: with_mean(run.final(key)))
-        if len(self.runs) > 1 or key not in ("Bleu_4", "CIDEr"):
-            return cells
-        low, high = np.percentile(with_mean(self.first.bootstrap(key)), [2.5, 97.5], axis=0)
-        return [c if np.isnan(a) else f"{c} [{a:.3f}, {b:.3f}]" for c, a, b in zip(cells, low, high, strict=True)]
+        if len(self.runs) == 1 and key in NAMES:
+            return list(map(with_interval, with_mean(self.draws(key)).T))
+        return self.cells(lambda run: with_mean(run.final(key)))
 
 
-SPREAD = "± is the standard deviation over seeds. Brackets hold a single run's 95% bootstrap interval over test images."
+def seed_spread(groups: Sequence[Group], measure: str) -> tuple[float, int]:
+    """As `Group._seed_spread`, from the groups that have several seeds in one order; 0 if none has."""
+    squares = stakes = 0.0
+    freedom = 0
+    for seeds in (group.on([order]).runs for group in groups for order in group.orders):
+        stake = np.mean([mean(run.at_stake(measure)) for run in seeds])
+        if len(seeds) > 1 and stake > 0:
+            squares += len(seeds) * float(np.var([mean(run.draws(measure)[0]) for run in seeds]))
+            stakes += (len(seeds) - 1) * stake**2
+            freedom += len(seeds) - 1
+    return (float(np.nan_to_num(squares / stakes)) ** 0.5 if freedom else 0.0), freedom
 
 
-def colours_of(groups: Iterable[Group]) -> dict[str, int]:
-    return {group.label: group.place for group in groups}
+def intervals_note(groups: Sequence[Group]) -> str:
+    _, freedom = seed_spread(groups[0].peers or groups, "CIDEr")
+    figure = f"{SEED_SPREAD:.0%} of a score, as measured on our records"
+    source = "that of the rows that have several" + (f", or {figure}" if freedom < _ENOUGH else "")
+    return (
+        "A 95% interval in brackets allows for the choice of test images, which are paired, and for the spread over "
+        f"seeds. With one seed, that spread is {source if freedom else figure}."
+    )
+
+
+def gap(one: Group, other: Group, measure: str) -> np.ndarray:
+    """The draws of one group's mean over the tasks minus another's, on the orders of tasks that both have."""
+    shared = set(one.orders) & set(other.orders)
+    pair = one.on(shared), other.on(shared)
+    if not shared or not all(np.isfinite(run.final("Bleu_4")).all() for group in pair for run in group.runs):
+        return np.full(1 + BOOTSTRAP_DRAWS, np.nan)  # a mean over some of the tasks would compare with nothing
+    return mean(pair[0].draws(measure)) - mean(pair[1].draws(measure))
+
+
+def with_interval(draws: np.ndarray, digits: int = 3) -> str:
+    """A number as measured, and the 95% interval of its further draws."""
+    if np.isnan(draws).mean() > 0.025:
+        return number(draws[0], digits)
+    low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+    return f"{number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"
 
 
 def without_meteor(groups: Iterable[Group], as_authors: bool = False) -> str:
     """A sentence on why some runs have no METEOR; empty if they have."""
     found = (run.authors_meteor if as_authors else run.meteor for group in groups for run in group.runs)
-    why = next((meteor.obstacle for meteor in found if meteor.obstacle), "")
+    why = next((meteor["obstacle"] for meteor in found if meteor["obstacle"]), "")
     return why and f"METEOR is left out: {why}."
 
 
 def method_name(config: Config) -> str:
-    if config.strategy == "ratt" and config.masks == "hard":
-        return "RATT hard (ours)"
-    name = method_of(config.strategy).label
-    return f"{name} (ours)" if method_of(config.strategy).ours else name + recipe_note(config.recipe)
+    """The published RATT has soft masks, and ours hard ones."""
+    method = method_of(config.strategy)
+    name = f"{method.label} {config.masks}" if config.strategy == "ratt" else method.label
+    return f"{name} (ours)" if method.ours or name == "RATT hard" else name + recipe_note(config.recipe)
 
 
 def recipe_note(recipe: str) -> str:
@@ -117,25 +175,34 @@ def _origin(run: Run) -> dict[str, str]:
     }
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Runs that differ in seed or task order alone. A label is the method, and whatever tells it from the others."""
-    by_key: dict[str, Group] = {}
-    for run in runs:
-        key = digest(run.experiment | {"order": ""}, _origin(run))
-        group = by_key.setdefault(key, Group([], place=len(by_key)))
-        if twin := [r for r in group.runs if (r.config.seed, r.tasks) == (run.config.seed, run.tasks)]:
+def group_runs(runs: Sequence[Run], labels: Mapping[Path, str] = {}) -> list[Group]:
+    """Runs that differ in seed or task order alone, unless their `labels` differ too. One label names them all.
+
+    Any other label is the method, and whatever tells it from the others.
+    """
+    keys = [digest(run.experiment | {"order": ""}, _origin(run)) for run in runs]
+    by_key: dict[tuple[str, str], Group] = {}
+    for run, key in zip(runs, keys, strict=True):
+        given = {
+            labels[other.path] for other, its in zip(runs, keys, strict=True) if its == key and other.path in labels
+        }
+        label = given.pop() if len(given) == 1 else labels.get(run.path, "")
+        group = by_key.setdefault((key, label), Group([], label, named=bool(label)))
+        if twin := list(filter(run.is_twin, group.runs)):
             raise UserError(f"{twin[0].path} and {run.path} have the same settings and seed; name one")
         group.runs.append(run)
     groups = list(by_key.values())
     for group in groups:
         if len({run.origin["code"] for run in group.runs} - {None}) > 1:
             raise UserError(f"the seeds of {group.first.path} were made with different code; train them again")
+        group.peers = groups
         group.details = _details(group.first, [other.first for other in groups])
-        group.label = ", ".join([_method_label(group.first), *group.details.values()])
+        group.label = group.label or ", ".join([_method_label(group.first), *group.details.values()])
     counts = Counter(group.label for group in groups)
-    for group in groups:
-        if counts[group.label] > 1:
-            group.label += f" ({group.first.path.parent.name}/{group.first.name})"
+    for group in (group for group in groups if counts[group.label] > 1):
+        if group.named:
+            raise UserError("--label gives two different methods one name; give each its own")
+        group.label += f" ({group.first.path.parent.name}/{group.first.name})"
     return groups
 
 
@@ -176,14 +243,13 @@ def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
     telling = set(varied_settings(same_recipe)) - unread_settings("ft") - added
     telling |= set(varied_settings(same_method)) - added
     telling |= set(varied_settings(same_network))
-    if "preset" in telling:  # it stands for its values
-        usual = one.defaults()
-        by_preset = {name for values in PRESETS.values() for name in values} | {"lambda_"}
-        telling -= {name for name in by_preset if usual[name] == getattr(config, name)}
-    if "decoder" in telling:  # and so does a decoder that has defaults of its own
-        usual = one.defaults()
-        by_decoder = {name for run in everyone for name in decoder_of(run.config.decoder).defaults} & usual.keys()
-        telling -= {name for name in by_decoder if usual[name] == one.settings[name]}
+    stood_for: set[str] = set()  # a preset stands for its values, and so does a decoder that has defaults of its own
+    if "preset" in telling:
+        stood_for |= {name for values in PRESETS.values() for name in values} | {"lambda_"}
+    if "decoder" in telling:
+        stood_for |= {name for run in everyone for name in decoder_of(run.config.decoder).defaults}
+    usual = one.defaults()
+    telling -= {name for name in stood_for & usual.keys() if usual[name] == one.settings[name]}
     return sorted(telling - {"strategy", "order"} - idle_settings(config).keys())
 
 

@@ -8,12 +8,13 @@ import io
 import re
 import tempfile
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+import unicodedata
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
 from itertools import chain, repeat
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from base import UserError
 from ratt_captioning.files import csv_text, write_whole
@@ -26,11 +27,12 @@ LATEX = str.maketrans(
     {character: "\\" + character for character in "&%$#_{}"}
     | {character: f"{{{character}}}" for character in "[]*"}  # after \\ these would be read as its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-    | {"<": r"\textless{}", ">": r"\textgreater{}", "λ": r"$\lambda$", "±": r"$\pm$", "–": "--", "×": r"$\times$"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--", "×": r"$\times$"}
 )
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c1c1c; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h2 { font-size: 1.1rem; margin: 2.2rem 0 .3rem } p { margin: .3rem 0 .6rem }
+h1 { margin-top: 3rem } code { background: #f0f0f0; padding: .1rem .3rem }
 section { break-inside: avoid; overflow-x: auto } img { max-width: 100% }
 table { border-collapse: collapse; border-block: 2px solid; font-variant-numeric: tabular-nums }
 th { border-bottom: 1px solid } th, td { padding: .2rem .7rem; text-align: left; vertical-align: top }
@@ -43,7 +45,19 @@ nav ul { columns: 24rem; margin: 0; padding-left: 1.2rem } a { color: #0b3c68 }
 
 def _as_latex(text: str) -> str:
     """Two hyphens, as in a flag, must not join into a dash."""
-    return "-{}-".join(part.translate(LATEX) for part in text.split("--"))
+    escaped = "-{}-".join(part.translate(LATEX) for part in text.split("--"))
+    return "".join(letter if letter.isascii() else _for_pdflatex(letter) for letter in escaped)
+
+
+def _for_pdflatex(letter: str) -> str:
+    """It knows the common accents and, in formulas, Greek. In place of any other letter it prints that one's number."""
+    if re.fullmatch(
+        "[a-zA-Z][\u0300-\u0303\u0308\u030a\u030c\u0327]|[ßæøœłÆØŒŁ]", unicodedata.normalize("NFD", letter)
+    ):
+        return letter
+    if greek := re.fullmatch(r"GREEK SMALL LETTER (?!OMICRON)(\w+)", unicodedata.name(letter, "")):
+        return "$\\" + greek[1].lower().replace("lamda", "lambda") + "$"
+    return rf"\ifdefined\Umathchar {letter}\else\texttt{{U+{ord(letter):04X}}}\fi{{}}"
 
 
 def _with_breaks(text: str) -> str:
@@ -79,6 +93,7 @@ class Table:
     rows: list[list[str]]
     note: str = ""
     best: Mapping[str, str] = field(default_factory=dict)  # by column, "highest" or "lowest": LaTeX sets it in bold
+    bounds: tuple[str, ...] = ()  # how the rows begin that are upper bounds, and so do not compete for that
 
     def __post_init__(self) -> None:
         self.header, *self.rows = ([" ".join(cell.split()) for cell in row] for row in [self.header, *self.rows])
@@ -113,7 +128,11 @@ class Table:
     def _winners(self, column: int) -> list[int]:
         """The rows that hold a column's best value. Published figures take no part."""
         direction = self.best.get(self.header[column])
-        ours = {i: row[column] for i, row in enumerate(self.rows) if ", published" not in row[0]}
+        ours = {
+            i: row[column]
+            for i, row in enumerate(self.rows)
+            if ", published" not in row[0] and not row[0].startswith(self.bounds)
+        }
         values = {i: float(found[0]) for i, cell in ours.items() if (found := re.match(r"-?\d+(\.\d+)?", cell))}
         if not direction or not self.numeric[column] or len(set(values.values())) < 2:
             return []
@@ -121,7 +140,7 @@ class Table:
         return [i for i, value in values.items() if value == best]
 
     def latex(self, label: str) -> str:
-        """It needs the packages booktabs and graphicx, and is never wider than the text."""
+        """For \\input, or for pdflatex as it is. With booktabs it has finer rules; with graphicx it fits the text."""
         cells = [[_with_breaks(_as_latex(cell)) for cell in row] for row in self.rows]
         header = [_as_latex(cell) for cell in self.header]
         for column in (column for column, is_numeric in enumerate(self.numeric) if is_numeric):
@@ -130,12 +149,14 @@ class Table:
             winners = self._winners(column)
             for i, row in enumerate(self.rows):
                 cells[i][column] = _latex_number(row[column], bold=i in winners)
-        caption = _as_latex(" ".join(f"{self.title}. {self.note} {label}".split()))
         lines = [
-            r"% Needs \usepackage{booktabs,graphicx}",
-            r"\begin{table}",
+            *textwrap.wrap(f"{self.note} {label}", width=400, initial_indent="% ", subsequent_indent="% "),
+            r"\ifdefined\section\else\documentclass{article}\usepackage{booktabs,graphicx}",
+            r"\def\alone{}\begin{document}\fi",
+            r"\begin{table}\providecommand{\resizebox}[3]{#3}",
+            *(rf"\providecommand{{\{place}rule}}{{\hline}}" for place in ("top", "mid", "bottom")),
             r"\centering\small\setlength{\tabcolsep}{4pt}\setlength{\belowcaptionskip}{4pt}",
-            rf"\caption{{{caption}}}",
+            rf"\caption{{{_as_latex(self.title)}}}",
             rf"\label{{tab:{self.name.removeprefix('table_')}}}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{@{{}}{self._latex_columns()}@{{}}}}",
@@ -146,6 +167,7 @@ class Table:
             r"\bottomrule",
             r"\end{tabular}}",
             r"\end{table}",
+            r"\ifdefined\alone\def\alone{\end{document}}\expandafter\alone\fi",
         ]
         return "\n".join(lines) + "\n"
 
@@ -154,13 +176,8 @@ class Table:
         longest = [max(map(len, column)) for column in zip(self.header, *self.rows, strict=True)]
         wraps = [length > 36 and not is_numeric for length, is_numeric in zip(longest, self.numeric, strict=True)]
         room = 0.3 if any(self.numeric) else 0.75
-        columns = ""
-        for is_numeric, is_long in zip(self.numeric, wraps, strict=True):
-            if is_long:
-                columns += rf"p{{{room / sum(wraps):.2f}\linewidth}}"
-            else:
-                columns += "r" if is_numeric else "l"
-        return columns
+        wrapped = rf"p{{{room / max(1, sum(wraps)):.2f}\linewidth}}"
+        return "".join(wrapped if wrap else "lr"[right] for right, wrap in zip(self.numeric, wraps, strict=True))
 
     def save(self, out: Path, label: str) -> str:
         """Write the files; return the table as HTML."""
@@ -186,13 +203,11 @@ class Picture:
     links: Mapping[str, str] = field(default_factory=dict)  # text -> address, for the photos that it cannot show
 
     def save(self, out: Path, label: str) -> str:
-        """The files carry the label, since they can travel alone. The page has it once already."""
-        bare = self._rendered("png")
-        if label:
-            self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
-        write_whole(out / f"{self.name}.png", self._rendered("png") if label else bare)
+        """The figure carries the label, since its files can travel alone."""
+        self.figure.text(0, 1.005, label.split(":")[0], color="#777777", size=7, va="bottom", parse_math=False)
+        write_whole(out / f"{self.name}.png", png := self._rendered("png"))
         write_whole(out / f"{self.name}.pdf", self._rendered("pdf"))
-        source = "data:image/png;base64," + base64.b64encode(bare).decode()
+        source = "data:image/png;base64," + base64.b64encode(png).decode()
         image = f'<img alt="{escape(self.title)}" width="{round(self.figure.get_figwidth() * 100)}" src="{source}">'
         links = [f'<a href="{escape(address)}">{escape(text)}</a>' for text, address in self.links.items()]
         return f'{image}\n<p class="note">See {", ".join(links)}.</p>' if links else image
@@ -223,42 +238,54 @@ def _files_of(out: Path, name: str) -> list[Path]:
     return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
 
 
-def _notes_once(items: Sequence[Item]) -> Iterator[str]:
-    """On the page, a table's note does not repeat a sentence of an earlier table's."""
+class Section(NamedTuple):
+    """An item as a page shows it."""
+
+    name: str
+    title: str
+    html: str
+    note: str
+
+
+def html_page(title: str, parts: Sequence[Section | str]) -> bytes:
+    """A part that is no section is HTML already. A table's note does not repeat a sentence of an earlier table's."""
+    lines = [f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>"]
     said: set[str] = set()
-    for item in items:
-        sentences = re.split(r"(?<=\.) ", item.note)
-        yield " ".join(s for s in sentences if s not in said) if isinstance(item, Table) else item.note
-        said.update(sentences if isinstance(item, Table) else ())
+    for part in parts:
+        if isinstance(part, Section):
+            sentences = [sentence for sentence in re.split(r"(?<=\.) ", part.note) if sentence not in said]
+            said.update(sentences if part.html.startswith("<table") else ())
+            note = f'<p class="note">{escape(" ".join(sentences))}</p>'
+            part = f'<section id="{part.name}"><h2>{escape(part.title)}</h2>\n{part.html}\n{note}</section>'
+        lines.append(part)
+    return "\n".join([*lines, "</body></html>\n"]).encode()
 
 
-def _contents(items: Sequence[Item]) -> str:
-    links = "".join(f'<li><a href="#{item.name}">{escape(item.title)}</a></li>\n' for item in items)
-    return f"<nav><h2>Contents</h2>\n<ul>\n{links}</ul></nav>\n"
+def _contents(sections: Sequence[Section]) -> str:
+    links = "".join(f'<li><a href="#{section.name}">{escape(section.title)}</a></li>\n' for section in sections)
+    return f"<nav><h2>Contents</h2>\n<ul>\n{links}</ul></nav>"
 
 
-def write_page(out: Path, title: str, label: str, items: Sequence[Item], opening: int = 0) -> Path:
+def write_page(out: Path, title: str, label: str, items: Sequence[Any], opening: int = 0) -> dict[str, Section]:
     """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file.
 
-    The list of contents follows the first `opening` items.
+    Each of `items` is an `Item`, or a part for `html_page`. The list of contents follows the first `opening` of them.
     """
     earlier = files_of_report(out)
-    if taken := [path for item in items for path in _files_of(out, item.name) if path.exists() and path not in earlier]:
+    files = [path for item in items if isinstance(item, Item) for path in _files_of(out, item.name)]
+    if taken := [path for path in files if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
-    top = f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>\n"
-    if label:
-        top += f'<p class="warning">{escape(label)}</p>\n'
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as aside:  # the earlier report stays until this one is whole
-        sections = [
-            f'<section id="{item.name}"><h2>{escape(item.title)}</h2>\n{item.save(Path(aside), label)}\n'
-            f'<p class="note">{escape(note)}</p></section>\n'
-            for item, note in zip(items, _notes_once(items), strict=True)
+        parts = [
+            Section(item.name, item.title, item.save(Path(aside), label), item.note) if isinstance(item, Item) else item
+            for item in items
         ]
-        sections.insert(opening, _contents(items[opening:]))
-        write_whole(Path(aside, "index.html"), (top + "".join(sections) + "</body></html>\n").encode())
+        parts.insert(opening, _contents([part for part in parts[opening:] if isinstance(part, Section)]))
+        warning = f'<p class="warning">{escape(label)}</p>' if label else ""
+        write_whole(Path(aside, "index.html"), html_page(title, [warning, *parts]))
         for path in earlier:
             path.unlink(missing_ok=True)
         for path in sorted(Path(aside).iterdir(), key=lambda path: path.name != "index.html"):  # which lists the rest
             path.replace(out / path.name)
-    return out / "index.html"
+    return {part.name: part for part in parts if isinstance(part, Section)}

@@ -11,16 +11,20 @@ from config import MASK_LAYERS, METHODS, PAPER_METHODS
 from data import facts_of
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.claims import Finding, betters, claims_table, judged, together
-from ratt_captioning.reports.groups import SPREAD, Group, recipe_note, without_meteor
-from ratt_captioning.reports.overview import overview
+from ratt_captioning.reports.groups import SPREAD, Group, intervals_note, method_name, recipe_note, without_meteor
 from ratt_captioning.reports.page import Item, Picture, Table
-from ratt_captioning.reports.scores import LAST_TASKS_EXAMPLES, Run, mean, number, with_mean
+from ratt_captioning.reports.scores import LAST_TASKS_EXAMPLES, NAMES, Run, mean, number, with_mean
+from ratt_captioning.reports.tables import overview
 from ratt_captioning.settings import varied_settings
 from ratt_captioning.storage.layouts import Example
 
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
 _AS_AUTHORS = "The references keep their punctuation, and their rare words become the unknown token."
-# Test scores after the last task, a row per task: FT, EWC, LwF, RATT.
+_WORDS_SHARED = [  # the supplement's Table 1
+    [3116, 1499, 1400, 1222, 1957], [1499, 2178, 1175, 1025, 1492], [1400, 1175, 1967, 933, 1355],
+    [1222, 1025, 933, 2235, 1530], [1957, 1492, 1355, 1530, 3741],
+]  # fmt: skip
+# The main paper's test scores after the last task, a row per task: FT, EWC, LwF, RATT.
 PUBLISHED = {
     "coco": {
         "Bleu_4_paper": [[.0928, .1559, .1277, .2126], [.0816, .1545, .1050, .2468], [.0980, .2182, .1491, .3161],
@@ -77,7 +81,7 @@ def _short(group: Group) -> str:
     if group.named:
         return group.label
     details = [text for name, text in group.details.items() if name not in ("mask_layers", "s_max")]
-    return ", ".join([METHODS[group.config.strategy].label, *details])
+    return ", ".join([method_name(replace(group.config, recipe="ours")), *details])
 
 
 class Study:
@@ -97,21 +101,24 @@ class Study:
         split = self.run.config.split
         self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
         self.published = PUBLISHED.get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
+        if not any(group.has_learned for group in groups):
+            self.published = {}
+        self.groups = groups
         self.top = max(np.nan_to_num(group.average(validation)).max() for group in groups)  # of the heatmaps' scale
 
         stepwise = [g for g in groups if len(g.first.results["after"]) == len(self.tasks) and g.first.results["curves"]]
         self.by_recipe = {}
-        for recipe in ("ours", "authors"):
+        for recipe in ("authors", "ours"):  # the published tables came from the first
             if methods := _papers_methods([group for group in stepwise if group.config.recipe == recipe]):
                 self.by_recipe[recipe] = methods
-        self.methods = next(iter(self.by_recipe.values()), {})
+        self.methods = self.by_recipe.get("ours") or self.by_recipe.get("authors", {})
 
         ratt = self.methods.get("ratt")
         self.by_layers = _ablation(groups, ratt, "mask_layers")
         self.by_s_max = _ablation(groups, ratt, "s_max")
         ablated = [*self.by_layers.values(), *self.by_s_max.values()]
         self.main = {}
-        for group in groups:
+        for group in sorted(groups, key=lambda group: group.config.recipe != "authors"):
             if group is ratt:
                 note = "" if group.named else recipe_note(group.config.recipe)
                 self.main[_short(group) + note] = group
@@ -120,13 +127,28 @@ class Study:
         self.sequential = {label: group for label, group in self.main.items() if group in stepwise}
 
     def is_the_papers(self, group: Group) -> bool:
-        """Whether a group stands for one of the paper's methods, under either recipe."""
-        return self.by_recipe.get(group.config.recipe, {}).get(group.config.strategy) is group
+        """Whether a group stands for one of the paper's methods, and may stand beside its published figures."""
+        return group.has_learned and self.by_recipe.get(group.config.recipe, {}).get(group.config.strategy) is group
 
-    def first_seeds(self, groups: dict[str, Group]) -> dict[str, Group]:
-        """An ablation's groups after FT, each cut to the one seed that all of them have."""
-        baseline = {"FT": self.methods["ft"]} if "ft" in self.methods else {}
-        return {label: replace(group, runs=[group.first]) for label, group in (baseline | groups).items()}
+    def after_ft(self, groups: dict[str, Group]) -> dict[str, Group]:
+        return ({"FT": self.methods["ft"]} if "ft" in self.methods else {}) | groups
+
+    def heatmaps(self, name: str, title: str, groups: dict[str, Group]) -> Picture:
+        panels = {label: group.average(validation) for label, group in groups.items()}
+        figure = figures.heatmaps(panels, self.tasks, self.top, f"validation {self.run.main_name}")
+        note = f"{_seeds(groups)} Above the diagonal are tasks not yet learned. All heatmaps share one scale."
+        return Picture(name, f"{title}, after each task", figure, note)
+
+    def curves(self, name: str, title: str, groups: dict[str, Group]) -> Picture:
+        looks = figures.looks({label: group.config for label, group in groups.items()})
+        figure = figures.curves({label: stages(group) for label, group in groups.items()}, self.tasks, looks)
+        note = f"{_seeds(groups)} Shaded: the panel's task is being learned. The next starts from its best epoch."
+        return Picture(name, f"{title}, epoch by epoch", figure, note)
+
+
+def _seeds(groups: dict[str, Group]) -> str:
+    seeds = sorted({len(group.runs) for group in groups.values()})
+    return "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
 
 
 def validation(run: Run) -> np.ndarray:
@@ -139,19 +161,19 @@ def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
     groups = {_short(group): group for group in methods.values()}
     ft, ewc, lwf, ratt = (_short(methods[name]) if name in methods else "" for name in PAPER_METHODS)
     keeps = []
-    if ratt:
+    if ratt and groups[ratt].has_learned:
         worst_task = np.fmax.reduce(groups[ratt].draws("forgetting"), axis=-1)
         keeps.append(judged("forgetting, worst task", worst_task, digits=1, below=NO_FORGETTING))
     findings = {
         "RATT does not forget": keeps,
-        "RATT has the best mean final score": betters(groups, "BLEU-4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
+        "RATT has the best mean final score": betters(groups, "Bleu_4", [(ratt, ft), (ratt, ewc), (ratt, lwf)]),
         "EWC forgets less than FT": betters(groups, "forgetting", [(ewc, ft)]),
         "LwF forgets less than FT": betters(groups, "forgetting", [(lwf, ft)]),
     }
     if methods is study.methods:
         chains = [("all", middle, "lstm", "FT") for middle in ("lstm+classifier", "lstm+embedding")]
         steps = list(dict.fromkeys(pair for chain in chains for pair in pairwise(chain)))
-        findings["Each added mask helps"] = betters(study.first_seeds(study.by_layers), "BLEU-4", steps)
+        findings["Each added mask helps"] = betters(study.after_ft(study.by_layers), "Bleu_4", steps)
     return {claim: together(own) for claim, own in findings.items()}
 
 
@@ -162,35 +184,36 @@ def claims(study: Study) -> list[Item]:
         for claim, finding in verdicts(study, recipe).items()
     ]
     note = (
-        "RATT is the published method, --masks soft. Figures are means over the tasks' test data. "
+        "RATT is the published method, with soft masks. Figures are means over the tasks' test data. "
         f"Forgetting is in %, and up to {NO_FORGETTING:g} is none."
     )
-    return claims_table(rows, note)
+    return claims_table(rows, note, study.groups)
 
 
 def task_sizes(run: Run) -> Table:
-    rows = [
-        [task, *(f"{n:,}" for n in (*run.image_counts[task], run.shared_words[place][place]))]
-        for place, task in enumerate(run.tasks)
-    ]
-    header = ["task", "train", "val", "test", "words"]
+    whole = facts_of(run.config.dataset).full_size(run.config)
+    header = ["task", "train", "val", "test", "words", *["train, in the full set"] * bool(whole)]
+    rows = []
+    for place, task in enumerate(run.tasks):
+        counts = [*run.image_counts[task], run.shared_words[place][place], *whole.get(task, ())[:1]]
+        rows.append([task, *(f"{count:,}" for count in counts)])
     return Table(
         "table_tasks", "Images and vocabulary per task", header, rows, "Words include the four special tokens."
     )
 
 
-def task_tables(run: Run) -> list[Item]:
-    overlaps = [
-        [task, *(f"{n:,} ({n / shared[place]:.1%})" for n in shared)]
-        for place, (task, shared) in enumerate(zip(run.tasks, run.shared_words, strict=True))
+def task_tables(study: Study) -> list[Item]:
+    run = study.run
+    sources = {"": run.shared_words} | ({", published": _WORDS_SHARED} if study.published is PUBLISHED["coco"] else {})
+    rows = [
+        [task + source, *(f"{count:,} ({count / shared[place][place]:.1%})" for count in shared[place])]
+        for place, task in enumerate(run.tasks)
+        for source, shared in sources.items()
     ]
-    title = "Table 1. Word overlap between tasks"
-    note = "Percentages are of the row's task."
-    items: list[Item] = [task_sizes(run), Table("table1_word_overlap", title, ["", *run.tasks], overlaps, note)]
-    if counts_of_pairs := run.data["together"]:
-        items.append(
-            Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(counts_of_pairs))
-        )
+    title, note = "Table 1. Word overlap between tasks", "Percentages are of the row's task."
+    items: list[Item] = [task_sizes(run), Table("table1_word_overlap", title, ["", *run.tasks], rows, note)]
+    if pairs := run.data["together"]:
+        items.append(Picture("fig1_cooccurrence", "Figure 1. Co-occurrence of categories", figures.cooccurrence(pairs)))
     return items
 
 
@@ -218,8 +241,8 @@ def main_tables(study: Study) -> list[Item]:
         best = dict.fromkeys(header[1:], "lowest" if key == "forgetting" else "highest")
         title += ", on test data after the last task"
         name = "meteor" if key == "METEOR_paper" else key.lower()
-        rows = _main_rows(study, key)
-        tables.append(Table(f"table_main_{name}", title, header, rows, f"{notes[key]} {SPREAD}", best))
+        note = f"{notes[key]} {SPREAD} {intervals_note(study.groups) * (key in NAMES)}"
+        tables.append(Table(f"table_main_{name}", title, header, _main_rows(study, key), note, best))
     return tables
 
 
@@ -234,7 +257,7 @@ def beside_published(study: Study) -> list[Item]:
         return []
     names = {"Bleu_4_paper": "BLEU-4", "CIDEr_paper": "CIDEr", "forgetting": "forgetting %"}
     rows = []
-    for label, group in study.main.items():
+    for label, group in ((label, group) for label, group in study.main.items() if group.has_learned):
         row = [label, str(len(group.runs))]
         for key in names:
             theirs = _published(study, key, group.config.strategy)[-1] if study.is_the_papers(group) else "–"
@@ -254,7 +277,7 @@ def _main_cells(group: Group, key: str) -> list[str]:
 
 
 def _main_rows(study: Study, key: str) -> list[list[str]]:
-    """Each method's rows together: under our recipe, under the authors', and as published."""
+    """Each method's rows together: under the authors' recipe, under ours, and as published."""
     by_method: dict[str, list[list[str]]] = {}
     for label, group in study.main.items():
         method = group.config.strategy if study.is_the_papers(group) else f"other {label}"
@@ -277,52 +300,16 @@ def stages(group: Group) -> list[np.ndarray]:
     return found
 
 
-def comparison(study: Study, groups: dict[str, Group], what: str, curves: int, heatmaps: int, name: str) -> list[Item]:
-    """Some groups as curves and as heatmaps, under the paper's figure numbers; 0 leaves the curves out."""
-    seeds = sorted({len(group.runs) for group in groups.values()})
-    note = "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
-    panels = {label: group.average(validation) for label, group in groups.items()}
-    maps = figures.heatmaps(panels, study.tasks, study.top, f"validation {study.run.main_name}")
-    pictures = {
-        heatmaps: Picture(
-            f"fig{heatmaps}_{name}_heatmaps",
-            f"Figure {heatmaps}. {what}, after each task",
-            maps,
-            f"{note} Above the diagonal are tasks not yet learned. All heatmaps share one scale.",
-        )
-    }
-    if curves:
-        colours = {label: group.place for label, group in groups.items()}
-        lines = figures.curves({label: stages(group) for label, group in groups.items()}, study.tasks, colours)
-        pictures[curves] = Picture(
-            f"fig{curves}_{name}_curves",
-            f"Figure {curves}. {what}, epoch by epoch",
-            lines,
-            f"{note} Shaded: the panel's task is being learned. The next starts from its best epoch.",
-        )
-    return [pictures[place] for place in sorted(pictures)]
-
-
-def methods_heatmaps(groups: Sequence[Group]) -> list[Item]:
-    """For reports that are not the paper's."""
-    study = Study(groups)
-    if len(study.tasks) == 1 or not study.sequential:
-        return []
-    [picture] = comparison(study, study.sequential, "", curves=0, heatmaps=0, name="methods")
-    return [replace(picture, name="fig_methods_heatmaps", title="All methods, after each task")]
-
-
 def ablations(study: Study) -> list[Item]:
-    items = []
+    items: list[Item] = []
     if len(study.by_layers) > 1:
         groups = {f"masks: {layers}": study.by_layers[layers] for layers in MASK_LAYERS if layers in study.by_layers}
-        items += comparison(
-            study, study.first_seeds(groups), "Which layers are masked", curves=0, heatmaps=2, name="masks"
-        )
+        items.append(study.heatmaps("fig2_masks_heatmaps", "Figure 2. Which layers are masked", study.after_ft(groups)))
     if len(study.by_s_max) > 1:
-        groups = {f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)}
-        curves = 5 if study.like_flickr else 4
-        items += comparison(study, study.first_seeds(groups), "The masks' steepness", curves, heatmaps=3, name="s_max")
+        groups = study.after_ft({f"s_max {s_max:g}": study.by_s_max[s_max] for s_max in sorted(study.by_s_max)})
+        figure = 5 if study.like_flickr else 4
+        items.append(study.heatmaps("fig3_s_max_heatmaps", "Figure 3. The masks' steepness", groups))
+        items.append(study.curves(f"fig{figure}_s_max_curves", f"Figure {figure}. The masks' steepness", groups))
     return items
 
 
@@ -341,6 +328,9 @@ def written(run: Run, task: str, image: object, after: str) -> str:
 
 def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
     shown = {label: group.with_captions for label, group in study.sequential.items() if group.with_captions}
+    theirs = study.by_recipe.get("authors", {})
+    if len(theirs) == len(PAPER_METHODS) and with_figure_12:  # these stand for the paper's, and ours would crowd them
+        shown = {label: run for label, run in shown.items() if run.config.recipe == "authors"}
     if not shown:
         return []
     first = next(iter(shown.values()))
@@ -357,14 +347,15 @@ def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
     if rows := [row(task, image, [task, last]) for task in study.tasks[:-1] for image in first.examples[task][:1]]:
         figure = 11 if study.like_flickr else 10
         note = "One test image a task, drawn by a fixed rule."
-        if left_out := [label for label in study.main if label not in study.sequential]:
-            note += f" Left out, as they did not learn task after task: {'; '.join(left_out)}."
-        if left_out := [label for label in study.sequential if label not in shown]:
-            note += f" Left out, as their records hold no captions: {'; '.join(left_out)}."
+        if left_out := [
+            label for label, group in study.main.items() if not group.with_captions or group.first.is_joint
+        ]:
+            note += f" Left out, as they have no captions after each task: {'; '.join(left_out)}."
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(with_photos(f"fig{figure}_captions", title, rows, note, first))
-    rivals = [study.methods[name].with_captions for name in ("ft", "ratt") if name in study.methods]
-    scored = [run.per_image[-1].cider for run in rivals if run and run.per_image[-1]]
+    methods = theirs if len(theirs) == len(PAPER_METHODS) else study.methods
+    rivals = [methods[name].with_captions for name in ("ft", "ratt") if name in methods]
+    scored = [np.array(own["cider"]) for run in rivals if run and (own := run.per_image[-1])]
     if with_figure_12 and len(scored) == 2 and (drawn := first.examples[last][:LAST_TASKS_EXAMPLES]):
         gap = scored[0] - scored[1]
         widest = sorted(drawn, key=lambda image: -gap[image["place"]])[:2]
@@ -402,11 +393,12 @@ def units_taken(groups: dict[str, Group]) -> list[Item]:
 def items(groups: Sequence[Group]) -> list[Item]:
     study = Study(groups)
     found = claims(study)
-    found.append(overview([Group(g.runs, label) for label, g in study.main.items()]))
-    found += beside_published(study) + main_tables(study)
-    found += task_tables(study.run) + ablations(study)
+    found.append(overview([replace(group, label=label) for label, group in study.main.items()]))
+    found += beside_published(study) + main_tables(study) + task_tables(study) + ablations(study)
     if study.sequential:
-        curves, heatmaps = (8, 9) if study.like_flickr else (6, 7)  # the paper's numbers for them
-        found += comparison(study, study.sequential, "All methods", curves, heatmaps, name="methods")
+        figure = 8 if study.like_flickr else 6  # the paper's
+        found.append(study.curves(f"fig{figure}_methods_curves", f"Figure {figure}. All methods", study.sequential))
+        figure += 1
+        found.append(study.heatmaps(f"fig{figure}_methods_heatmaps", f"Figure {figure}. All methods", study.sequential))
         found += caption_examples(study, with_figure_12=True)
     return found + units_taken(study.main)

@@ -2,24 +2,20 @@
 
 import gzip
 import json
-import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
-
 from base import UserError, digest
 from config import MASK_LAYERS, METHODS
 from data import facts_of
 from ratt_captioning.files import write_whole
-from ratt_captioning.reports.scores import Meteor, Run, Scored
+from ratt_captioning.reports.scores import Run
 from ratt_captioning.settings import shareable_settings
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import (
     RECORD_FORMAT,
-    DataFile,
     Example,
     RecordFile,
     Results,
@@ -35,28 +31,13 @@ class Record(Run):
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.name = self.path.name.removesuffix(SUFFIX)
-        stored = _read(self.path)
-        self.results = cast(Results, older.upgraded("results.json", dict(stored["results"])))
+        vars(self).update({"examples": {}} | _read(self.path))
+        self.results = cast(Results, older.upgraded("results.json", dict(self.results)))
         self.config = config_from(self.results["config"])
         self.tasks = self.results["tasks"]
-        self.data = stored["data"]
-        self.warnings = self.data["warnings"]
-        self.has_older_scores = stored["has_older_scores"]
-        self.origin = stored["origin"]
-        self.test_set = stored["test_set"]
-        self.per_image = list(map(_scored_from, stored["per_image"]))
-        self.fresh_per_image = list(map(_scored_from, stored["fresh_per_image"]))
-        self.authors_cider = np.array(stored["authors_cider"], float)
-        self.meteor = _meteor_from(stored["meteor"])
-        self.authors_meteor = _meteor_from(stored["authors_meteor"])
-        self.examples = stored.get("examples", {})
-        self.shared_words = stored["shared_words"]
-        self.wrote_unk = stored["wrote_unk"]
-        self.variety = np.array(stored["variety"], float)
-        self.kept_bytes = np.array(stored["kept_bytes"], float)
 
 
-def _read(path: Path) -> RecordFile:
+def _read(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(gzip.decompress(path.read_bytes()))
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
@@ -65,14 +46,6 @@ def _read(path: Path) -> RecordFile:
     if content.pop("checksum", None) != digest(content):
         raise UserError(f"{path} is damaged: it has changed since `record` wrote it; restore it")
     return content
-
-
-def _scored_from(stored: dict[str, Any] | None) -> Scored | None:
-    return Scored(**{name: np.array(rows, float).T for name, rows in stored.items()}) if stored else None
-
-
-def _meteor_from(stored: dict[str, Any]) -> Meteor:
-    return Meteor(np.array(stored["scores"], float), stored["obstacle"])
 
 
 def open_runs(paths: Sequence[Path]) -> list[Run]:
@@ -92,61 +65,56 @@ def open_runs(paths: Sequence[Path]) -> list[Run]:
     return list(runs.values())
 
 
-def _papers_order(run: Run) -> tuple[bool, int, bool, int, int]:
+def _papers_order(run: Run) -> tuple[bool, int, bool, int, float, int]:
     config = run.config
     methods = [*(name for name in METHODS if name != "joint"), "joint", config.strategy]
     layers = MASK_LAYERS.index(config.mask_layers)
-    return config.recipe != "ours", methods.index(config.strategy), config.masks != "soft", -layers, config.seed
+    return (
+        config.recipe != "ours",
+        methods.index(config.strategy),
+        config.masks != "soft",
+        -layers,
+        config.s_max,
+        config.seed,
+    )
 
 
 # Writing.
 
 
-def write_records(paths: Sequence[Path], out: Path) -> list[Path]:
-    """A file in `out` for each run, named after its folder. No record of another run is replaced."""
+def write_records(opened: Sequence[Run], out: Path, may_replace: bool = False) -> list[Path]:
+    """A file in `out` for each run, named after its folder."""
     runs: dict[Path, Run] = {}
-    for run in open_runs(paths):
+    for run in opened:
         run.check_outside_data(out)
         file = out / f"{run.name}{SUFFIX}"
         if runs.setdefault(file, run) is not run:
             raise UserError(f"{runs[file].path} and {run.path} would both become {file}; give each its own --out")
-        if file.exists() and _shareable_results(Record(file)) != _shareable_results(run):
+        if not may_replace and file.exists() and _shareable_results(Record(file)) != _shareable_results(run):
             raise UserError(f"{file} is the record of another run than {run.path}; remove it, or give another --out")
     for file, run in runs.items():
-        content = _content(run)
-        text = json.dumps(content | {"checksum": digest(content)}, allow_nan=False, separators=(",", ":"))
+        content = json.loads(json.dumps(_content(run)), parse_constant=lambda _: None)  # NaN becomes null
+        text = json.dumps(content | {"checksum": digest(content)}, separators=(",", ":"))
         write_whole(file, gzip.compress(text.encode(), mtime=0))
     return list(runs)
 
 
 def _content(run: Run) -> dict[str, Any]:
     """A `RecordFile`, but for its checksum."""
-    ids = run.test_set["ids"]
-    are_numbers = all(image.isdecimal() for images in ids.values() for image in images)
-    meteor = run.meteor if len(run.tasks) == 1 else Meteor(np.zeros(0), "only the poster's table has it")
+    content = {name: getattr(run, name) for name in list(RecordFile.__annotations__)[2:]}
     examples = run.examples if isinstance(run, Record) else _public_examples(run)
+    shown = [example["id"] for own in examples.values() for example in own]
     edits = {
-        task: [edited for edited in own if edited["image_id"] in [example["id"] for example in examples.get(task, ())]]
-        for task, own in run.results["tag_examples"].items()
+        task: [one for one in own if one["image_id"] in shown] for task, own in run.results["tag_examples"].items()
     }
-    return {
-        "format": RECORD_FORMAT,
-        "results": _shareable_results(run) | {"tag_examples": edits},
-        "data": _shareable_data(run),
-        "has_older_scores": run.has_older_scores,
-        "origin": run.origin,
-        "test_set": run.test_set | {"ids": ids if are_numbers else {}},
-        "per_image": list(map(_scored_as_lists, run.per_image)),
-        "fresh_per_image": list(map(_scored_as_lists, run.fresh_per_image)),
-        "authors_cider": _listed(run.authors_cider),
-        "meteor": {"scores": _listed(meteor.scores), "obstacle": meteor.obstacle},
-        "authors_meteor": {"scores": _listed(run.authors_meteor.scores), "obstacle": run.authors_meteor.obstacle},
-        "examples": examples,
-        "shared_words": run.shared_words,
-        "wrote_unk": run.wrote_unk,
-        "variety": _listed(run.variety),
-        "kept_bytes": _listed(run.kept_bytes),
-    }
+    tasks = {name: task | {"vocabulary": [], "test": []} for name, task in run.data["tasks"].items()}
+    content["results"] = _shareable_results(run) | {"tag_examples": edits}
+    content["data"] = run.data | {"tasks": tasks, "encoder": run.encoder, "warnings": run.warnings}
+    content["data"] |= {"drawn": {}, "subjects": {}, "checksums": {}}
+    facts = facts_of(run.config.dataset)
+    if not (facts.tasks or facts.page):  # a table's ids name its photos
+        content["test_set"] = run.test_set | {"ids": {}, "sketch": []}
+    return {"format": RECORD_FORMAT} | content | {"examples": examples}
 
 
 def _public_examples(run: Run) -> dict[str, list[Example]]:
@@ -162,26 +130,3 @@ def _public_examples(run: Run) -> dict[str, list[Example]]:
 def _shareable_results(run: Run) -> Results:
     config = shareable_settings(run.results["config"])
     return run.results | {"config": config, "differing": run.differing, "tag_examples": {}}
-
-
-def _shareable_data(run: Run) -> DataFile:
-    """A warning loses its example in brackets, which names a photo."""
-    return run.data | {
-        "tasks": {name: task | {"vocabulary": [], "test": []} for name, task in run.data["tasks"].items()},
-        "encoder": run.encoder,
-        "drawn": {},
-        "subjects": {},
-        "checksums": {},
-        "warnings": [re.sub(r" \(.*\)", "", line, flags=re.DOTALL) for line in run.warnings],
-    }
-
-
-def _scored_as_lists(scored: Scored | None) -> dict[str, Any] | None:
-    if not scored:
-        return None
-    numbers = {name: rows for name, rows in scored._asdict().items() if rows is not None}
-    return {name: (rows.T.astype(int) if "counts" in name else rows).tolist() for name, rows in numbers.items()}
-
-
-def _listed(values: np.ndarray) -> list[float | None]:
-    return [None if np.isnan(value) else float(value) for value in values]

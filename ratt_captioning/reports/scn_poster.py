@@ -1,42 +1,46 @@
 """The SCN poster's tables and example panels."""
 
 from collections.abc import Sequence
+from math import nan
 
-from config import DECODERS, PAPER_DECODERS
+from config import PAPER_DECODERS, decoder_of
 from data import facts_of
 from ratt_captioning.reports import figures
 from ratt_captioning.reports.claims import betters, claims_table, together
-from ratt_captioning.reports.groups import SPREAD, Group, method_name, without_meteor
+from ratt_captioning.reports.groups import SPREAD, Group, intervals_note, method_name, without_meteor
 from ratt_captioning.reports.page import Item, Table
 from ratt_captioning.reports.ratt_paper import with_photos, written
-from ratt_captioning.reports.scores import Run
+from ratt_captioning.reports.scores import Run, number
 
 COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
-# In the order of COLUMNS. None: not on the poster, or not legible in our copy of it.
-PUBLISHED: dict[str, dict[str, tuple[float | None, ...]]] = {
+# In the order of COLUMNS. nan: not on the poster, or not legible in our copy of it.
+PUBLISHED: dict[str, dict[str, tuple[float, ...]]] = {
     "coco": {
-        "best of CVPR 2016": (0.74, 0.56, 0.42, 0.31, 0.26, 0.94),
+        "Best of CVPR 2016": (0.74, 0.56, 0.42, 0.31, 0.26, 0.94),
         "lstm": (0.698, 0.525, 0.390, 0.292, 0.238, 0.889),
-        "lstm-t": (None, None, None, None, 0.250, None),
+        "lstm-t": (nan, nan, nan, nan, 0.250, nan),
         "lstm-rt": (0.724, 0.555, 0.419, 0.316, 0.252, 0.970),
         "lstm-rt2": (0.730, 0.568, 0.430, 0.322, 0.249, 0.977),
         "scn-lstm": (0.728, 0.566, 0.433, 0.330, 0.257, 1.012),
         "scn-lstm, ensemble of 5": (0.741, 0.578, 0.444, 0.341, 0.261, 1.041),
     },
     "msvd": {
-        "best of CVPR 2016": (None, None, None, 0.499, 0.326, 0.658),
-        "lstm": (None, None, None, 0.469, 0.317, 0.688),
-        "lstm-t": (None, None, None, 0.473, 0.324, 0.699),
-        "lstm-rt": (None, None, None, 0.475, 0.316, 0.647),
-        "lstm-rt2": (None, None, None, 0.469, 0.326, 0.706),
-        "scn-lstm": (None, None, None, 0.502, 0.334, 0.770),
-        "scn-lstm, ensemble of 5": (None, None, None, 0.511, 0.335, 0.777),
+        "Best of CVPR 2016": (nan, nan, nan, 0.499, 0.326, 0.658),
+        "lstm": (nan, nan, nan, 0.469, 0.317, 0.688),
+        "lstm-t": (nan, nan, nan, 0.473, 0.324, 0.699),
+        "lstm-rt": (nan, nan, nan, 0.475, 0.316, 0.647),
+        "lstm-rt2": (nan, nan, nan, 0.469, 0.326, 0.706),
+        "scn-lstm": (nan, nan, nan, 0.502, 0.334, 0.770),
+        "scn-lstm, ensemble of 5": (nan, nan, nan, 0.511, 0.335, 0.777),
     },
 }
 
 
-def _label(decoder: str) -> str:
-    return DECODERS[decoder].label if decoder in DECODERS else decoder
+def _label(key: str, is_video: bool = False) -> str:
+    """From a `row_key`. On video, the clip feature is joined to the frames'."""
+    decoder, comma, rest = key.partition(",")
+    label = decoder_of(decoder).label + comma + rest
+    return label.replace("LSTM-R", "LSTM-CR") if is_video else label
 
 
 def row_key(group: Group) -> str:
@@ -47,10 +51,7 @@ def row_key(group: Group) -> str:
 def row_label(group: Group, groups: Sequence[Group]) -> str:
     if group.named:
         return group.label
-    name = _label(group.config.decoder)
-    if facts_of(group.config.dataset).is_video:  # the clip feature is joined to the frames'
-        name = name.replace("LSTM-R", "LSTM-CR")
-    name += row_key(group).removeprefix(group.config.decoder)
+    name = _label(row_key(group), facts_of(group.config.dataset).is_video)
     one_method = len({method_name(other.config) for other in groups}) == 1
     only_decoders_differ = all(other.details.keys() <= {"decoder", "members", "aids"} for other in groups)
     mixed_ensemble = any(other.first.results["differing"] for other in groups)
@@ -63,7 +64,7 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
 def claims(groups: Sequence[Group]) -> list[Item]:
     """Where a decoder ran with several settings, its best on validation data stands for it."""
     ranked = sorted(groups, key=lambda group: float(group.average(lambda run: run.final("Bleu_4", "val"))[0]))
-    best = {row_key(group).replace(group.config.decoder, _label(group.config.decoder), 1): group for group in ranked}
+    best = {_label(row_key(group)): group for group in ranked}
     ensembles = [(name, name.split(", ")[0]) for name in best if ", ensemble" in name]
     pairs = {
         "Tags help": [("LSTM-RT2", "LSTM-R")],
@@ -72,7 +73,7 @@ def claims(groups: Sequence[Group]) -> list[Item]:
         "An ensemble is above its members": ensembles,
     }
     rows = [[claim, *together(betters(best, "CIDEr", own))] for claim, own in pairs.items()]
-    return claims_table(rows, "Figures are on test data.")
+    return claims_table(rows, "Figures are on test data.", groups)
 
 
 def poster_table(groups: Sequence[Group]) -> Table:
@@ -83,18 +84,39 @@ def poster_table(groups: Sequence[Group]) -> Table:
 
     def published_row(name: str, key: str) -> list[str]:
         values = dict(zip(COLUMNS, published[key], strict=True))
-        return [f"{name}, {source}", "", *("–" if values[k] is None else f"{values[k]:.3f}" for k in keys)]
+        return [f"{name}, {source}", "", *(number(values[k]) for k in keys)]
 
-    rows = [published_row("Best of CVPR 2016", "best of CVPR 2016")]
+    rows = [published_row("Best of CVPR 2016", "Best of CVPR 2016")] * any(group.has_learned for group in groups)
     for group in groups:
         cells = [group.score_cells(key)[0] for key in keys]
         rows.append([row_label(group, groups), str(len(group.runs)), *cells])
-        if row_key(group) in published:
+        if row_key(group) in published and group.has_learned:
             rows.append(published_row(rows[-1][0], row_key(group)))
-    note = f"Test scores. {SPREAD} {without_meteor(groups)}".strip()
+    note = f"Test scores. {SPREAD} {intervals_note(groups)} {without_meteor(groups)}".strip()
     scores = [COLUMNS[key] for key in keys]
     best = dict.fromkeys(scores, "highest")
     return Table("table_poster", "The poster's table", ["model", "seeds", *scores], rows, note, best)
+
+
+def not_run() -> list[Item]:
+    """The poster's tables that we have no records for, with their published figures."""
+    server = {
+        "SCN-LSTM": "0.740 0.575 0.436 0.331 0.257 0.543 1.003", "ATT": "0.731 0.565 0.424 0.316 0.250 0.535 0.943",
+        "OV": "0.713 0.542 0.407 0.309 0.254 0.530 0.943", "MSR Cap": "0.715 0.543 0.407 0.308 0.248 0.526 0.931",
+    }  # fmt: skip
+    server_rows = [[f"{name}, published", *scores.split()] for name, scores in server.items()]
+    video_rows = [[f"{_label(key, True)}, published", *map(number, row[3:])] for key, row in PUBLISHED["msvd"].items()]
+    header = ["model", *COLUMNS.values()]
+    no_server = (
+        "We have no scores: only the server has the references. `python ratt.py submit RUN` writes the zip for it."
+    )
+    no_video = (
+        "We have no scores: we had features of only 53 clips. At full size: `bash reproduce.sh video --data DIR`."
+    )
+    return [
+        Table("table_test_server", "COCO's test server", [*header[:-1], "ROUGE-L", "CIDEr"], server_rows, no_server),
+        Table("table_video", "Youtube2Text", ["model", *header[4:]], video_rows, no_video),
+    ]
 
 
 def tagger_table(group: Group) -> Table:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -27,12 +27,13 @@ from ratt_captioning.settings import (
     without_folder,
 )
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import DataFile, Example, Origin, TestImage, TestSet, config_from
+from ratt_captioning.storage.layouts import DataFile, Example, Meteor, Origin, Scored, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
 from ratt_captioning.storage.privacy import drawn_as_examples
 
 _SKETCH = 100  # captions that stand for a dataset
 _SKETCH_MISSES = 2  # of those, how many another copy of the data may lack; public copies differ in a few captions
+_LEARNED = 0.01  # BLEU-4
 BOOTSTRAP_DRAWS = 1000
 LAST_TASKS_EXAMPLES = 12  # Figure 12 chooses among them, and the poster's panels show the first. Other tasks have one
 NAMES = {"Bleu_4": "BLEU-4", "CIDEr": "CIDEr"}  # of the two scores that every report has
@@ -68,20 +69,6 @@ def _bytes(value: object) -> int:
     return getattr(value, "nbytes", 8)  # a tensor or an array; otherwise a number
 
 
-class Meteor(NamedTuple):
-    scores: np.ndarray  # by task
-    obstacle: str = ""
-
-
-class Scored(NamedTuple):
-    """The numbers of each test image, from which the bootstrap draws."""
-
-    counts: np.ndarray  # (images, 10), from `References.bleu_counts`
-    cider: np.ndarray  # (images,)
-    authors_counts: np.ndarray | None = None  # the same two as the authors scored; an older record may lack them
-    authors_cider: np.ndarray | None = None
-
-
 class Run:
     """A run's folder. `records.Record` answers the same questions from one small file."""
 
@@ -110,7 +97,10 @@ class Run:
         return matrix
 
     def final(self, key: str, part: str = "test") -> np.ndarray:
-        return self.matrix(key, part)[-1]
+        """Each task's score after the last task. results.json lacks those that only a report computes."""
+        if key.startswith("METEOR"):
+            return np.array((self.authors_meteor if key.endswith("_paper") else self.meteor)["scores"], float)
+        return np.array(self.authors_cider, float) if key == "CIDEr_paper" else self.matrix(key, part)[-1]
 
     def fresh(self, key: str, part: str = "test") -> np.ndarray:
         """Each task's score right after it was learned."""
@@ -125,6 +115,15 @@ class Run:
         followed = np.full(len(self.tasks), np.nan)
         followed[: rows - 1] = np.where(alike[:-1], 1, np.nan)
         return followed
+
+    @property
+    def has_learned(self) -> bool:
+        """A rehearsal has not, and then says nothing about a paper. Captions of <unk> alone score well their way."""
+        return bool((self.matrix("Bleu_4") >= _LEARNED).any())
+
+    @property
+    def is_joint(self) -> bool:
+        return len(self.results["after"]) < len(self.tasks) and bool(self.results["curves"])
 
     @property
     def main_key(self) -> str:
@@ -157,6 +156,12 @@ class Run:
     def experiment(self) -> Values:
         return {name: self.settings[name] for name in experiment_of(self.config) if name not in self.unread}
 
+    def is_twin(self, other: "Run") -> bool:
+        one, another = (
+            (run.experiment | {"order": run.tasks}, run.config.seed, run.origin["edits"]) for run in (self, other)
+        )
+        return one == another
+
     @property
     def settings(self) -> Values:
         """As a report shows them: a path by its last name alone."""
@@ -185,42 +190,41 @@ class Run:
         config = replace(self.config, preset=preset or self.config.preset, encoder=self.data["encoder"], features="")
         return settings_of(Config()) | defaults_for(config)
 
-    @cached_property
-    def per_image(self) -> list[Scored | None]:
-        """For each task, the numbers of each final test caption."""
-        return [self.scored(task, self.results["after"][-1]) for task in self.tasks]
-
-    @cached_property
-    def fresh_per_image(self) -> list[Scored | None]:
-        """The same, right after the task was learned."""
-        return [self.scored(task, after=task) for task in self.tasks]
-
-    def bootstrap(self, key: str, fresh: bool = False) -> np.ndarray:
-        """(draws, tasks) final or fresh test scores, with each task's images drawn again with replacement."""
+    def _bootstrap(self, key: str, per_image: Sequence[Scored | None]) -> np.ndarray:
+        """(draws, tasks) test scores, with each task's images drawn again with replacement."""
         draws = np.full((BOOTSTRAP_DRAWS, len(self.tasks)), np.nan)
-        for place, scored in enumerate(self.fresh_per_image if fresh else self.per_image):
-            if not scored:
-                continue
-            images = len(scored.cider)
-            times = resampled(self.tasks[place], images)
-            if key == "CIDEr":
-                draws[:, place] = times @ scored.cider / images if images > 1 else np.nan
-                continue
-            counts = scored.authors_counts if key == "Bleu_4_paper" else scored.counts
-            n = int(key.split("_")[1])
-            draws[:, place] = bleu_of_totals(np.dot(times, cast(np.ndarray, counts)))[:, n - 1]
+        name = "authors_" * key.endswith("_paper") + ("cider" if key.startswith("CIDEr") else "counts")
+        for place, scored in enumerate(per_image):
+            if scored and name in scored:
+                images = len(scored["cider"])
+                totals = resampled(self.tasks[place], images) @ np.array(scored[name], float).T
+                if name.endswith("counts"):
+                    draws[:, place] = bleu_of_totals(totals)[:, 3]
+                elif images > 1:
+                    draws[:, place] = totals / images
         return draws
 
     def draws(self, measure: str) -> np.ndarray:
-        """(1 + draws, tasks) "BLEU-4", "CIDEr", "points lost" or "forgetting": as measured, then as drawn."""
-        if measure in ("BLEU-4", "CIDEr"):
-            key = "Bleu_4" if measure == "BLEU-4" else measure
-            return np.vstack([self.final(key), self.bootstrap(key)])
-        if measure == "points lost":
-            lost = 100 * (self.bootstrap(self.main_key, fresh=True) - self.bootstrap(self.main_key))
-            return np.vstack([self.points_lost(), lost * self.followed])
-        lost = forgetting(self.bootstrap(self.forgetting_key, fresh=True), self.bootstrap(self.forgetting_key))
-        return np.vstack([self.forgetting(), lost * self.followed])
+        """(1 + draws, tasks) a final BLEU-4 or CIDEr, "points lost" or "forgetting": as measured, then as drawn."""
+        if measure not in ("points lost", "forgetting"):
+            return np.vstack([self.final(measure), self._bootstrap(measure, self.per_image)])
+        key = self.forgetting_key if measure == "forgetting" else self.main_key
+        fresh = np.vstack([self.fresh(key), self._bootstrap(key, self.fresh_per_image)])
+        lost = forgetting(fresh, self.draws(key)) if measure == "forgetting" else 100 * (fresh - self.draws(key))
+        return lost * self.followed
+
+    @cached_property
+    def changed(self) -> np.ndarray:
+        """By task, the share of its test captions that later tasks changed."""
+        pairs = zip(self.fresh_per_image, self.per_image, strict=True)
+        shares = [np.mean(np.not_equal(then["cider"], now["cider"])) if then and now else np.nan for then, now in pairs]
+        return np.array(shares) * self.followed
+
+    def at_stake(self, measure: str) -> np.ndarray:
+        """By task, what another seed's luck is in proportion to. Where no old caption changes, no seed forgets."""
+        if measure == "forgetting":
+            return 100 * self.changed
+        return 100 * self.fresh(self.main_key) * self.changed if measure == "points lost" else self.final(measure)
 
     def rival_draws(self, name: str) -> np.ndarray:
         """`draws("CIDEr")` of one of results.json's `rivals`; NaN where the run has none."""
@@ -259,13 +263,24 @@ class Run:
         return references, [written_tokens(caption, rules) for caption in self.captions(task, after)]
 
     def scored(self, task: str, after: str) -> Scored | None:
-        numbers = []
-        for as_authors in (False, True):
-            references, results = self._to_score(task, after, as_authors)
+        scored = {}
+        for prefix in ("", "authors_"):
+            references, results = self._to_score(task, after, as_authors=bool(prefix))
             if not results:
                 return None
-            numbers += [references.bleu_counts(results), references.cider(results).round(6)]  # as a record has it
-        return Scored(*numbers)
+            scored[f"{prefix}counts"] = references.bleu_counts(results).T.astype(int).tolist()
+            scored[f"{prefix}cider"] = references.cider(results).round(6).tolist()
+        return scored
+
+    @cached_property
+    def per_image(self) -> list[Scored | None]:
+        """For each task, the numbers of each final test caption."""
+        return [self.scored(task, self.results["after"][-1]) for task in self.tasks]
+
+    @cached_property
+    def fresh_per_image(self) -> list[Scored | None]:
+        """The same, right after the task was learned."""
+        return [None if self.is_joint else self.scored(task, after=task) for task in self.tasks]
 
     @cached_property
     def examples(self) -> dict[str, list[Example]]:
@@ -288,10 +303,9 @@ class Run:
         return next((example for example in self.examples.get(task, ()) if example["id"] == image), None)
 
     @cached_property
-    def authors_cider(self) -> np.ndarray:
+    def authors_cider(self) -> list[Any]:
         """Each task's final CIDEr as the RATT authors computed it: against the references of `Bleu_4_paper`."""
-        pairs = [self._to_score(task, None, as_authors=True) for task in self.tasks]
-        return np.array([known.cider(results).mean() if len(results) > 1 else np.nan for known, results in pairs])
+        return [np.mean(own["authors_cider"]) if own and len(own["cider"]) > 1 else np.nan for own in self.per_image]
 
     @cached_property
     def meteor(self) -> Meteor:
@@ -302,20 +316,17 @@ class Run:
         return self._meteor(as_authors=True)
 
     def _meteor(self, as_authors: bool) -> Meteor:
-        scores = np.full(len(self.tasks), np.nan)
-        if self.config.dataset == "toy":
-            return Meteor(scores, "it takes longer than a toy run, and says nothing of one")
-        if meteor_obstacle():
-            return Meteor(scores, "it needs Java, pycocoevalcap and a run's folder")
-        try:
-            for place, task in enumerate(self.tasks):
-                references, results = self._to_score(task, None, as_authors)
-                if results:
-                    scores[place] = meteor(references.references, results)
-        except (UserError, OSError) as error:
-            say_once(f"warning: {error}; going on without METEOR")
-            return Meteor(scores, "its Java process failed")
-        return Meteor(scores)
+        obstacle = "it takes longer than a toy run, and says nothing of one" * (self.config.dataset == "toy")
+        if not as_authors and len(self.tasks) > 1:
+            obstacle = "only the poster's table has it"
+        if not (obstacle := obstacle or "it needs Java, pycocoevalcap and a run's folder" * bool(meteor_obstacle())):
+            try:
+                pairs = (self._to_score(task, None, as_authors) for task in self.tasks)
+                scores = [meteor(known.references, results) if results else np.nan for known, results in pairs]
+                return Meteor(scores=scores, obstacle="")
+            except (UserError, OSError) as error:
+                say_once(f"warning: {error}; going on without METEOR")
+        return Meteor(scores=[np.nan for _ in self.tasks], obstacle=obstacle or "its Java process failed")
 
     @cached_property
     def origin(self) -> Origin:
@@ -351,14 +362,14 @@ class Run:
         return any(SPECIALS[UNKNOWN] in caption for captions in written for caption in captions)
 
     @cached_property
-    def variety(self) -> np.ndarray:
+    def variety(self) -> list[float]:
         """The percentages of final test captions that are distinct, and that hold <unk>, as means over the tasks."""
         written = [captions for captions in map(self.captions, self.tasks) if captions]
         each = [[len(set(w)) / len(w), np.mean([SPECIALS[UNKNOWN] in c.split() for c in w])] for w in written]
-        return 100 * np.array(each or [[np.nan] * 2]).mean(0)
+        return list(100 * np.array(each or [[np.nan] * 2]).mean(0))
 
     @cached_property
-    def kept_bytes(self) -> np.ndarray:
+    def kept_bytes(self) -> list[float]:
         """The shared weights; then, per task, the columns of the table of costs. NaN without a checkpoint."""
         import torch  # a report on records does without it
 
@@ -366,7 +377,7 @@ class Run:
             saved = self.folder.load("checkpoint.pt", torch.device("cpu"))
         except (UserError, FileNotFoundError) as error:
             say(f"warning: the table of costs leaves out this run's bytes: {error}")
-            return np.full(7, np.nan)
+            return [np.nan] * 7
         models = [saved["model"], *saved["others"]]
         heads = [head for model in models for head in model["heads"]]
         parts = [
@@ -377,22 +388,16 @@ class Run:
             [[head["vocabulary"], head["tags"], head["picks"]] for head in heads] + [m["spellings"] for m in models],
         ]
         each = [_bytes(part) / len(self.tasks) for part in parts]
-        return np.array([_bytes([model["weights"] for model in models]), *each, sum(each)])
+        return [_bytes([model["weights"] for model in models]), *each, sum(each)]
 
     @cached_property
     def warnings(self) -> list[str]:
-        """What it said about its data, without the folders that the data lay in."""
-        lines = self.data["warnings"]
-        paths = [*map(str, settings_of(self.config).values()), *self.data["drawn"]] if lines else []
-        for folder in sorted({os.path.dirname(path) for path in paths if os.path.isabs(path)}, key=len, reverse=True):
+        """What it said about its data, without the examples in brackets, which name photos, and without folders."""
+        lines = [re.sub(r" \(.*\)", "", line, flags=re.DOTALL) for line in self.data["warnings"]]
+        paths = [path for path in map(str, settings_of(self.config).values()) if os.path.isabs(path)]
+        for folder in sorted(map(os.path.dirname, paths), key=len, reverse=True):
             lines = [line.replace(f"{folder}/", "") for line in lines]
-        return [re.sub(r"(?<=[\s(])/(?:[^/\s]+/)+", "", f" {line}")[1:] for line in lines]
-
-
-def headline_figures(run: Run) -> dict[str, float]:
-    """The three that sum a run up."""
-    lost = float(mean(run.forgetting()))
-    return {"BLEU-4": run.final("Bleu_4").mean(), "CIDEr": run.final("CIDEr").mean(), "forgetting %": lost}
+        return [re.sub(r"(?<!\S)/(?:[^/\s]+/)+", "", line) for line in lines]
 
 
 def mean(values: np.ndarray) -> np.ndarray:
@@ -408,11 +413,3 @@ def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = 
 
 def number(value: float, digits: int = 3) -> str:
     return "–" if np.isnan(value) else f"{round(float(value), digits) + 0.0:.{digits}f}"
-
-
-def with_interval(draws: np.ndarray, digits: int = 3) -> str:
-    """A number as measured, and the 95% interval of its further draws."""
-    if np.isnan(draws).any():
-        return number(draws[0], digits)
-    low, high = np.percentile(draws[1:], [2.5, 97.5])
-    return f"{number(draws[0], digits)} [{number(low, digits)}, {number(high, digits)}]"

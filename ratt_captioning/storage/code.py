@@ -84,10 +84,10 @@ def _with_imports(modules: Sequence[str], counts: Callable[[Path], bool]) -> dic
             found[file] = _checksum(tree)
             for name, is_in_function in _imported(tree, module):
                 beside = _CHECKOUT / f"{name}.py"  # which need not have been imported yet
-                place = (_TOP_PREFIX + name, beside) if _is_ours(file) and beside.exists() else (name, _file_of(name))
-                if not (
-                    is_in_function and _is_ours(place[1])
-                ):  # that is one choice of several, and a run names its own
+                is_beside = (_is_ours(file) or module.startswith(_PACKAGE.name)) and beside.exists()
+                place = (_TOP_PREFIX + name, beside) if is_beside else (name, _file_of(name))
+                is_one_choice = is_in_function and _is_ours(place[1])  # of several, and a run names its own
+                if not is_one_choice:
                     waiting.append(place)
     return found
 

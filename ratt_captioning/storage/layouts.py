@@ -60,6 +60,7 @@ class History(TypedDict):
     scorer: NotRequired[int]  # the `treebank.SCORER` that made the rows
     lineage: NotRequired[str]  # equal for runs whose earlier runs, under --from, differ in their seeds alone
     differing: NotRequired[dict[str, list[str]]]  # the settings that an ensemble's members do not share
+    untrained: NotRequired[dict[str, _Scores]]  # as in `Results`
     warnings: NotRequired[list[str]]  # about the data of the earlier runs, under --from
 
 
@@ -127,6 +128,7 @@ class Results(TypedDict):
     differing: dict[str, list[str]]
     rivals: dict[str, dict[str, Rival]]  # by the name of the way to caption, and then by task
     consensus: dict[str, Consensus]  # by task, under --neighbours
+    untrained: dict[str, _Scores]  # each later task's test scores before any training, under --curves all
 
 
 class Origin(TypedDict):
@@ -144,7 +146,7 @@ class TestSet(TypedDict):
 
     checksum: str  # of each task's ids, in order
     sketch: list[int]  # of their references, by `scores.caption_sketch`
-    ids: dict[str, list[str]]  # by task; a record has them only if all are numbers, since a table's are paths
+    ids: dict[str, list[str]]  # by task
 
 
 class Example(TestImage):
@@ -154,25 +156,32 @@ class Example(TestImage):
     written: dict[str, str]  # by the task after which it was written: its own and the last
 
 
-class RecordFile(TypedDict):
-    """A finished run as one file of gzipped JSON. A number that is undefined is null.
+class Meteor(TypedDict):
+    scores: list[Any]  # by task
+    obstacle: str  # why there are none
 
-    The keys after `data` are named after the properties of `scores.Run` whose values they hold.
-    """
+
+# What the bootstrap needs of a task's test images: "cider" of each, and "counts", a row for each of `bleu_counts`.
+# With "authors_" before them, they are as the authors scored; a record of format 1 may lack those.
+Scored = dict[str, list[Any]]
+
+
+class RecordFile(TypedDict):
+    """A finished run as gzipped JSON: the values of these properties of `scores.Run`, with null where undefined."""
 
     format: int
     checksum: str  # of all other keys
     results: Results  # with `tag_examples` for `examples` alone, and each path cut to its last name
     data: DataFile  # with no vocabularies, test images, `drawn`, `subjects` or `checksums`
-    has_older_scores: bool
-    origin: Origin
-    test_set: TestSet
-    per_image: list[dict[str, Any] | None]  # by task, the fields of `scores.Scored`; counts have a row for each kind
-    fresh_per_image: list[dict[str, Any] | None]
-    authors_cider: list[float | None]
-    meteor: dict[str, Any]  # the fields of `scores.Meteor`
-    authors_meteor: dict[str, Any]
+    test_set: TestSet  # with no ids and no sketch of a user's table
     examples: dict[str, list[Example]]  # by task, those that are a public dataset's
+    origin: Origin
+    has_older_scores: bool
+    per_image: list[Scored | None]
+    fresh_per_image: list[Scored | None]
+    authors_cider: list[float | None]
+    meteor: Meteor
+    authors_meteor: Meteor
     shared_words: list[list[int]]
     wrote_unk: bool
     variety: list[float | None]

@@ -123,7 +123,7 @@ def _results(content: dict[str, Any]) -> dict[str, Any]:
     unread = [name for name, value in _UNREAD_VALUES.items() if saved[name.rstrip("_")] == value]
     method = {"label": saved["strategy"], "ours": False, "unread": unread} | content.get("method", {})
     lacked = {"decoded_alike": [True for _ in content["after"]], "scorer": 1, "lineage": "", "differing": {}}
-    lacked |= {"rivals": {}, "consensus": {}}
+    lacked |= {"rivals": {}, "consensus": {}, "untrained": {}}
     return lacked | content | {"config": saved, "method": method}
 
 

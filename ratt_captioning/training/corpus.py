@@ -50,7 +50,7 @@ class Corpus:
                 self.tasks.append(TaskData(task, partial(found.seen, device=device), config.min_count))
                 _warn_of(self.tasks[-1], config.min_count)
         self.warnings = list(dict.fromkeys(said))
-        self.is_own_data = config.dataset != "toy" and not facts_of(config.dataset).published_size
+        self.is_own_data = config.dataset != "toy" and not facts_of(config.dataset).page
         unremembered: dict[str, Any] = {"drawn": {}, "subjects": {}, "checksums": {}}
         self.about = {"together": dataset.together, "notes": dataset.notes} | unremembered | remembered(dataset)
         self.shape = found.shape

@@ -71,6 +71,7 @@ def finish(model: Captioner, card: Scorecard, corpus: Corpus) -> None:
         },
         "scorer": SCORER,
         "decoded_alike": ["decoding" not in row or decodes_alike(row["decoding"], config) for row in rows],
+        "untrained": history.get("untrained", {}),
         "lineage": history.get("lineage", ""),
         "differing": history.get("differing", {}),
         "rivals": _rivals(model, card.tasks, corpus.is_own_data),

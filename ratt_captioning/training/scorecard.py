@@ -69,6 +69,14 @@ class Scorecard(Scores):
             return super().task_begins(model)
         return Progress(**{spec.name: revived(saved[spec.name]) for spec in fields(Progress) if spec.name in saved})
 
+    def head_added(self, model: Any) -> None:
+        """Forward transfer counts from the untrained model's scores, which are far from 0 if it is pretrained."""
+        if len(model.heads) == 1 and model.config.curves == "all":
+            written = {
+                task: model.caption(model.heads[0], task.test.features, model.config.beam) for task in self.tasks[1:]
+            }
+            self.history["untrained"] = {task.name: task.scores(task.test, own) for task, own in written.items()}
+
     def watched(self, model: Any, needed: Collection[str]) -> Sequence[TaskData]:
         return [task for task in self.tasks if model.config.curves == "all" or task.name in needed]
 

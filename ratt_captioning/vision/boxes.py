@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from base import UserError, digest, expecting, read_json
+from data import coco_file
 from ratt_captioning.files import cache_folder, cached, stamp
 from ratt_captioning.settings import Config
 from ratt_captioning.storage.code import edits_in
@@ -52,7 +53,7 @@ def _box_rows(path: Path) -> dict[str, np.ndarray]:
 def box_features(config: Config) -> Features:
     if config.dataset != "coco":
         raise UserError("--encoder boxes reads COCO's instance files, so it needs --dataset coco")
-    sources = [Path(config.data, f"annotations/instances_{part}2014.json") for part in ("train", "val")]
+    sources = [coco_file(Path(config.data), f"instances_{part}2014") for part in ("train", "val")]
     edits = edits_in(__name__, folder="vision/")
     path = cache_folder() / "features" / f"boxes-{digest(RECIPE, *map(stamp, sources), *edits)}.npz"
 

@@ -130,8 +130,7 @@ class ResNet(Encoder):
         from torchvision import models
 
         network = fitting_network(self.weights_file, {name: getattr(models, name) for name in RESNETS})
-        fold_batch_norms(network)
-        return network.to(self.device, self.dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return for_inference(network, self.device, self.dtype)
 
     def load(self) -> None:
         _ = self.statistics, self.network
@@ -147,13 +146,14 @@ class ResNet(Encoder):
         return torch.nn.Sequential(*layers)(pixels).flatten(2).mT.float()
 
 
-def fold_batch_norms(network: torch.nn.Module) -> None:
+def for_inference(network: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """In eval mode a batch normalisation is linear, so it can become part of the convolution before it."""
     for block in list(network.modules()):
         for (first, convolution), (second, norm) in pairwise(list(block.named_children())):
             if isinstance(convolution, torch.nn.Conv2d) and isinstance(norm, torch.nn.BatchNorm2d):
                 setattr(block, first, fuse_conv_bn_eval(convolution, norm))
                 setattr(block, second, torch.nn.Identity())
+    return network.to(device, dtype, memory_format=torch.channels_last)
 
 
 def fitting_network(path: Path, makers: dict[str, Callable[[], torch.nn.Module]]) -> torch.nn.Module:

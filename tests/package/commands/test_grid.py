@@ -77,7 +77,7 @@ def test_a_run_that_another_worker_holds_is_passed_over_and_the_last_worker_repo
 
 
 def test_the_longest_run_goes_first_and_a_failed_one_is_named_after_the_others_finish(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(strategies.LwF, "end", lambda *_: 1 / 0)
+    monkeypatch.setattr(strategies.LwF, "end", lambda _, lesson, weights: 1 / (lesson.head.name != "blocks"))
     assert ratt.main(["grid", "--run=", "--run", "--strategy lwf", *as_flags(QUICK), "--out", str(tmp_path)]) == 1
     said = capsys.readouterr().err
     assert said.index("LwF] blocks 1/") < said.index("(ours)] blocks 1/")
@@ -90,16 +90,16 @@ def test_what_would_fail_late_fails_before_any_download(tmp_path, monkeypatch):
     (tmp_path / "w.safetensors").write_text("not weights")
 
     def begin(encoder):
-        run_all([configure(dataset="coco", encoder=encoder)], "paper", tmp_path / "runs")
+        run_all([configure(dataset="coco", encoder=encoder, hidden=32)], "paper", tmp_path / "runs")
 
     with pytest.raises(UserError, match="not a readable .safetensors"):
         begin(tmp_path / "w.safetensors")
-    monkeypatch.setattr(preflight, "Replayed", lambda step: lambda *_: torch.zeros(()))
-    with pytest.raises(UserError, match="RATT_NO_GRAPHS"):
+    monkeypatch.setattr(strategies.RATT, "end", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
         begin("boxes")
-    little = shutil.disk_usage(tmp_path)._replace(free=10**8)
+    little = shutil.disk_usage(tmp_path)._replace(free=10**6)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: little)
-    with pytest.raises(UserError, match="0.1 GB free"):
+    with pytest.raises(UserError, match="0.0 GB free"):
         begin("boxes")
 
 
@@ -124,10 +124,18 @@ def test_runs_that_differ_in_their_rules_for_tokens_alone_stay_apart(no_report, 
         assert sorted(read(path)["config"]["tokens"] for path in tmp_path.glob("*/run.json")) == [1, 2]
 
 
-def test_the_checks_before_a_grid_show_no_progress_bar(tmp_path, monkeypatch, capsys):
-    monkeypatch.setenv("RATT_CACHE", str(tmp_path))
-    preflight.preflight([configure(dataset="coco", encoder="boxes", preset="lite")], tmp_path, jobs=1)
-    assert len(capsys.readouterr().err.splitlines()) == 1
+def test_a_grid_sets_its_runs_against_records_and_leaves_records_of_its_own(trained, tmp_path, capsys):
+    assert ratt.main(["record", str(trained(strategy="ft")), "--out", str(tmp_path / "ours")]) == 0
+    words = ["grid", str(tmp_path / "ours"), "--run=", "--against", "ft", *as_flags(QUICK | dict(out=tmp_path))]
+    assert ratt.main(words) == 0
+    [report] = tmp_path.glob("reports/*/")
+    assert [row[0] for row in rows_of(report / "table_against.csv")] == ["method", "RATT hard (ours)"]
+    assert ratt.main(["report", str(report / "records"), str(tmp_path / "ours"), "--out", str(tmp_path / "again")]) == 0
+    assert rows_of(tmp_path / "again/table_overview.csv") == rows_of(report / "table_overview.csv")
+    capsys.readouterr()
+    assert ratt.main([*words, "--split", "incremental"]) == 1
+    said = capsys.readouterr().err
+    assert "scored on other test images" in said and "1/2" not in said
 
 
 @pytest.mark.whole
@@ -157,7 +165,8 @@ def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_
     assert runs[winner, 0].final("Bleu_4").mean() < runs[loser, 0].final("Bleu_4").mean()
     assert "best --lambda lies at an end of the range" in capsys.readouterr().err
     [report] = tmp_path.glob("reports/*/")
-    assert [row[:2] for row in rows_of(report / "table_overview.csv")[1:]] == [["FT", "2"], ["LwF", "2"]]
+    _, *rows = rows_of(report / "table_overview.csv")
+    assert [[*row[:2], row[8]] for row in rows] == [["FT", "2", ""], ["LwF", "2", "--lambda at an end of its range"]]
     assert runs[loser, 0].folder.path.name not in (report / "scores.csv").read_text("utf-8")
     assert len(rows_of(report / "table_sweep.csv")) == 1 + 2 and (report / "fig_sweep.pdf").exists()
 
@@ -233,7 +242,7 @@ def test_a_target_that_needs_a_gpu_says_so_before_any_download(tmp_path, monkeyp
         return capsys.readouterr().err
 
     monkeypatch.setattr(grid, "fetch", fetch)
-    monkeypatch.setattr(preflight, "_trial_loss", lambda *_, **__: 1)
+    monkeypatch.setattr(preflight, "costs", lambda *_: [])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

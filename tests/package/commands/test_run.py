@@ -33,8 +33,8 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.locks import locked
 from ratt_captioning.reports.groups import group_runs
-from ratt_captioning.reports.overview import overview
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.reports.tables import overview
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.naming import run_name

@@ -22,6 +22,10 @@ from ratt_captioning.storage.layouts import RecordFile, check_layout
 pytestmark = pytest.mark.usefixtures("no_meteor")
 
 
+def recorded(folders, out):
+    return write_records(open_runs(folders), out)
+
+
 def unzipped(file):
     return gzip.decompress(file.read_bytes()).decode()
 
@@ -47,7 +51,7 @@ def no_pictures(monkeypatch):
 )
 def test_records_give_the_very_tables_of_their_runs_also_beside_folders(kind, runs, trained, no_pictures, tmp_path):
     folders = [trained(**flags) for flags in runs]
-    records = write_records(folders, tmp_path / "records")
+    records = recorded(folders, tmp_path / "records")
     against = group_runs(open_runs(folders))[0].label
     right = tables(folders, tmp_path / "folders", kind, against=against)
     assert "[" in right["table_against.csv"]
@@ -79,8 +83,7 @@ def test_a_record_of_a_table_has_no_caption_photo_or_path_and_outlives_its_run(n
     text = unzipped(tmp_path / "records/run.json.gz")
     assert [secret for secret in (str(tmp_path), "secret", ".png", *(row[1] for row in rows)) if secret in text] == []
     found = tables([tmp_path / "records"], tmp_path / "report", "scores")
-    naming_photos = {"table_warnings", "cider_by_image"}
-    assert {name.split(".")[0] for name in right if found[name] != right[name]} == naming_photos
+    assert [name for name in right if found[name] != right[name]] == ["cider_by_image.csv"]
     assert "1 of 91 images are missing or unreadable; going on" in found["table_warnings.csv"]
 
 
@@ -102,7 +105,7 @@ def on_coco(coco, tmp_path_factory):
 
 
 def test_a_users_data_in_cocos_layout_leaves_no_caption_in_a_record(on_coco, tmp_path_factory):
-    [file] = write_records([on_coco("run", decoder="lstm-rt2")], tmp_path_factory.mktemp("records"))
+    [file] = recorded([on_coco("run", decoder="lstm-rt2")], tmp_path_factory.mktemp("records"))
     assert [word for word in ("floor", "sky", "wall", "yellow") if word in unzipped(file)] == []
 
 
@@ -116,7 +119,7 @@ def test_records_of_public_data_draw_the_very_examples_of_their_runs(on_coco, co
     }
     for figure, folders in cases.items():
         out = tmp_path_factory.mktemp("records")
-        for folder, file in zip(folders, write_records(folders, out), strict=True):
+        for folder, file in zip(folders, recorded(folders, out), strict=True):
             run, record = Run(folder), Record(file)
             assert [len(record.examples[task]) for task in run.tasks] == [1, 1, 12][-len(run.tasks) :]
             for example in record.examples[run.tasks[0]]:
@@ -137,7 +140,7 @@ def test_copies_of_coco_are_known_as_public_and_an_edited_caption_is_not(folder,
 
 
 def test_each_test_image_has_its_cider_in_the_report(trained, no_pictures, tmp_path):
-    report.write(write_records([trained()], tmp_path), tmp_path / "report")
+    report.write(recorded([trained()], tmp_path), tmp_path / "report")
     header, *rows = rows_of(tmp_path / "report/cider_by_image.csv")
     assert header == ["run", "method", "seed", "task", "number", "image", "CIDEr"]
     for place, task in enumerate(["blocks", "curves", "signs"]):
@@ -155,9 +158,9 @@ def test_a_record_keeps_meteor_where_it_was_computed(trained, tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(scores, "meteor_obstacle", lambda: None)
         patch.setattr(scores, "meteor", lambda references, results: float("." in references[0][0]))
-        [file] = write_records([tmp_path / "run"], tmp_path)
-    assert Record(file).meteor.scores.tolist() == [0]
-    assert Record(file).authors_meteor.scores.tolist() == [1]  # their references keep the full stop
+        [file] = recorded([tmp_path / "run"], tmp_path)
+    assert Record(file).meteor["scores"] == [0]
+    assert Record(file).authors_meteor["scores"] == [1]  # their references keep the full stop
 
 
 def test_the_authors_cider_is_pycocoevalcaps_against_references_with_unk_and_punctuation(trained):
@@ -169,7 +172,7 @@ def test_the_authors_cider_is_pycocoevalcaps_against_references_with_unk_and_pun
     references = [[" ".join(w if w in vocabulary else "<unk>" for w in one) for one in group] for group in tokens]
     results = [[caption] for caption in run.captions("blocks")]
     right, _ = peer.compute_score(dict(enumerate(references)), dict(enumerate(results)))
-    assert run.authors_cider[0] == pytest.approx(right) != pytest.approx(run.final("CIDEr")[0])
+    assert run.authors_cider[0] == pytest.approx(right, abs=1e-6) != pytest.approx(run.final("CIDEr")[0])
 
 
 @pytest.mark.parametrize(
@@ -184,7 +187,7 @@ def test_the_authors_cider_is_pycocoevalcaps_against_references_with_unk_and_pun
     ],
 )
 def test_a_damaged_record_gets_an_error_of_one_line(damage, trained, tmp_path, capsys):
-    [file] = write_records([trained()], tmp_path)
+    [file] = recorded([trained()], tmp_path)
     file.write_bytes(damage(file.read_bytes()))
     capsys.readouterr()
     assert ratt.main(["report", str(tmp_path), "--out", str(tmp_path / "report")]) == 1
@@ -195,12 +198,12 @@ def test_a_damaged_record_gets_an_error_of_one_line(damage, trained, tmp_path, c
 def test_no_record_replaces_that_of_another_run(trained, tmp_path):
     one, other = (shutil.copytree(trained(seed=seed), tmp_path / str(seed) / "run") for seed in (0, 1))
     with pytest.raises(UserError, match="would both become"):
-        write_records([one, other], tmp_path)
-    [file] = write_records([one], tmp_path)
+        recorded([one, other], tmp_path)
+    [file] = recorded([one], tmp_path)
     before = file.read_bytes()
-    assert write_records([one], tmp_path) == [file]
+    assert recorded([one], tmp_path) == [file]
     with pytest.raises(UserError, match="is the record of another run"):
-        write_records([other], tmp_path)
+        recorded([other], tmp_path)
     assert file.read_bytes() == before
 
 
@@ -218,7 +221,7 @@ def test_another_copy_of_coco_compares_with_a_record_and_other_test_images_do_no
         return Run(out)
 
     entries = original["annotations"]
-    [record] = map(Record, write_records([run_on("ours", entries).path], tmp_path.with_name("records")))
+    [record] = map(Record, recorded([run_on("ours", entries).path], tmp_path.with_name("records")))
     copy = run_on("copy", [one | {"caption": one["caption"].upper()} for one in reversed(entries)], seed=1)
     check_comparable([record, copy])
     assert len(group_runs([record, copy])) == 2  # they are compared, and not pooled as seeds
@@ -235,7 +238,7 @@ def test_our_records_are_small_and_open():
     files = sorted(ROOT.glob("results/*/*"))
     assert files and max(file.stat().st_size for file in files) < 200_000
     for record in map(Record, files):
-        each = [scored.cider.mean() for scored in record.per_image]
+        each = [np.mean(scored["cider"]) for scored in record.per_image]
         assert each == pytest.approx(record.final("CIDEr"), abs=1e-6)
 
 

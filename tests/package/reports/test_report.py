@@ -1,25 +1,27 @@
 """Reports: verdicts, labels, tables and their files."""
 
 import csv
+import os
 import re
 import shutil
 import subprocess
 from collections import defaultdict
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import QUICK, as_flags, contents, read, rows_of, toy_rows, write_table
+from helpers import QUICK, ROOT, as_flags, command, contents, read, rows_of, toy_rows, write_table
 
 import evaluate
 import ratt
 from base import UserError
 from config import MASK_LAYERS, PAPER_ENCODER
-from ratt_captioning.reports import additions, comparisons, figures, page, ratt_paper, report, scn_poster, scores
+from ratt_captioning.reports import additions, figures, page, ratt_paper, report, scn_poster, scores, tables
 from ratt_captioning.reports.groups import Group, group_runs
-from ratt_captioning.reports.overview import task_by_task
 from ratt_captioning.reports.page import Picture, Table
+from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
+from ratt_captioning.reports.tables import task_by_task
 from ratt_captioning.resolving import configure
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -34,7 +36,8 @@ class Scripted(Run):
     def __init__(self, folder, last, draw=0, **flags):
         super().__init__(folder)
         self.config, self.last, self.draw = configure(**flags), last, draw
-        scores = [[evaluate.bleu(self.scored(task, after)[0])[3] for task in self.tasks] for after in self.tasks]
+        counts = [[self.scored(task, after)["counts"] for task in self.tasks] for after in self.tasks]
+        scores = [[evaluate.bleu(np.transpose(one))[3] for one in row] for row in counts]
         self.results["val"]["Bleu_4"] = self.results["test"]["Bleu_4"] = scores
 
     def test_images(self, task):
@@ -56,10 +59,10 @@ def verdicts(runs):
         ({}, {}),
         ({"all": 0.8}, {0: "contradicted"}),
         ({"all": 0.885}, {0: "cannot tell"}),
-        ({"lwf": 1}, {1: "contradicted"}),
-        ({"ewc": 0.1}, {2: "contradicted"}),
+        ({"lwf": 0.95}, {1: "cannot tell"}),
+        ({"ewc": 0.0}, {2: "contradicted"}),
         ({"lwf": 0.2}, {3: "cannot tell"}),
-        ({"lstm+classifier": 0.3}, {4: "contradicted"}),
+        ({"lstm+classifier": 0.1}, {4: "contradicted"}),
     ],
 )
 def test_each_claim_is_computed_from_the_soft_runs_and_can_fail(trained, change, others):
@@ -83,8 +86,9 @@ def test_the_bootstrap_is_paired_and_covers_seeds(trained):
         runs = [Scripted(trained(), 0.5, strategy="ft", seed=seed) for seed in range(len(shares))]
         return verdicts(runs + [Scripted(trained(), x, draw, strategy="ewc", seed=i) for i, x in enumerate(shares)])[2]
 
-    assert ewc_against_ft(0.53) == ewc_against_ft(0.7, 0.6, 0.7) == "held"
-    assert ewc_against_ft(0.53, draw=1) == "cannot tell"  # the same gap, on other images
+    assert ewc_against_ft(0.8) == ewc_against_ft(0.7, 0.65, 0.7) == ewc_against_ft(0.53, 0.53, 0.53) == "held"
+    assert ewc_against_ft(0.53) == "cannot tell"  # the same gap may be one seed's luck
+    assert ewc_against_ft(0.53, 0.53, 0.53, draw=1) == "cannot tell"  # or that of the images, where they are others
     assert ewc_against_ft(0.9, 0.3, 0.6) == "cannot tell"
 
 
@@ -107,7 +111,10 @@ def test_labels_name_all_that_differs_and_only_seeds_are_pooled(trained, tmp_pat
 def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path):
     folders = [trained(strategy="replay"), trained(strategy="replay", order="signs,blocks,curves")]
     report.write(folders, tmp_path)
-    scores = [np.array(read(folder / "results.json")["test"]["CIDEr"]) for folder in folders]
+    scores = []
+    for results in (read(folder / "results.json") for folder in folders):  # a last row has the untrained model's
+        untrained = [results["untrained"].get(task, {}).get("CIDEr", np.nan) for task in results["tasks"]]
+        scores.append(np.array([*results["test"]["CIDEr"], untrained]))
 
     def over_orders(measure):
         values = list(map(measure, scores))
@@ -118,7 +125,7 @@ def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path)
     assert rows_of(tmp_path / "table_transfer.csv")[1][4:7] == [
         final,
         over_orders(lambda r: (r[2, 0] - r[0, 0] + r[2, 1] - r[1, 1]) / 2),
-        over_orders(lambda r: (r[0, 1] + r[1, 2]) / 2),
+        over_orders(lambda r: (r[0, 1] + r[1, 2] - r[3, 1] - r[3, 2]) / 2),
     ]
     assert (tmp_path / "table_overview_order2.md").exists()
     run = Run(folders[0])
@@ -128,7 +135,7 @@ def test_a_report_over_orders_with_transfer_costs_and_variety(trained, tmp_path)
     assert guesser == pytest.approx(4 * (width**2 / 3 + width + 1) + 2 * width * held_out / 3)
     assert 20 * 2 * width < memory < 20 * (2 * width + 5 * 100)  # half-precision features, and five captions each
     run.captions = lambda task: ["a <unk> .", "a dog", "a dog", "a dog"]
-    assert additions.variety([Group([run])]).rows[0][1:] == ["50.0", "25.0"]
+    assert tables.variety([Group([run])]).rows[0][1:] == ["50.0", "25.0"]
 
 
 def test_a_report_replaces_its_own_files_and_no_others(tmp_path):
@@ -152,14 +159,14 @@ def test_a_report_goes_on_where_meteor_fails(trained, monkeypatch, capsys):
     monkeypatch.setattr(scores, "meteor", stopped)
     run = Run(trained())
     run.config = configure(dataset="coco")  # the toy data gets no METEOR
-    assert Group([run]).score_cells("METEOR") == ["–"] * 4
+    assert Group([run]).score_cells("METEOR_paper") == ["–"] * 4
     assert "going on without METEOR" in capsys.readouterr().err
 
 
 def test_a_single_run_gets_a_bootstrap_interval_as_wide_as_the_standard_error_says(trained):
     run = Run(trained())
     score, low, high = map(float, re.findall(r"[\d.]+", Group([run]).score_cells("CIDEr")[0]))
-    each = run.per_image[0][1]
+    each = np.array(run.per_image[0]["cider"])
     assert low < score < high and score == pytest.approx(each.mean(), abs=1e-3)
     assert high - low == pytest.approx(2 * 1.96 * each.std() / len(each) ** 0.5, rel=0.15)
 
@@ -185,7 +192,7 @@ def test_runs_on_different_tasks_are_not_compared(trained, tmp_path):
 
 def test_cells_stay_text_in_every_format():
     table = Table("t", "a_b", ["=A1", "n"], [["<b>$5 & 9%|\\x\n[y]", "-2.5"], ["@x", "1"]])
-    assert "=A1 & n" in table.latex("") and "-{}-lr" in table.latex("--lr")
+    assert "=A1 & n" in table.latex("") and "-{}-lr" in replace(table, title="--lr").latex("")
     assert r"\textless{}b\textgreater{}\$5 \& 9\%\textbar{}\textbackslash{}x {[}y{]} & $-$2.5" in table.latex("")
     assert r"| \<b\>\$5 \& 9%\|\\x \[y\] | -2.5 |" in table.markdown("")
     assert table.csv("").splitlines() == ["'=A1,n", "<b>$5 & 9%|\\x [y],-2.5", "'@x,1"]
@@ -215,9 +222,9 @@ def test_odd_names_and_captions_stay_text_and_stay_in_their_folders(tmp_path):
 
 def compiled(folder):
     """pdflatex's log of all a report's tables, on a page that is 5.5 inches wide."""
-    tables = "".join(rf"\input{{{path.name}}}\clearpage" for path in folder.glob("*.tex"))
+    inputs = "".join(rf"\input{{{path.name}}}\clearpage" for path in folder.glob("*.tex"))
     preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}\setlength{\textwidth}{5.5in}"
-    source = rf"{preamble}\begin{{document}}{tables}\end{{document}}"
+    source = rf"{preamble}\begin{{document}}{inputs}\end{{document}}"
     done = subprocess.run(["pdflatex", "-halt-on-error", source], cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     return done.stdout
@@ -245,12 +252,15 @@ def test_wrapped_captions_stay_in_their_columns_and_keep_their_full_stops():
     assert " ".join(line.get_text() for line in lines).split() == " ".join(captions).split()
 
 
-def test_latex_has_booktabs_a_label_and_the_best_of_our_values_in_bold():
-    rows = [["a", "0.2 ± 0.1", "3.0"], ["b", "0.5 [0.4, 0.6]", "9.0"], ["b, published", "0.9", "1.0"]]
+def test_latex_compiles_alone_and_neither_a_bound_nor_a_published_value_takes_the_bold(tmp_path):
+    rows = [["λ, 猫 é", "0.2 ± 0.1", "3.0"], ["b", "0.5 [0.4, 0.6]", "9.0"], ["b, published", "0.9", "1.0"]]
     best = {"score": "highest", "lost": "lowest"}
-    latex = Table("table_x", "X", ["method", "score", "lost"], rows, best=best).latex("")
-    assert re.findall(r"textbf\{(.*?)\}", latex) == ["3.0", "0.5"]
-    assert r"\label{tab:x}" in latex and r"\toprule" in latex and r"\hline" not in latex
+    table = Table("table_x", "X", ["method", "score", "lost"], [*rows, ["Joint", "1", "0"]], "Long.", best, ("Joint",))
+    assert re.findall(r"textbf\{(.*?)\}", table.latex("")) == ["3.0", "0.5"]
+    assert r"\caption{X}" in table.latex("") and r"\label{tab:x}" in table.latex("")
+    table.save(tmp_path, "")
+    if shutil.which("pdflatex"):
+        subprocess.run(["pdflatex", "-halt-on-error", "table_x.tex"], cwd=tmp_path, check=True, capture_output=True)
 
 
 def test_the_disclaimer_stands_once_in_each_file_and_plain_leaves_it_out(trained, tmp_path):
@@ -259,7 +269,7 @@ def test_the_disclaimer_stands_once_in_each_file_and_plain_leaves_it_out(trained
     for path in [tmp_path / "index.html", *tmp_path.glob("table*")]:
         assert path.read_text("utf-8").count("Not a reproduction") == 1, path.name
     page = (tmp_path / "index.html").read_text("utf-8")
-    assert "not tested" not in page and "did not learn task after task: Joint" in page
+    assert "not tested" not in page and "no captions after each task: Joint" in page
 
     flags = ["--plain", "--label", f"{folders[0]}=λ=0 & $5", "--against", "λ=0 & $5"]
     assert ratt.main(["report", *folders, "--out", str(tmp_path), *flags]) == 0
@@ -279,25 +289,26 @@ def test_the_disclaimer_stands_once_in_each_file_and_plain_leaves_it_out(trained
 
 def test_differences_from_a_baseline_are_paired(trained):
     def interval(draw):
-        runs = [Scripted(trained(), 0.5, strategy="ft"), Scripted(trained(), 0.53, draw, strategy="ewc")]
-        [[_, cell, *_]] = comparisons.against(group_runs(runs), "ft").rows
+        runs = [Scripted(trained(), 0.5, strategy="ft", seed=seed) for seed in range(3)]
+        runs += [Scripted(trained(), 0.53, draw, strategy="ewc", seed=seed) for seed in range(3)]
+        [[_, cell, *_]] = tables.against(group_runs(runs), "ft").rows
         gap, low, high = map(float, re.findall(r"-?[\d.]+", cell))
-        assert gap == pytest.approx(runs[1].final("Bleu_4").mean() - runs[0].final("Bleu_4").mean(), abs=1e-3)
+        assert gap == pytest.approx(runs[3].final("Bleu_4").mean() - runs[0].final("Bleu_4").mean(), abs=1e-3)
         return low, high
 
     assert interval(draw=0)[0] > 0 > interval(draw=1)[0]  # the same gap, on the same images and on others
     whole, partial = (Group([Run(trained())], label) for label in ("whole", "partial"))
     partial.first.results["test"]["Bleu_4"][-1][0] = None  # as --from leaves a task whose rows were not at hand
-    assert comparisons.against([whole, partial], "whole").rows == [["partial", "–", "–", "–"]]
+    assert tables.against([whole, partial], "whole").rows == [["partial", "–", "–", "–"]]
     with pytest.raises(UserError, match="--against EWC: choose from RATT hard"):
-        comparisons.against(group_runs([Run(trained())]), "EWC")
+        tables.against(group_runs([Run(trained())]), "EWC")
 
 
 def test_the_usual_figure_is_the_mean_over_the_tasks_seen_so_far(trained):
     run = Run(trained())
     run.results["test"]["Bleu_4"] = [[0.4, 9, 9], [0.2, 0.6, 9], [0.1, 0.2, 0.6]]
-    figure = comparisons.seen_so_far([Group([run], "x")]).figure
-    assert figure.axes[0].lines[0].get_xydata() == pytest.approx(np.array([[1, 0.4], [2, 0.4], [3, 0.3]]))
+    figure = additions.seen_so_far([Group([run], "x")]).figure
+    assert figure.axes[0].lines[0].get_ydata() == pytest.approx([0.4, 0.4, 0.3])
 
 
 def test_a_report_that_fails_leaves_the_one_before(tmp_path, monkeypatch):
@@ -312,7 +323,7 @@ def test_a_report_that_fails_leaves_the_one_before(tmp_path, monkeypatch):
 def test_an_ensemble_on_one_task_has_a_report_of_the_kind_paper(trained, tmp_path):
     runs = [str(trained(split="karpathy", strategy="ft", seed=seed)) for seed in (0, 1)]
     assert ratt.main(["ensemble", *runs, "--out", str(tmp_path / "both"), "--device", "cpu"]) == 0
-    assert "ensemble of 2" in report.write([tmp_path / "both"], tmp_path / "report", "paper")
+    assert "ensemble of 2" in report.write([tmp_path / "both"], tmp_path / "report", "paper").headlines
 
 
 def test_a_method_has_one_colour_in_all_figures_and_meteors_absence_is_explained(trained):
@@ -322,7 +333,7 @@ def test_a_method_has_one_colour_in_all_figures_and_meteors_absence_is_explained
     for legend in (legend for item in items if isinstance(item, Picture) for legend in item.figure.legends):
         for text, line in zip(legend.texts, legend.legend_handles, strict=True):
             seen[text.get_text()].add(line.get_color())
-    assert seen == {label: {colour} for label, colour in zip(["Joint", "FT", "EWC"], figures.COLOURS, strict=False)}
+    assert seen == {label: {figures.COLOURS[label.lower()]} for label in ["Joint", "FT", "EWC"]}
     for kind in ("paper", "scores", "beyond"):
         assert any("METEOR is left out: it" in item.note for item in report._items(kind, groups, "", []))
 
@@ -336,10 +347,11 @@ def test_a_page_opens_with_the_scores_and_heatmaps_and_toy_data_gets_no_verdicts
     assert "table_claims" not in rest and rest.count("bootstrap interval") <= 1
 
 
-def test_the_posters_claims_get_verdicts_that_can_fail():
+def test_the_posters_claims_get_verdicts_that_can_fail(trained):
     def group(decoder, cider, members=1):
-        run = SimpleNamespace(config=configure(decoder=decoder), results={"members": members})
-        run.final = lambda *_: np.zeros(1)
+        run = Run(trained(strategy="ft", split="karpathy"))
+        run.config, run.results["members"], run.results["test"]["Bleu_4"] = configure(decoder=decoder), members, [[1]]
+        run.at_stake = lambda measure: np.zeros(1)
         run.draws = lambda measure: cider + np.linspace(-1, 1, 1001)[:, None] * (decoder == "scn-lstm-t")
         return Group([run])
 
@@ -347,3 +359,44 @@ def test_the_posters_claims_get_verdicts_that_can_fail():
     [table] = scn_poster.claims(groups)
     assert [row[1] for row in table.rows] == ["held", "contradicted", "cannot tell", "not tested"]
     assert scn_poster.claims([*groups, group("scn-lstm", 0.7, members=5)])[0].rows[3][1] == "held"
+
+
+def test_different_labels_make_different_rows_and_one_label_names_all_seeds(trained):
+    runs = [Run(trained()), Run(trained(seed=1))]
+
+    def rows(*labels):
+        return [
+            (g.label, len(g.runs)) for g in group_runs(runs, dict(zip([r.path for r in runs], labels, strict=False)))
+        ]
+
+    assert rows("a", "b") == [("a", 1), ("b", 1)]
+    assert rows("a") == rows("a", "a") == [("a", 2)]
+
+
+def test_methods_are_compared_on_the_orders_that_they_share(trained):
+    other = dict(order="signs,blocks,curves")
+    ft, ft_other, ewc = (
+        Run(trained(**flags)) for flags in (dict(strategy="ft"), dict(strategy="ft", **other), dict(strategy="ewc"))
+    )
+    [[_, alone, *_]] = tables.against(group_runs([ft, ewc]), "ft").rows
+    [[_, beside, *_]] = tables.against(group_runs([ft, ft_other, ewc]), "ft").rows
+    assert alone == beside
+    assert tables.against(group_runs([ft_other, ewc]), "ft").rows == [["EWC", "–", "–", "–"]]
+
+
+def test_a_rehearsal_gets_no_verdict_and_stands_beside_no_published_figure(tmp_path):
+    runs = open_runs(sorted(ROOT.glob("results/lite/*-[fe][tw]*")))
+
+    def said():
+        items = ratt_paper.items(group_runs(runs))
+        return "".join(item.name + item.text() for item in items if isinstance(item, Table))
+
+    assert "table_claims" in said() and "FT, published" in said()
+    for run in runs:
+        run.results["test"]["Bleu_4"] = np.full((5, 5), 0.009)
+    assert "table_claims" not in said() and "published" not in said()
+
+
+def test_figures_are_drawn_under_a_notebooks_backend(trained, tmp_path):
+    notebook = os.environ | {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
+    assert command("report", trained(), "--out", tmp_path, env=notebook).returncode == 0

@@ -131,7 +131,7 @@ def test_a_released_run_captions_as_it_did_also_after_a_further_task(released):
         ]
     assert Run("later").points_lost()[:2].tolist() == [0, 0]
     config = Run("later").config
-    assert (config.tokens, config.photo_rules, config.max_words) == (5, 3, 0)
+    assert (config.tokens, config.photo_rules, config.max_words) == (6, 3, 0)
 
 
 def test_a_folder_of_an_earlier_version_keeps_each_setting_that_no_flag_gives(released, capsys):
@@ -160,10 +160,13 @@ def test_the_folders_that_a_release_named_are_found_from_another_checkout_and_ca
 
 
 def test_a_runs_folder_depends_on_neither_the_checkouts_place_nor_the_caches(tmp_path, monkeypatch):
-    here = reproduce("lite", "--dry-run").stdout
+    here = reproduce("lite", "--dry-run", "--stage", "plan").stdout
     monkeypatch.setenv("RATT_CACHE", str(tmp_path / "cache"))
     assert "runs/coco-lite" in here
-    assert reproduce("lite", "--dry-run", checkout=copy_of_the_checkout(tmp_path / "moved")).stdout == here
+    assert (
+        reproduce("lite", "--dry-run", "--stage", "plan", checkout=copy_of_the_checkout(tmp_path / "moved")).stdout
+        == here
+    )
 
 
 def test_the_default_edition_is_the_latest_and_has_every_rule():

@@ -100,5 +100,5 @@ def test_a_reports_page_has_no_absolute_path(tmp_path, no_meteor):
     ratt.fit(tmp_path / "run", **flags)
     assert ratt.main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
     page = (tmp_path / "report/index.html").read_text("utf-8")
-    assert "gone.png" in page and "t.csv" in page
+    assert "gone.png" not in page and "t.csv" in page
     assert tmp_path.name not in page and folder.name not in page
