@@ -99,12 +99,15 @@ class Model:
         in_captions = tokens.vocabulary(min_count=1) if self.decoder.has_own_tokens else task.vocabulary
         head = self.add_head(task.name, self.decoder.vocabulary or in_captions, tags)
         head.max_words = config.max_words or int(tokens.lengths.max())
-        if config.centre == "first" and len(self.heads) > 1:
-            head.mean = self.heads[0].mean
-        elif config.centre != "none":
-            head.mean = train.features.mean(0, dtype=torch.float32)
+        head.mean = self.mean_for(train.features)
         seen = self._add_tagger(head, task, fitted) if self.decoder.reads_tags else None
         return Source(head, self.examples(head, tokens, train.features, seen), train.captions)
+
+    def mean_for(self, features: Tensor) -> Tensor | None:
+        """What --centre subtracts from the features of the latest task."""
+        if self.config.centre == "first" and len(self.heads) > 1:
+            return self.heads[0].mean
+        return None if self.config.centre == "none" else features.mean(0, dtype=torch.float32)
 
     def add_head(self, name: str, vocabulary: Sequence[str], tags: Sequence[str]) -> Head:
         """Make room in the shared weights for a task's new words and tags."""

@@ -9,7 +9,7 @@ import pickle
 import re
 import secrets
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -63,10 +63,16 @@ def file_checksum(path: str | Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def file_checksums(paths: Sequence[str]) -> list[str]:
-    """The files are read again only when one of them has changed."""
-    path = cache_folder() / "checksums" / f"each-{digest(list(map(stamp, paths)))}.json"
-    return cached(path, lambda: list(map(file_checksum, paths)), write_json, read_json)
+def for_each_file(kind: str, paths: Iterable[str], compute: Callable[[list[str]], list[str]]) -> dict[str, str]:
+    """Path -> what `compute` gives for it, if it can be read. That is cached until one of the files changes."""
+    present = [path for path in paths if os.path.isfile(path) and os.path.getsize(path) and os.access(path, os.R_OK)]
+    path = cache_folder() / kind / f"each-{digest(list(map(stamp, present)))}.json"
+    values = cached(path, lambda: compute(present), write_json, read_json) if present else []
+    return {path: value for path, value in zip(present, values, strict=True) if value}
+
+
+def file_checksums(paths: Iterable[str]) -> dict[str, str]:
+    return for_each_file("checksums", paths, lambda present: list(map(file_checksum, present)))
 
 
 def check_replaceable(path: Path, members: set[str]) -> None:

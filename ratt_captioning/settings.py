@@ -51,6 +51,12 @@ class Config(papers.Config):
 
     from_: str = setting("", "a finished run to go on from", group="our additions", traits=Trait.PATH | Trait.CORPUS)
     neighbours: int = setting(0, "training photos whose captions are candidates too", limit=1000, traits=Trait.FIXED)
+    neighbour_encoder: str = setting(
+        "",
+        "finds those, for a decoder that reads rows",
+        unless={"neighbours": 0},
+        traits=Trait.MODEL | Trait.CORPUS | Trait.FIXED,
+    )
     curves: str = setting("all", "own: an epoch scores its own task alone, and no task is scored early", "all", "own")
     memory: int = setting(200, "images stored per task", least=1, limit=10**9, of="replay")
     rehearsals: int = setting(1, "passes over the stored images per epoch", limit=1000, of="replay")
@@ -93,7 +99,7 @@ VLM = Method(
     defaults=dict(
         encoder="HuggingFaceTB/SmolVLM-256M-Instruct", factors=8, centre="none", dropout=0.0,
         lr=1.5e-3, schedule="decay", clip=1.0, batch=10, epochs=2, first_epochs=2, select="loss",
-        beam=1, max_words=0, unk=False, curves="own", fisher_captions=100,
+        beam=1, max_words=0, unk=False, curves="own", fisher_captions=100, neighbour_encoder=TABLE_ENCODER,
     ),
     tuned={"ewc": 30, "lwf": 0.3, "ratt": 0.03},  # the best on the validation photos of `hundred`
     ignores=("embedding", "hidden", "init_range"),

@@ -22,6 +22,8 @@ from ratt_captioning.commands.plan import Plan
 from ratt_captioning.resolving import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
+from ratt_captioning.vision import features
+from ratt_captioning.vision.feature_files import Gathered
 
 ROOT = Path(__file__).resolve().parent.parent
 TOP = ("ratt", "base", "fast", "config", "data", "models", "strategies", "train", "evaluate")
@@ -220,4 +222,8 @@ def save_tiny_vlm(folder, seed=0, kind="idefics3"):
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps(dict(image_mean=[0.5] * 3, image_std=[0.5] * 3)))
-    return dict(decoder="vlm", encoder=str(folder), factors=4, lr=0.02, max_words=4)
+    return dict(decoder="vlm", encoder=str(folder), factors=4, lr=0.02, max_words=4, neighbour_encoder="pixels")
+
+
+def extract(encoder, images, skip_missing):
+    return features.of_photos(encoder, features.paths_of(images), Gathered(False), skip_missing, cached_from=0)

@@ -32,6 +32,7 @@ from train import Model, TaskData, refilled
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
 Edit = Callable[[Head, Tensor], Tensor]  # from a head's detected tags to those that it reads
+_FEW = 10  # photos
 _PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE = 64, 512  # in decoding, where features have rows
 
 
@@ -61,10 +62,16 @@ class Captioner(Model):
         self.spellings: dict[str, Spelling] = {}  # by task
         self.guesser = TaskGuesser.empty(width, hardware.device)
         self.others: list[Captioner] = []  # an ensemble's further members
+        self.views: dict[str, Weights] | None = None  # by task, while the weights stand still
 
     def begin_task(self, task: TaskData, fitted: Weights) -> Source:
         self.spellings[task.name] = Spelling.learned(task.train.captions, task.train.tokens, set(task.vocabulary))
         return super().begin_task(task, fitted)
+
+    def mean_for(self, features: Tensor) -> Tensor | None:
+        """A checkpoint holds the mean, and that of a few photos would give them away."""
+        is_few = len(features) < _FEW and rules_of(self.config).hides_small_means
+        return next((head.mean for head in self.heads[:1]), None) if is_few else super().mean_for(features)
 
     def close_task(self, head: Head, task: TaskData) -> None:
         """Keep what captioning needs of the task's images."""
@@ -78,8 +85,13 @@ class Captioner(Model):
             truth = References.of(val.captions[some])
             is_pretrained = bool(self.decoder.vocabulary)
             at_first = consensus.JUDGES_A_QUARTER if is_pretrained else consensus.PROPOSES
-            self.neighbours[head.name] = kept = Neighbours.sampled(means_of(train.features), train.captions, at_first)
-            kept.choose_trust(means_of(val.features[some]), written, config.neighbours, config.max_words, truth)
+            self.neighbours[head.name] = kept = Neighbours.sampled(train.features, train.captions, at_first)
+            kept.choose_trust(val.features[some], written, config.neighbours, config.max_words, truth)
+
+    def view(self, head: Head) -> Weights:
+        if self.views is None:
+            return super().view(head)
+        return self.views.get(head.name) or self.views.setdefault(head.name, super().view(head))
 
     def caption(self, head: Head, features: Tensor, beam: int = 1) -> list[str]:
         """By search alone."""
@@ -111,7 +123,7 @@ class Captioner(Model):
             return [caption for [caption] in self.proposals(head, features, beam, edit, unk)]
         written = self.proposals(head, features, beam, unk=unk, samples=consensus.SAMPLES)
         neighbours = self.neighbours[head.name]
-        return neighbours.consensus(means_of(features), written, self.config.neighbours, self.max_words(head))
+        return neighbours.consensus(features, written, self.config.neighbours, self.max_words(head))
 
     def as_typed(self, head: Head, caption: str) -> str:
         """A caption as the task's own are typed. A task that was learned before version 0.4 has no spelling."""
@@ -170,6 +182,7 @@ class Captioner(Model):
             "memory": stored(self.strategy.memory),
             "frozen": self.decoder.frozen_checksum,
             "guesser": self.guesser.sums,
+            "classifier": self.guesser.classifier,
             "neighbours": {name: kept.saved() for name, kept in self.neighbours.items()},
             "spellings": {name: spelling._asdict() for name, spelling in self.spellings.items()},
             "held_out": self.guesser.held_out,
@@ -195,7 +208,7 @@ class Captioner(Model):
             model.heads.append(Head(**head | {"parent": parent}))
         model.neighbours = {name: Neighbours(*kept) for name, kept in saved["neighbours"].items()}
         model.spellings = {name: Spelling(**tables) for name, tables in saved["spellings"].items()}
-        model.guesser = TaskGuesser(saved["guesser"], saved["held_out"])
+        model.guesser = TaskGuesser(saved["guesser"], saved["held_out"], saved["classifier"])
         return model
 
 

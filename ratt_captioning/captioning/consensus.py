@@ -16,6 +16,7 @@ from evaluate import References, Sentence, count_grams, length_penalty, owned, w
 from models import Beams, Member, in_pieces, word_by_word
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import LOOKUP
+from ratt_captioning.vision.rows import means_of
 
 SAMPLES = 32  # of the model, beside its likeliest caption
 TEMPERATURE = 0.6  # of those samples
@@ -54,9 +55,11 @@ def sample(members: Sequence[Member], max_words: int, count: int) -> list[list[i
 class Neighbours:
     """The features and captions of some of a task's training photos."""
 
-    def __init__(self, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES) -> None:
-        self.features, self.captions = features, captions
-        self.trust = trust
+    def __init__(
+        self, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES, likeness: Tensor | None = None
+    ) -> None:
+        self.features, self.captions, self.trust = means_of(features), captions, trust
+        self.likeness = getattr(features, "likeness", likeness)  # the features of --neighbour-encoder
 
     @classmethod
     def sampled(cls, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES) -> "Neighbours":
@@ -68,7 +71,7 @@ class Neighbours:
         return References.of(self.captions)
 
     def saved(self) -> list[object]:
-        return [self.features, self.captions, self.trust]
+        return [self.features, self.captions, self.trust, self.likeness]
 
     @cached_property
     def typed(self) -> set[str]:
@@ -139,9 +142,12 @@ class Neighbours:
 
     def _nearest(self, features: Tensor, count: int) -> Iterator[tuple[Tensor, list[int], Tensor]]:
         """For each photo: its direction from the training photos' mean, and its neighbours' places and directions."""
-        mean = self.features.mean(0, dtype=torch.float32)
-        others = F.normalize(self.features - mean)
-        for some in features.split(256):
+        known, asked = self.likeness, getattr(features, "likeness", None)
+        if known is None or asked is None:
+            known, asked = self.features, means_of(features)
+        mean = known.mean(0, dtype=torch.float32)
+        others = F.normalize(known - mean)
+        for some in asked.split(256):
             photos = F.normalize(some - mean)
             nearest = (photos @ others.T).topk(min(count, len(others))).indices
             for photo, places in zip(photos, nearest, strict=True):
@@ -159,20 +165,25 @@ class Neighbours:
         """
         lengths = np.array(list(map(len, judges)))
         distinct, length_of = np.unique(lengths, return_inverse=True)
-        penalty = length_penalty(lengths[:candidates, None] - distinct)
-        total = np.zeros((candidates, panels.shape[1]))
+        penalty = length_penalty(distinct[:, None] - distinct)
+        by_others = np.zeros((candidates, panels.shape[1]))
         own = np.zeros(candidates)
-        for judge, code, said, heard in self._matches(judges):
+        for matches in self._matches(judges):
+            judge, code, said, heard = matches
+            own += np.bincount(judge, said * heard, len(judges))[:candidates]
+            # Only an n-gram counts that a candidate shares with another sentence, and most of the longer ones do not.
+            _, row, times = np.unique(code, return_inverse=True, return_counts=True)
+            is_shared = (times > 1) & (np.bincount(row, judge < candidates) > 0)
+            judge, code, said, heard = (values[is_shared[row]] for values in matches)
             # Adding the judges up by n-gram and length first spares comparing each candidate with each judge.
-            ours = judge < candidates
-            codes, row = np.unique(code, return_inverse=True)
-            cell = row * len(distinct) + length_of[judge]
+            cell = np.unique(code, return_inverse=True)[1] * len(distinct) + length_of[judge]
             for panel, weights in enumerate(panels.T):
-                votes = np.bincount(cell, heard * weights[judge], len(codes) * len(distinct)).reshape(-1, len(distinct))
-                earned = said[ours] * (votes[row[ours]] * penalty[judge[ours]]).sum(1)
-                total[:, panel] += np.bincount(judge[ours], earned, candidates)
-            own += np.bincount(judge[ours], (said * heard)[ours], candidates)
-        return total, own[:, None] * panels[:candidates]
+                votes = heard * weights[judge]
+                totals = np.bincount(cell, votes, is_shared.sum() * len(distinct)).reshape(-1, len(distinct)) @ penalty
+                earned = said * (totals.ravel()[cell] - votes)
+                by_others[:, panel] += np.bincount(judge, earned, len(judges))[:candidates]
+        by_itself = own[:, None] * panels[:candidates]
+        return by_others + by_itself, by_itself
 
     def _matches(self, sentences: Sequence[Sentence]) -> Iterator[tuple[np.ndarray, ...]]:
         """For each n, each n-gram's sentence and code, and its factors in CIDEr-D as a candidate's and as a judge's.

@@ -21,14 +21,17 @@ class TaskGuesser:
     HELD_OUT = 200  # features a task
     ODDS = 20  # one of this many of a task's own photos may count as fitting no task
 
-    def __init__(self, sums: Weights, held_out: list[Tensor | None]) -> None:
+    def __init__(self, sums: Weights, held_out: list[Tensor | None], classifier: Tensor | None = None) -> None:
+        """A checkpoint alone has only the `classifier`, since the sums would give a few photos' features away."""
         self.sums = sums  # counts (tasks,), means (tasks, width), scatter (width, width)
         self.held_out = held_out  # by task; None where an earlier version kept none
+        if classifier is not None:
+            self.classifier = classifier
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> "TaskGuesser":
         shapes = {"counts": (0,), "means": (0, width), "scatter": (width, width) if width <= cls.WIDEST else (width,)}
-        return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()}, [])
+        return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()}, held_out=[])
 
     def add(self, features: Tensor, val_features: Tensor) -> None:
         """Learn one more task from its training images."""
@@ -43,7 +46,7 @@ class TaskGuesser:
         self.sums["means"] = torch.cat([self.sums["means"], mean[None]])
         self.sums["counts"] = torch.cat([self.sums["counts"], mean.new_tensor([len(features)])])
         self.held_out.append(val_features[:: math.ceil(len(val_features) / self.HELD_OUT)].clone())
-        for outdated in ("_root", "_directions", "_limits"):
+        for outdated in ("_root", "classifier", "_limits"):
             vars(self).pop(outdated, None)
 
     @cached_property
@@ -57,18 +60,18 @@ class TaskGuesser:
         return covariance.sqrt() if covariance.dim() == 1 else torch.linalg.cholesky(covariance)
 
     @cached_property
-    def _directions(self) -> Tensor:
-        """(width, tasks) Σ⁻¹ μ."""
-        means = self.sums["means"].double()
-        return (means / self._root**2).T if self._root.dim() == 1 else torch.cholesky_solve(means.T, self._root)
+    def classifier(self) -> Tensor:
+        """(width + 1, tasks) Σ⁻¹ μ and then an offset, less what all tasks share."""
+        counts, means = self.sums["counts"], self.sums["means"].double()
+        if len(counts) < 2:
+            return means.new_zeros(means.shape[1] + 1, len(counts))
+        directions = (means / self._root**2).T if self._root.dim() == 1 else torch.cholesky_solve(means.T, self._root)
+        whole = torch.vstack([directions, counts.log() - (means.T * directions).sum(0) / 2])
+        return whole - whole.mean(1, keepdim=True)
 
     def probabilities(self, features: Tensor) -> Tensor:
         """(images, tasks)."""
-        counts, means = self.sums["counts"], self.sums["means"]
-        if len(counts) == 1:
-            return means.new_ones(len(features), 1)
-        offsets = counts.log() - (means.T * self._directions).sum(0) / 2
-        return (features.double() @ self._directions + offsets).softmax(1)
+        return (features.double() @ self.classifier[:-1] + self.classifier[-1]).softmax(1)
 
     def _distances(self, features: Tensor) -> Tensor:
         """(images, tasks) Mahalanobis distances from the tasks' means."""

@@ -32,7 +32,6 @@ from ratt_captioning.vision.feature_files import Features, Gathered
 from ratt_captioning.vision.features import make_encoder
 from ratt_captioning.vision.rows import means_of
 
-_WORTH_CACHING = 32  # photos in one call. Each call adds a file to the cache, which every later one opens
 _Photo = str | Path | PIL.Image
 
 
@@ -78,20 +77,22 @@ def encoder_of(model: Captioner, name: str) -> Encoder:
 
 def encode(model: Captioner, images: Sequence[Image], encoder: str, skip_missing: bool) -> Features:
     features.check_present(images, skip_missing)
-    use_cache = len(images) >= _WORTH_CACHING
-    found = features.extract(encoder_of(model, encoder), images, skip_missing, use_cache, reads_rows(model.config))
+    gathered = Gathered(reads_rows(model.config))
+    found = features.of_photos(encoder_of(model, encoder), features.paths_of(images), gathered, skip_missing)
     model.check_features("the run", found.shape, found.encoder, found.checksum)
     return found
 
 
-def _add_array(gathered: Gathered, array: np.ndarray | Tensor, width: int) -> list[str]:
-    """One vector, or a feature for each photo. Returns their ids."""
+def _of_array(array: np.ndarray | Tensor, model: Captioner) -> Features | None:
+    """One vector, or a feature for each photo."""
     array = np.atleast_2d(array.detach().float().cpu().numpy() if isinstance(array, Tensor) else array).copy()
-    if array.ndim > 2 and array.shape[-1] != width:
+    if array.ndim > 2 and array.shape[-1] != model.width:
         raise UserError(f"an array is read as a row of features for each photo, not as {array.shape}; give a PIL image")
-    if ids := list(map(str, range(len(array)))):
-        gathered.add(ids, array, "the array")
-    return ids
+    if not len(array):
+        return None
+    gathered = Gathered(reads_rows(model.config))
+    gathered.add(list(map(str, range(len(array)))), array, "the array")
+    return gathered.whole()
 
 
 class LoadedRun:
@@ -130,13 +131,12 @@ class LoadedRun:
             raise UserError(f"the decoder {model.config.decoder} reads no tags, so there are none to edit")
         if edit and len(heads) == 1:  # refuse an unknown tag before the photos are read
             edit(heads[0], torch.zeros(1, len(heads[0].tags)))
-        gathered = Gathered(reads_rows(model.config))
-        if not (read := self._read(photos, gathered, skip_missing)):
+        found, files = self._read(photos, skip_missing)
+        if not found:
             return []
-        results: list[dict[str, Any]] = [{"file": file} for file, _ in read]
-        found = gathered.whole()
+        results: list[dict[str, Any]] = [{"file": files.get(name)} for name in found.places]
         model.check_features("the run", found.shape, encoder="", checksum="")
-        seen = found.seen([Image(name, "") for _, name in read], model.hardware.device)
+        seen = found.seen([Image(name, "") for name in found.places], model.hardware.device)
 
         strangers = [] if task else model.guesser.fits_none(means_of(seen))
         for head, places, confidences in model.guessed(seen, task=heads[0].name if len(heads) == 1 else ""):
@@ -153,29 +153,21 @@ class LoadedRun:
                     result["tags"] = tags
         return results
 
-    @torch.no_grad()
-    def _read(
-        self, photos: _Photo | Iterable[_Photo] | np.ndarray | Tensor, gathered: Gathered, skip_missing: bool
-    ) -> list[tuple[str | None, str]]:
-        """Each photo's file, and the id of its feature in `gathered`, in order."""
+    def _read(self, photos: Any, skip_missing: bool) -> tuple[Features | None, dict[str, str | None]]:
+        """Their features, in order, and their files."""
         model = self._model
         if isinstance(photos, Tensor) or (isinstance(photos, np.ndarray) and photos.dtype.kind not in "OU"):
-            return [(None, name) for name in _add_array(gathered, photos, model.width)]
+            return _of_array(photos, model), {}
         photos = [photos] if isinstance(photos, _Photo) else photos
-        encoder = self._encoder
         suffixes = VIDEO_SUFFIXES if facts_of(model.config.dataset).is_video else PHOTO_SUFFIXES
         listed = [each for p in photos for each in ([p] if isinstance(p, PIL.Image) else list_files([p], suffixes))]
-        if files := list(dict.fromkeys(file for file in listed if isinstance(file, str))):
-            features.gather(encoder, files, gathered, skip_missing, use_cache=len(files) >= _WORTH_CACHING)
-        found: list[tuple[str | None, str]] = []
-        for number, photo in enumerate(listed):
-            if isinstance(photo, PIL.Image):
-                name = f"\0{number}"  # which no file has
-                gathered.add([name], encoder.encode([encoder.read(photo)]).half().cpu().numpy(), encoder.name)
-                found.append((getattr(photo, "filename", None) or None, name))
-            elif photo in gathered.places:
-                found.append((photo, photo))
-        return found
+        if not (by_id := {str(number): photo for number, photo in enumerate(listed)}):
+            return None, {}
+        found = features.of_photos(self._encoder, by_id, Gathered(reads_rows(model.config)), skip_missing)
+        features.add_likeness(found, by_id, model.config, model.hardware.device)
+        return found, {
+            name: p if isinstance(p, str) else getattr(p, "filename", "") or None for name, p in by_id.items()
+        }
 
 
 def as_lines(result: Mapping[str, Any], with_tags: bool) -> str:

@@ -230,5 +230,9 @@ def check_data(config: Config, records: Sequence[Run]) -> None:
     for record in records:
         if record.test_set["checksum"] != digest(ids):
             raise UserError(f"{record.path} was scored on other test images than these runs will be; leave it out")
+        if not facts_of(config.dataset).page and any(
+            record.data["tasks"][t.name]["fingerprint"] != t.fingerprint for t in tasks
+        ):
+            raise UserError(f"{record.path} has other captions; leave it out, or try --tokens {record.config.tokens}")
         if record.wrote_unk and record.config.unk and not config.unk:
             raise UserError(f"{record.path} wrote <unk>, and these runs may not; leave it out, or give --unk")

@@ -1,7 +1,6 @@
 """One run, from its settings to its folder: beginning it, going on with it, adding tasks, or joining several."""
 
 from collections.abc import Callable, Sequence
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
 from ratt_captioning.settings import Config, experiment_of, settings_of, varied_settings
 from ratt_captioning.storage.code import Code, code_of
 from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.layouts import PRIVATE, History, Results, config_from
+from ratt_captioning.storage.layouts import History, Results, config_from
 from ratt_captioning.storage.naming import default_folder
 from ratt_captioning.storage.older import other_data, score_history_again, with_masks_rounded
 from ratt_captioning.training import checks
@@ -52,6 +51,8 @@ def train_run(
     history: History | None = None
     if config.from_:
         model, history = go_on_from(config, corpus, hardware)
+        if not folder.has("run.json"):  # an earlier version began such runs
+            _check_new_tasks(config, corpus, history)
         identity["--from run"] = digest(history)
         code = code._replace(earlier=RunFolder(config.from_).read("run.json")["edits"].split(", "))
     else:
@@ -60,8 +61,7 @@ def train_run(
 
     if folder.finished:
         folder.check(config, identity, code)
-        for name in filter(folder.has, ("checkpoint.pt", PRIVATE)):
-            folder.intact(name)
+        folder.own_checkpoint(choose("cpu").device)
         say(f"{folder.path} is finished")
         if code.users and folder.read("run.json")["code"] is None:
             say("warning: an earlier version made it, so we cannot tell whether your code has changed; see --fresh")
@@ -97,19 +97,28 @@ def go_on_from(config: Config, corpus: Corpus, hardware: Hardware) -> tuple[Capt
         raise UserError(f"{earlier.path} is an ensemble; go on from its members instead")
     model = Captioner.from_saved(with_masks_rounded(saved["model"], config), hardware, config)
     model.check_features(earlier.path, corpus.shape, corpus.encoder, corpus.encoder_checksum)
-    learned = model.learned
-    new = [task.name for task in corpus.tasks if task.name not in learned]
-    if not new:
-        raise UserError(
-            f"{earlier.path} has learned all of these tasks already, and a task takes no more photos later; "
-            "give the new rows a new task name, or train on the whole table again without --from"
-        )
-    for name, old in product(new, learned):
-        if name.casefold() == old.casefold():
-            say(
-                f"warning: task {name!r} will be learned as a new one beside {old!r}; if they are one, spell them alike"
-            )
     return model, saved["record"]
+
+
+def _check_new_tasks(config: Config, corpus: Corpus, history: History) -> None:
+    learned = {name.casefold(): name for name in history["data"]}
+    for task in corpus.tasks:
+        old = learned.get(task.name.casefold())
+        if old and old != task.name:
+            raise UserError(
+                f"{config.from_} has learned {old!r}, and here a task is {task.name!r}; "
+                "if they are one, spell them alike, and if not, give it a new task name"
+            )
+        if old and history["data"][old]["fingerprint"] != task.fingerprint:
+            raise UserError(
+                f"{config.from_} learned {old!r} from other captions than these, and a task takes no more later; "
+                "give its rows a new task name to learn them, or leave them out"
+            )
+    if all(task.name in history["data"] for task in corpus.tasks):
+        raise UserError(
+            f"{config.from_} has learned all of these tasks already; "
+            "give new rows a new task name, or train on the whole table again without --from"
+        )
 
 
 def _inherit(history: History, config: Config, folder: RunFolder) -> None:
@@ -140,7 +149,9 @@ def ensemble(runs: Sequence[str | Path], out: str | Path, config: Config, corpus
         if set(other_data(member.read("run.json")["data"], corpus.identity())) - {"--from run", "members"}:
             raise UserError(f"{member.path} was trained on other data than {config.data or 'the toy data'} now holds")
     with folder.claimed(config, corpus.identity() | {"members": digest([found["test"] for found in results])}):
-        if not folder.finished:
+        if folder.finished:
+            folder.own_checkpoint(choose("cpu").device)
+        else:
             model, *others = (load_model(member.path, hardware) for member in members.values())
             model.others += [one for other in others for one in (other, *other.others)]
             configs = [config_from(found["config"]) for found in results]

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from base import UserError, say
+from base import UserError, digest, say
 from config import Values
 from data import Image
 from evaluate import METRICS, References, words
 from fast import choose
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands.caption import encode, load_model
-from ratt_captioning.datasets.earlier import trained_on
+from ratt_captioning.datasets.earlier import learned_from
 from ratt_captioning.datasets.table import Rows, read_rows
-from ratt_captioning.files import file_name, write_json
+from ratt_captioning.files import file_name, stamp, write_json, write_whole
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.scores import number
 from ratt_captioning.resolving import check_encoder_beside_features, configure, tidied
@@ -30,14 +30,16 @@ def score(run: Path, flags: Values, out: Path | None) -> Table:
     encoder = tidied({"encoder": flags.get("encoder", "")})["encoder"]
     reading = {name: value for name, value in flags.items() if name != "encoder"}
     config = replace(configure(dataset="table", **reading), from_=str(run))
-    if out and (taken := sorted(out.glob("*.json"))):
-        raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
+    if out:
+        _claim(out, run, flags)
     model = load_model(run, choose(config.device, config.precision), encoder)
     if encoder and config.features:
         check_encoder_beside_features(model.config.decoder)
     table = read_rows(Path(config.data), config)
     tasks = _to_score(table, config)
-    found = _features_of([image for images in tasks.values() for image in images], model, config, encoder)
+    every = [image for images in tasks.values() for image in images]
+    found = _features_of(every, model, config, encoder)
+    features.add_likeness(found, features.paths_of(every), model.config, model.hardware.device)
     learned = model.learned
     beam = flags.get("beam", model.config.beam)
     rows = []
@@ -56,8 +58,19 @@ def score(run: Path, flags: Values, out: Path | None) -> Table:
     return Table("scores", "Scores", ["task", "images", *METRICS], rows)
 
 
+def _claim(out: Path, run: Path, flags: Values) -> None:
+    """Only the same command, on the same files, may write there again, as it does after a kill."""
+    inputs = [path for path in (run / "checkpoint.pt", Path(flags["data"])) if path.exists()]
+    mark = out / f".score-{digest(list(map(stamp, inputs)), str(sorted(flags.items())))}"
+    if not mark.exists() and (taken := sorted(out.glob("*.json"))):
+        raise UserError(f"{taken[0]} is in the way; give a new folder as --out")
+    for other in out.glob(".score-*"):
+        other.unlink()
+    write_whole(mark, b"")
+
+
 def _to_score(table: Rows, config: Config) -> dict[str, list[Image]]:
-    """Each task's test images, or with no split all its images, but for those that the run has trained on."""
+    """Each task's test images, or with no split all its images, but for those that the run has learned from."""
     tasks = table.tasks()
     if table.given:
         tasks = {name: [i for i in images if table.given[i.path] == "test"] for name, images in tasks.items()}
@@ -65,13 +78,17 @@ def _to_score(table: Rows, config: Config) -> dict[str, list[Image]]:
     if not every:
         raise UserError(f"{table.path} has no test rows; to score every row, give --columns split=")
     folder = RunFolder(config.from_)
-    if not (folder.has("data.json") and folder.read("data.json")["drawn"]):
-        say(f"warning: {folder.path} has no list of its training photos, so none of them can be left out")
-    elif trained := trained_on(config, every, table.groups):
-        say(f"left out {len(trained)} photo(s) that the run trained on, or on their group (the first: {min(trained)})")
-        tasks = {name: [image for image in images if image.path not in trained] for name, images in tasks.items()}
+    if not folder.has("data.json"):
+        if not table.given:
+            raise UserError(
+                f"{folder.path} has no data.json, so its training photos cannot be left out; "
+                "restore that, or mark the rows that it has never seen as test in a column split"
+            )
+    elif seen := learned_from(config, every, table.groups):
+        say(f"left out {len(seen)} photo(s) that the run trained or validated on (the first: {min(seen)})")
+        tasks = {name: [image for image in images if image.path not in seen] for name, images in tasks.items()}
     if not any(tasks.values()):
-        raise UserError(f"the run has trained on every photo of {table.path}, so none is left to score")
+        raise UserError(f"the run has trained or validated on every photo of {table.path}, so none is left to score")
     if empty := [name for name, images in tasks.items() if not images]:
         say(f"no photo is left to score of {', '.join(empty)}")
     return {name: images for name, images in tasks.items() if images}

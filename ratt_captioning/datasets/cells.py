@@ -19,6 +19,7 @@ CAPTION_NAMES = (
 )
 _INNER_NAMES = [*CAPTION_NAMES.split(), "result", "value", "content"]
 _ANSWERING = ("gpt", "assistant", "model")  # in a conversation
+_ASKING = ("user", "human", "system", "developer", "prompter", "tool")
 
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'" + r'|"(?:[^"\\]|\\.)*"')
 _LIST_OF_TEXTS = re.compile(r"""\s*\[\s*['"].*\]\s*$""", re.DOTALL)
@@ -48,7 +49,7 @@ def captions_in(cell: Any, where: str, rules: Rules = TODAY, is_inner: bool = Fa
         return [caption for item in cell for caption in captions_in(item, where, rules, is_inner=True)]
     if isinstance(cell, dict):
         by_name = {plain_name(str(key)): value for key, value in cell.items()}
-        if _says_it_is_no_caption(by_name):
+        if _says_it_is_no_caption(by_name) or (rules.strict_reading and is_prompt(by_name)):
             return []
         if key := next((name for name in _INNER_NAMES if name in by_name), None):
             return captions_in(by_name[key], where, rules, is_inner=True)
@@ -58,6 +59,12 @@ def captions_in(cell: Any, where: str, rules: Rules = TODAY, is_inner: bool = Fa
     if is_list or (rules.records_in_cells and _STRUCTURE.match(text)):
         return captions_in(_parsed(text, where), where, rules, is_inner=True)
     return [text]
+
+
+def is_prompt(record: dict[str, Any]) -> bool:
+    return any(
+        str(record.get(key)).strip().lower() in _ASKING for key in ("role", "from", "speaker", "author", "sender")
+    )
 
 
 def _says_it_is_no_caption(record: dict[str, Any]) -> bool:

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 
-from base import UserError, say
+from base import UserError
 from data import clean
-from ratt_captioning.datasets.cells import Columns, Sheet, check_once, find_columns, no_columns
+from ratt_captioning.datasets.cells import Sheet, check_once, find_columns, no_columns
 from ratt_captioning.files import PHOTO_SUFFIXES
+from ratt_captioning.storage.older import Rules
 
 _SEPARATORS = ",;\t|"
 _TITLE_ROWS = 20  # the most that may stand above the header
@@ -20,7 +21,7 @@ _PHOTO = re.compile(
 )  # a.jpg#2 numbers a caption
 
 
-def from_csv(path: Path, lines: list[str], named: str) -> Sheet:
+def from_csv(path: Path, lines: list[str], named: str, rules: Rules) -> Sheet:
     for start, separator in product(range(min(len(lines), _TITLE_ROWS)), _SEPARATORS):
         header = [clean(cell).strip("\"' ").casefold() for cell in lines[start].split(separator)]
         if columns := find_columns(header, named):
@@ -34,7 +35,14 @@ def from_csv(path: Path, lines: list[str], named: str) -> Sheet:
             repeats_header = [clean(cell).casefold() for cell in cells] == header
             if any(map(str.strip, cells)) and not repeats_header:
                 rows[line] = cells
-    _check_widths(path, header, columns, rows, separator)
+    needed = max(place for places in columns.values() for place in places)
+    _check_widths(
+        path,
+        header,
+        rows,
+        separator,
+        needed + 1 if needed in columns["image"] or not rules.strict_reading else len(header),
+    )
     filler = ["" for _ in header]
     return Sheet(header, {f"{path}, line {line}": cells + filler for line, cells in rows.items()}, columns)
 
@@ -113,25 +121,19 @@ def _swallows(lines: Sequence[str], separator: str, width: int, image: int) -> b
     return len(rows) > 1 and (are_files or are_ids)
 
 
-def _check_widths(
-    path: Path, header: list[str], columns: Columns, rows: Mapping[int, list[str]], separator: str
-) -> None:
-    """Refuse a row that a missing or unquoted separator has shifted. Columns after those that we read may be ragged."""
+def _check_widths(path: Path, header: list[str], rows: Mapping[int, list[str]], separator: str, least: int) -> None:
+    """Refuse rows that a missing or unquoted separator may have shifted. Past the `least` cells they may be ragged."""
     how = f"quote a cell that holds {separator!r}"
     named = max(place for place, name in enumerate(header) if name) + 1
-    needed = max(place for places in columns.values() for place in places) + 1
     first_line: dict[int, int] = {}  # by number of cells
     for line, cells in rows.items():
         if any(map(str.strip, cells[named:])):
             raise UserError(f"{path}, line {line}: more cells than columns; {how}")
         first_line.setdefault(len(cells), line)
-    if len({min(width, named) for width in first_line}) <= 1:
-        return
-    shortest, longest = min(first_line), max(first_line)
-    where = f"{path}, line {max(first_line[shortest], first_line[longest])}"
-    counts = f"{shortest} in line {first_line[shortest]} and {longest} in line {first_line[longest]}"
-    problem = f"{where}: rows differ in their number of cells ({counts})"
-    if shortest < needed or longest > len(header):
-        raise UserError(f"{problem}; add a missing {separator!r}, or {how}")
-    if needed - 1 in columns["caption"]:
-        say(f"warning: {problem}; if a caption was cut there, {how}")
+    if len({min(width, named, least) for width in first_line}) > 1:
+        shortest, longest = min(first_line), max(first_line)
+        where = f"{path}, line {max(first_line[shortest], first_line[longest])}"
+        counts = f"{shortest} in line {first_line[shortest]} and {longest} in line {first_line[longest]}"
+        raise UserError(
+            f"{where}: rows differ in their number of cells ({counts}); add a missing {separator!r}, or {how}"
+        )

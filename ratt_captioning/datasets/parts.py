@@ -1,18 +1,18 @@
 """A table's photos into train, val and test, so that nothing held out has its like in training."""
 
-import os
 import random
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 
 from base import UserError, say, seed_for
 from data import PARTS, Dataset, Image, Parts, Task
-from ratt_captioning.datasets.earlier import PARTED, EarlierParts, note_group
-from ratt_captioning.files import file_checksum
+from ratt_captioning.datasets.earlier import PARTED, EarlierParts
+from ratt_captioning.datasets.looks import same_photos
 from ratt_captioning.settings import Config
 from ratt_captioning.storage.older import Rules, rules_of
 
 _FEW = 6  # photos with the same captions that are taken for views of one subject; more share a stock phrase
+_STOCK = 6  # words. Captions as short as that overrule no table's own split
 
 
 def in_parts(
@@ -24,16 +24,22 @@ def in_parts(
     earlier = EarlierParts(config)
     earlier.apply(every, given, groups)
     assigned = earlier.assigned
-    copies = _copies(every) if rules.copies_together else []
-    left_out = _training_copies(copies, given) - assigned.keys() if rules.drops_parted_copies else set()
-    left_out |= earlier.left_out
-    copies = [[path for path in paths if path not in left_out] for paths in copies]
     members = defaultdict(list)
     for path, keys in groups.items():
         for key in keys:
             members[key].append(path)
-    _tell_of(copies, "copies of a photo", given)
-    _tell_of(list(members.values()), "the photos of a group", given)
+    copies = _by(earlier.now, earlier.now.__getitem__) if rules.copies_together else []
+    alike = copies = [paths for paths in copies if len(paths) > 1]
+    if rules.knows_looks:
+        seen = list(earlier.looks)
+        copies = _joined([*copies, *([seen[i] for i in same] for same in same_photos([*earlier.looks.values()]))])
+        telling = ([i for i in own if len(" ".join(set(i.captions)).split()) > _STOCK] for own in tasks.values())
+        alike = _joined([*copies, *members.values(), *(views for own in telling for views in _views(own))])
+    left_out = earlier.left_out | (_training_copies(alike, given, assigned) if rules.drops_parted_copies else set())
+    copies = [[path for path in paths if path not in left_out] for paths in copies]
+    for what, ties in (("copies of a photo", copies), ("the photos of a group", members.values())):
+        if whole := [paths for paths in ties if len(paths) > 1 and left_out.isdisjoint(paths)]:
+            say(f"{what} stay in one part, {len(whole)} time(s) (the first: {' and '.join(whole[0][:2])})")
 
     copies_of = {path: number for number, paths in enumerate(copies) for path in paths}
     rank = {name: number for number, name in enumerate([*members, *groups])}  # a draw follows the table's order
@@ -57,8 +63,8 @@ def in_parts(
         split.append(Task(name, _draw(name, images, assigned, wanted, leaders, rules)))
     for key, photos in members.items():
         for part in {assigned[path] for path in photos if path in assigned}:
-            note_group(assigned, key, part)
-    return Dataset(split, remembered={"assigned": assigned, "checksums": earlier.checksums})
+            earlier.note(key, part)
+    return Dataset(split, remembered=earlier.remembered(split, [image for image in every if image.path in left_out]))
 
 
 def _group_ties(paths: set[str], groups: Mapping[str, Sequence[str]], rank: Mapping[str, int]) -> list[list[str]]:
@@ -77,19 +83,18 @@ def _by(paths: Iterable[str], key: Callable[[str], Hashable]) -> list[list[str]]
     return list(found.values())
 
 
-def _copies(images: Sequence[Image]) -> list[list[str]]:
-    """The sets of byte-equal files."""
-    paths = [path for path in dict.fromkeys(i.path for i in images) if os.path.isfile(path) and os.path.getsize(path)]
-    alike = [path for same in _by(paths, os.path.getsize) if len(same) > 1 for path in same]
-    return [same for same in _by(alike, file_checksum) if len(same) > 1]
+def _joined(ties: Sequence[Sequence[str]]) -> list[list[str]]:
+    """The sets of photos that chains of ties join."""
+    leaders = _leaders(ties, given={}, assigned={})
+    return _by(dict.fromkeys([*leaders.values(), *leaders]), lambda path: leaders.get(path, path))
 
 
-def _training_copies(copies: Sequence[Sequence[str]], given: Mapping[str, str]) -> set[str]:
-    """The training photos whose copy the table holds out."""
-    parted = [paths for paths in copies if any(given.get(path, "train") != "train" for path in paths)]
-    found = {path for paths in parted for path in paths if given[path] == "train"}
-    if found:
-        say(f"left out {len(found)} training photo(s), as copies of val or test photos (the first: {min(found)})")
+def _training_copies(ties: Sequence[Sequence[str]], given: Mapping[str, str], known: Container[str]) -> set[str]:
+    """The training photos that are tied to one which the table holds out, unless an earlier run has `known` them."""
+    parted = [paths for paths in ties if any(given.get(path, "train") != "train" for path in paths)]
+    if found := {path for paths in parted for path in paths if given[path] == "train" and path not in known}:
+        what = "copies or views of val or test photos, or of their group"
+        say(f"left out {len(found)} training photo(s), as {what} (the first: {min(found)})")
     return found
 
 
@@ -97,18 +102,6 @@ def _views(images: Sequence[Image]) -> list[list[str]]:
     """The sets of a few photos that share all their captions."""
     captions = {image.path: frozenset(caption.casefold() for caption in image.captions) for image in images}
     return [same for same in _by(captions, lambda path: captions[path]) if 1 < len(same) <= _FEW]
-
-
-def _tell_of(ties: Sequence[Sequence[str]], what: str, given: Mapping[str, str]) -> None:
-    def is_parted(paths: Sequence[str]) -> bool:
-        return len({given.get(path) for path in paths}) > 1
-
-    parted = list(filter(is_parted, ties))
-    if parted:
-        first = " and ".join(f"{path} in {given[path]}" for path in parted[0][:4])
-        say(f"warning: the table's split parts {what} {len(parted)} time(s), which inflates scores ({first})")
-    if whole := [paths for paths in ties if len(paths) > 1 and not is_parted(paths)]:
-        say(f"{what} stay in one part, {len(whole)} time(s) (the first: {' and '.join(whole[0][:2])})")
 
 
 def _leaders(ties: Sequence[Sequence[str]], given: Mapping[str, str], assigned: Mapping[str, str]) -> dict[str, str]:

@@ -34,7 +34,7 @@ def read_sheet(path: Path, config: Config) -> Sheet:
     begins_as_json = re.match(r'\s*(\{|\[\s*[\[{"\]]|\[\s*$)', content)
     if begins_as_json or path.suffix.lower() in (".json", ".jsonl"):
         return from_records(path, json_records(path, content), config.columns)
-    return from_csv(path, io.StringIO(content, newline="").readlines(), config.columns)
+    return from_csv(path, io.StringIO(content, newline="").readlines(), config.columns, rules_of(config))
 
 
 def _text_of(path: Path, encoding: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from base import UserError, say
 from data import PART_NAMES, PARTS, Dataset, Image, check_length, check_task_name, clean, cleaned
-from ratt_captioning.datasets.cells import KEY, Columns, Sheet, captions_in, photos_in, plain_name, text_in
+from ratt_captioning.datasets.cells import KEY, Columns, Sheet, captions_in, is_prompt, photos_in, plain_name, text_in
 from ratt_captioning.datasets.earlier import group_key
 from ratt_captioning.datasets.finding import Endings, Spellings
 from ratt_captioning.datasets.parts import in_parts
@@ -59,7 +59,8 @@ class Rows:
         self.folder = Path(self.config.photos or (self.path if self.path.is_dir() else self.path.parent))
         self.spellings = Spellings()
         self.names_tasks = "task" in columns
-        self.endings = Endings(self.folder, loosely=self.rules.loose_endings)
+        self.endings = Endings(self.folder, self.rules)
+        self.folders_may_be_classes = KEY in sheet.header or not self.rules.strict_reading
         views = {}  # by row, the names in it for each of its photos
         for where, cells in sheet.rows.items():
             row = {
@@ -74,6 +75,8 @@ class Rows:
         lists_of_words = []
         for where, cells in sheet.rows.items():
             texts = [text for at in columns["caption"] for text in captions_in(cells[at], where, self.rules)]
+            if self.rules.strict_reading and is_prompt(dict(zip(sheet.header, cells, strict=False))):
+                continue
             if len(columns["caption"]) > 1:  # a row need not fill them all
                 texts = [text for text in texts if text.strip()]
             photos = [self._add(where, {"task": "all"} | row, texts or [""]) for row in views[where]]
@@ -148,7 +151,7 @@ class Rows:
             return self.endings.of(name) if self.config.photos and self.rules.searches_subfolders else []
         if self.config.features and not self.config.photos:
             return []
-        return self.endings.of(whole) or self.endings.of(name)
+        return self.endings.of(whole) or self.endings.of(name) * self.folders_may_be_classes
 
     def _check_one_name_each(self) -> None:
         """A path's beginning may be another machine's. But of two paths with one ending, one names a missing photo."""

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from base import UserError, read_json, say
-from config import VERSION, flag
+from config import VERSION, Trait, flag
 from evaluate import SCORE_KEYS
 from ratt_captioning.files import file_name, write_json, write_whole
 from ratt_captioning.locks import locked
-from ratt_captioning.settings import PLACES, Config, differences, idle_settings, unread_settings
+from ratt_captioning.settings import PLACES, Config, differences, having, idle_settings, unread_settings
 from ratt_captioning.storage import older, privacy
 from ratt_captioning.storage.code import EARLIER, Code
 from ratt_captioning.storage.layouts import (
@@ -70,7 +70,7 @@ class RunFolder:
             raise UserError(f"{self.path / 'results.json'} is damaged: it lacks some scores; restore it")
         return results
 
-    def intact(self, name: str) -> io.BytesIO:
+    def _intact(self, name: str) -> io.BytesIO:
         """torch's files are zips, but torch does not look at their checksums."""
         content = io.BytesIO((self.path / name).read_bytes())
         try:
@@ -78,22 +78,33 @@ class RunFolder:
                 if member := archive.testzip():
                     raise zipfile.BadZipFile(member)
         except Exception as error:  # a damaged header raises whatever its decoder does
-            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
+            raise UserError(f"{self.path / name} is damaged; restore it, or give --fresh") from error
         content.seek(0)
         return content
 
     def load(self, name: str, device: "torch.device") -> Any:
         """A `Checkpoint`, with what lies beside it of the user's data, or the fields of a `train.Progress`."""
         content = self._load(name, device)
-        if content["format"] == CHECKPOINT_FORMAT:
+        if content["format"] > 1:
             private = self._load(PRIVATE, device) if self.has(PRIVATE) else None
             if private and private["belongs_to"] != content["belongs_to"]:
-                raise UserError(f"{self.path / PRIVATE} is not that of this {name}; restore it, or rerun the command")
+                raise UserError(f"{self.path / PRIVATE} is not that of this {name}; restore it, or give --fresh")
             content = privacy.rejoined(content, private)
         return older.upgraded(name, content)
 
+    def own_checkpoint(self, device: "torch.device") -> Checkpoint:
+        """It must be there, and be that of the run which the folder's other files describe."""
+        path, how = self.path / "checkpoint.pt", "restore it, or give --fresh to train the run again"
+        if not path.exists():
+            raise UserError(f"{path} is missing; {how}")
+        saved = self.load(path.name, device)
+        has_other_curves = self.finished and "record" in saved and saved["record"]["curves"] != self.results()["curves"]
+        if has_other_curves or self.other_settings(config_from(saved["model"]["config"])).keys() - having(Trait.MODEL):
+            raise UserError(f"{path} is another run's; {how}")
+        return saved
+
     def load_to_go_on(self, device: "torch.device") -> Checkpoint:
-        saved = self.load("checkpoint.pt", device)
+        saved = self.own_checkpoint(device)
         if "record" not in saved:
             raise UserError(f"{self.path} lacks {PRIVATE}, so its checkpoint can caption but not go on; restore it")
         return saved
@@ -103,11 +114,11 @@ class RunFolder:
 
         try:
             with torch.serialization.safe_globals(older.NUMPY_TYPES):
-                content = torch.load(self.intact(name), device, weights_only=True)
+                content = torch.load(self._intact(name), device, weights_only=True)
         except (RuntimeError, ValueError, pickle.UnpicklingError) as error:
             if "memory" in str(error):
                 raise
-            raise UserError(f"{self.path / name} is damaged; restore it, or train the run again") from error
+            raise UserError(f"{self.path / name} is damaged; restore it, or give --fresh") from error
         check_format(content, self.path / name, newest=CHECKPOINT_FORMAT)
         return content
 

@@ -10,7 +10,7 @@ from evaluate import Point
 from ratt_captioning.settings import Config
 
 FORMAT = 1  # of every file that we write, but for these
-CHECKPOINT_FORMAT = 2  # format 1 had both in one file
+CHECKPOINT_FORMAT = 3  # format 1 had both in one file, and 2 had the task guesser's sums in checkpoint.pt
 RECORD_FORMAT = 2  # format 1 had no examples, and no image's CIDEr as the authors computed it
 PRIVATE = "private_data.pt"  # the file beside a checkpoint, which has all that it keeps of the user's data
 LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE = "the lookup", "the model alone", "the neighbours alone"  # a run's rivals
@@ -87,7 +87,7 @@ class DataFile(TypedDict):
     together: dict[str, dict[str, int]]
     notes: list[str]
     drawn: dict[str, str]  # the part of each of a table's photos, by path
-    subjects: dict[str, str]  # the rest of `Dataset.assigned`
+    subjects: dict[str, str]  # the same of each group, file's content and thumbnail
     checksums: dict[str, str]  # of a table's photos, by path
     warnings: list[str]  # all that was said while the data was read
 

@@ -38,6 +38,11 @@ class Rules(data.Rules):
         self.loose_endings = edition >= 5  # and of the table's folder, also for another machine's path
         self.follows_subjects = edition >= 5  # under any spelling of their group, and under --from
         self.caption_files = edition >= 5  # a.caption is read as a.txt is
+        self.knows_looks = (
+            edition >= 6
+        )  # a photo is known by its thumbnail, and no view of a held-out one is trained on
+        self.strict_reading = edition >= 6  # of ragged rows, of prompts under any key, and of a folder that is missing
+        self.hides_small_means = edition >= 6  # a task of few photos is not centred, since checkpoints hold that mean
 
         self.follows_checkpoint = edition >= 3  # a ResNet takes the colours' mean and deviation from its config.json
         self.mean_token = edition >= 3  # a model with no class token gives its mean token, which must be steady
@@ -138,12 +143,15 @@ def _model(saved: dict[str, Any]) -> dict[str, Any]:
         "captions_as": "",
         "frozen": "",
         "rows": 1,
+        "classifier": None,
         "spellings": {},
         "held_out": [None for _ in saved["heads"]],
     }
     lacked_in_heads = {"mean": None, "parent": None, "max_words": saved["config"]["max_words"]}
     heads = [lacked_in_heads | head for head in saved["heads"]]
-    neighbours = {task: [*kept, EQUAL_JUDGES][:3] for task, kept in saved.get("neighbours", {}).items()}
+    neighbours = {
+        task: kept if len(kept) > 2 else [*kept, EQUAL_JUDGES] for task, kept in saved.get("neighbours", {}).items()
+    }
     return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads, "neighbours": neighbours}
 
 

@@ -35,9 +35,15 @@ def _shareable(model: _Content) -> _Content:
         "encoder": without_folder(model["encoder"]),
         "memory": {} if model["captions_as"] else needed,
         "neighbours": {},
-        "spellings": {task: tables | {"pairs": {}} for task, tables in model["spellings"].items()},
+        "spellings": {task: _in_order(tables | {"pairs": {}}) for task, tables in model["spellings"].items()},
         "held_out": [None for _ in tasks],
+        "guesser": {},
     }
+
+
+def _in_order(tables: _Content) -> _Content:
+    """In the order of their first use, a task's words would spell its first captions."""
+    return {name: dict(sorted(t.items())) if isinstance(t, dict) else sorted(t) for name, t in tables.items()}
 
 
 def rejoined(public: _Content, private: _Content | None) -> _Content:

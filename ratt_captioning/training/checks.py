@@ -69,10 +69,10 @@ _TOLERANCE = 1e-5
 
 
 @torch.no_grad()
-def old_logits(model: Captioner, count: int) -> list[Tensor]:
-    """Of each of the first `count` tasks, on seeded words, and on seeded features around the task's stored mean."""
+def logits_of(model: Captioner) -> list[Tensor]:
+    """Of each learned task, on seeded words, and on seeded features around the task's stored mean."""
     found = []
-    for head, mean in zip(model.heads[:count], model.guesser.sums["means"], strict=False):
+    for head, mean in zip(model.heads, model.guesser.sums["means"], strict=True):
         generator = torch.Generator().manual_seed(seed_for("guarantee", head.name))
         noise = torch.randn(_IMAGES, *model.shape, generator=generator).to(mean.device)
         words = torch.randint(len(head.vocabulary), (_STEPS, _IMAGES), generator=generator).to(mean.device)
@@ -87,11 +87,13 @@ def old_logits(model: Captioner, count: int) -> list[Tensor]:
     return found
 
 
-def check_unchanged(model: Captioner, before: list[Tensor]) -> None:
-    for head, then, now in zip(model.heads, before, old_logits(model, len(before)), strict=False):
+def unchanged_logits(model: Captioner, before: list[Tensor]) -> list[Tensor]:
+    after = logits_of(model)
+    for head, then, now in zip(model.heads, before, after, strict=False):
         if not torch.allclose(then, now, rtol=_TOLERANCE, atol=_TOLERANCE):
             raise UserError(
                 f"learning {model.heads[-1].name!r} moved the logits of {head.name!r} by up to "
                 f"{(now - then).abs().max():.2g}, which --strategy {model.config.strategy} must never do; "
                 "check that only weights with a Role read the decoder's masked units, as docs/decoders.md explains"
             )
+    return after

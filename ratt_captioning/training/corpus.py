@@ -13,7 +13,6 @@ from config import Trait
 from data import PARTS, UNKNOWN, Dataset, Image, Task, facts_of, read_dataset
 from evaluate import words
 from models import DECODER_CLASSES
-from ratt_captioning.datasets.earlier import remembered
 from ratt_captioning.errors import noting
 from ratt_captioning.files import file_checksums
 from ratt_captioning.settings import Config, having, reads_rows
@@ -46,13 +45,14 @@ class Corpus:
         self.tasks = []
         with noting() as said:
             dataset, found = read_with_features(config, device)
+            features.add_likeness(found, features.paths_of(dataset.images()), config, device)
             for task in dataset.tasks:
                 self.tasks.append(TaskData(task, partial(found.seen, device=device), config.min_count))
                 _warn_of(self.tasks[-1], config.min_count)
         self.warnings = list(dict.fromkeys(said))
         self.is_own_data = config.dataset != "toy" and not facts_of(config.dataset).page
         unremembered: dict[str, Any] = {"drawn": {}, "subjects": {}, "checksums": {}}
-        self.about = {"together": dataset.together, "notes": dataset.notes} | unremembered | remembered(dataset)
+        self.about = {"together": dataset.together, "notes": dataset.notes} | unremembered | dataset.remembered
         self.shape = found.shape
         self.rows, self.width = (1, *found.shape)[-2:]
         self.encoder, self.encoder_checksum, self.module = found.encoder, found.checksum, found.module
@@ -70,7 +70,7 @@ class Corpus:
     @staticmethod
     def key_of(config: Config) -> list[Any]:
         """Runs that agree in this can share one corpus."""
-        rows_for = config.decoder if reads_rows(config) else ""
+        rows_for = [config.decoder, bool(config.neighbours)] if reads_rows(config) else []
         return [rows_for, *(getattr(config, name) for name in having(Trait.DATA | Trait.CORPUS))]
 
     def summary(self, task: TaskData) -> TaskSummary:
@@ -92,7 +92,8 @@ def _checksums(task: Task, found: Features) -> tuple[object, str]:
     images = [image for part in PARTS for image in task.parts[part]]
     if found.weights:  # encoded again on another device, the same photos would differ in their last bits
         paths = [image.path for image in images]
-        return digest(found.weights, list(map(os.path.getsize, paths))), digest(file_checksums(paths))
+        checksums = file_checksums(paths)
+        return digest(found.weights, list(map(os.path.getsize, paths))), digest([checksums[path] for path in paths])
     if found.file:
         return digest([found.file.checksums[found.places[str(image.id)]] for image in images]), ""
     return [zlib.crc32(found.of(task.parts[part]).data) for part in PARTS], ""

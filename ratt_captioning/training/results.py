@@ -27,7 +27,6 @@ from ratt_captioning.storage.layouts import (
 from ratt_captioning.storage.privacy import drawn_as_examples
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.training.scorecard import Scorecard, decodes_alike
-from ratt_captioning.vision.rows import means_of
 from train import TaskData
 
 
@@ -61,7 +60,7 @@ def finish(model: Captioner, card: Scorecard, corpus: Corpus) -> None:
             "own": [sum(w.nbytes for w in head.own.values()) // 4 for head in model.heads],  # as fp32 numbers
         },
         "tagger": {task.name: _tagger_scores(model, task) for task in tagged},
-        "tag_examples": {task.name: tag_examples(model, task, history["data"][task.name]["test"]) for task in tagged},
+        "tag_examples": {t.name: tag_examples(model, t, history["data"][t.name]["test"]) for t in tagged[-1:]},
         "members": 1 + len(model.others),
         "environment": model.hardware.describe(),
         "method": {
@@ -98,13 +97,9 @@ def _rivals(model: Captioner, tasks: Sequence[TaskData], is_own_data: bool) -> d
         if neighbours := model.neighbours.get(task.name):
             written[MODEL_ALONE] = model.caption(model.head(task.name), test.features, model.config.beam)
             nothing: list[list[str]] = [[] for _ in test.images]
-            written[NEIGHBOURS_ALONE] = neighbours.by_trust(means_of(test.features), nothing, model.config.neighbours)[
-                PROPOSES
-            ]
+            written[NEIGHBOURS_ALONE] = neighbours.by_trust(test.features, nothing, model.config.neighbours)[PROPOSES]
         if is_own_data:
-            written[LOOKUP] = Neighbours(means_of(task.train.features), task.train.captions).lookup(
-                means_of(test.features)
-            )
+            written[LOOKUP] = Neighbours(task.train.features, task.train.captions).lookup(test.features)
         for name, captions in written.items():
             cider = test.references.cider(list(map(words, captions))).round(6).tolist()
             found.setdefault(name, {})[task.name] = Rival(Bleu_4=test.bleu_4(captions), CIDEr=cider)

@@ -45,25 +45,17 @@ class Scorecard(Scores):
     def __init__(self, folder: RunFolder, corpus: Corpus, history: History | None = None) -> None:
         self.folder = folder
         self.history: History = history or {"data": {}, "rows": [], "curves": [], "scorer": SCORER}
-        at_hand = []
-        for task in corpus.tasks:
-            if task.name not in self.history["data"]:
-                self.history["data"][task.name] = corpus.summary(task)
-            if self.history["data"][task.name]["fingerprint"] == task.fingerprint:
-                at_hand.append(task)
-            else:
-                say(
-                    f"warning: task {task.name!r} was learned from other captions than these, so they are "
-                    "neither trained on nor scored; to learn them, give them a new task name"
-                )
-        super().__init__(at_hand)
+        known = self.history["data"]
+        known |= {task.name: corpus.summary(task) for task in corpus.tasks if task.name not in known}
+        super().__init__([task for task in corpus.tasks if known[task.name]["fingerprint"] == task.fingerprint])
         self.rows, self.curves = self.history["rows"], self.history["curves"]  # type: ignore[assignment]
         self.written: dict[tuple[str, Part], dict[int, str]] = {}  # captions by head and part, and then by image
         self.listener: Callable[[dict[str, Any]], object] | None = None  # is given each epoch's row
         self.promised: list[Tensor] = []  # the old tasks' logits, where they must not move
 
     def task_begins(self, model: Any) -> Progress:
-        self.promised = checks.old_logits(model, len(model.heads)) if model.strategy.forgets_nothing else []
+        if model.strategy.forgets_nothing and len(self.promised) < len(model.heads):
+            self.promised = checks.logits_of(model)
         saved = self.folder.load("epoch.pt", model.hardware.device) if self.folder.has("epoch.pt") else {}
         if saved.get("position") != len(model.heads):  # it may be left over from the task before
             return super().task_begins(model)
@@ -95,9 +87,12 @@ class Scorecard(Scores):
         write_whole(self.folder.path / "curves.csv", csv_text([header, *cells]).encode())
 
     def task_ended(self, model: Any, progress: Progress) -> None:
-        checks.check_unchanged(model, self.promised)
+        model.views = {}
+        if model.strategy.forgets_nothing:
+            self.promised = checks.unchanged_logits(model, self.promised)
         checks.warn_if_starved(model)
         super().task_ended(model, progress)
+        model.views = None
         self.save(model)
 
     def save(self, model: Captioner) -> None:

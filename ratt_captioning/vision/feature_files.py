@@ -20,7 +20,7 @@ from ratt_captioning.files import written_whole
 from ratt_captioning.storage.layouts import FORMAT, check_format
 from ratt_captioning.vision.rows import RowFile, Rows
 
-RECIPE = 3  # raise it whenever a photo would get another feature, so that the cache starts anew
+RECIPE = 4  # raise it whenever a photo would get another feature, so that the cache starts anew
 _MAX_SIZE = 2**22  # numbers in a feature whose rows are read; 1,024 patches of 1,024 have a quarter of that
 
 
@@ -33,6 +33,7 @@ class Features(data.Features):
     checksum: str = ""  # the same, also where a file gives it
     module: str = ""  # whose code computed them
     file: RowFile | None = None  # has the rows themselves, for a decoder that reads them
+    likeness: "Features | None" = None  # those of --neighbour-encoder
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -43,7 +44,8 @@ class Features(data.Features):
         """Some images' features, as the decoder reads them."""
         numbers = [self.places[str(image.id)] for image in images]
         means = torch.from_numpy(self.matrix[numbers]).to(device)
-        return Rows(self.file, torch.tensor(numbers).to(device), means) if self.file else means
+        likeness = self.likeness.seen(images, device) if self.likeness else None
+        return Rows(self.file, torch.tensor(numbers).to(device), means, likeness) if self.file else means
 
 
 class Gathered:

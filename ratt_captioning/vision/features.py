@@ -3,11 +3,11 @@
 import hashlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ import torch
 from PIL import Image as PIL
 from tqdm import tqdm
 
-from base import UserError, digest, say, usable_cores, ways_out
+from base import UserError, digest, say, say_once, usable_cores, ways_out
 from data import COCO, NOT_NPZ, Image, facts_of
 from ratt_captioning.datasets.finding import Spellings
 from ratt_captioning.files import cache_folder, if_cache_allows, stamp
@@ -165,6 +165,10 @@ def _passing(
     return results
 
 
+def paths_of(images: Sequence[Image]) -> dict[str, str]:
+    return {str(image.id): image.path for image in images}
+
+
 def check_present(images: Sequence[Image], skip_missing: bool) -> None:
     """Comes before an encoder is made, which may download it."""
     paths = list(dict.fromkeys(image.path for image in images))
@@ -195,22 +199,51 @@ def gather(encoder: Encoder, paths: Sequence[str], into: Gathered, skip_missing:
     report_problems([problems[p] for p in paths if p in problems], len(paths), skip_missing and bool(into.places))
 
 
-def extract(
-    encoder: Encoder, images: Sequence[Image], skip_missing: bool, use_cache: bool = True, keeps_rows: bool = False
+@torch.no_grad()
+def of_photos(
+    encoder: Encoder, photos: Mapping[str, Any], into: Gathered, skip_missing: bool, cached_from: int = 32
 ) -> Features:
-    gathered = Gathered(keeps_rows)
-    gather(encoder, list(dict.fromkeys(image.path for image in images)), gathered, skip_missing, use_cache)
-    found = gathered.whole()
-    places = {str(image.id): found.places[image.path] for image in images if image.path in found.places}
-    found.module = type(encoder).__module__
-    return replace(found, places=places, encoder=encoder.name, weights=encoder.checksum, checksum=encoder.checksum)
+    """By id, from paths and PIL images. A few are not worth a file in the cache, which every later call opens."""
+    sources = {name: photo if isinstance(photo, str) else f"\0{name}" for name, photo in photos.items()}
+    if files := list(dict.fromkeys(photo for photo in photos.values() if isinstance(photo, str))):
+        gather(encoder, files, into, skip_missing, use_cache=len(files) >= cached_from)
+    for name, photo in photos.items():
+        if not isinstance(photo, str):
+            into.add([sources[name]], encoder.encode([encoder.read(photo)]).half().cpu().numpy(), encoder.name)
+    places = {name: into.places[source] for name, source in sources.items() if source in into.places}
+    made_by = dict(encoder=encoder.name, weights=encoder.checksum, checksum=encoder.checksum)
+    return replace(into.whole(), places=places, module=type(encoder).__module__, **made_by)  # type: ignore[arg-type]
+
+
+def add_likeness(found: Features, photos: Mapping[str, Any], config: Config, device: torch.device) -> None:
+    """A mean of rows finds poor neighbours, so --neighbour-encoder finds them if all the photos, by id, are at hand."""
+    photos = {name: photo for name, photo in photos.items() if name in found.places}
+    files = list(dict.fromkeys(photo for photo in photos.values() if isinstance(photo, str)))
+    if not (
+        config.neighbour_encoder and config.neighbours and found.file and photos and all(map(os.path.isfile, files))
+    ):
+        return
+    try:
+        encoder = _neighbour_encoder(config, device)
+    except UserError as error:
+        say_once(f"warning: neighbours are found by the mean of their rows, which is worse, since {error}")
+        return
+    found.likeness = of_photos(encoder, photos, Gathered(keeps_rows=False), skip_missing=False)
+
+
+@lru_cache(maxsize=1)
+def _neighbour_encoder(config: Config, device: torch.device) -> Encoder:
+    encoder = make_encoder(config.neighbour_encoder, config, device, rows=False)
+    encoder.load()
+    return encoder
 
 
 def load(config: Config, images: Sequence[Image], device: torch.device, keeps_rows: bool = False) -> Features:
     """The images' features, from wherever the settings say."""
     if not config.features and config.encoder != "boxes":
         check_present(images, config.skip_missing)
-        return extract(make_encoder(config.encoder, config, device), images, config.skip_missing, keeps_rows=keeps_rows)
+        encoder = make_encoder(config.encoder, config, device)
+        return of_photos(encoder, paths_of(images), Gathered(keeps_rows), config.skip_missing, cached_from=0)
     if config.features:
         path = Path(config.features)
         found = read_npy_folder(path, images, keeps_rows) if path.is_dir() else read_npz(path, keeps_rows)

@@ -2,7 +2,6 @@
 
 import io
 import re
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -74,52 +73,41 @@ def open_photo(path: str) -> PIL.Image:
     return photo
 
 
-def _upright(photo: PIL.Image) -> PIL.Image:
-    """A copy. Pillow's `exif_transpose` also writes all the other tags anew, and fails where one has the wrong type."""
-    photo.load()  # which turns a TIFF, and drops its tag
-    turn = _UPRIGHT.get(photo.getexif().get(ExifTags.Base.Orientation, 1))
-    return photo.copy() if turn is None else photo.transpose(turn)
-
-
 def _in_8_bits(pixels: np.ndarray) -> np.ndarray:
     """Cameras and scanners put 10, 12 or 14 bits into a 16-bit file, and only the brightest pixel tells how many."""
     bits = int(pixels.max()).bit_length()
     return (pixels >> (8 if bits > 14 else max(0, bits - 8))).astype(np.uint8)
 
 
-def _other_bytes(photo: PIL.Image) -> list[Any]:
-    """Of 16-bit colour, Pillow keeps the high bytes. With these tiles, whose byte order is turned, it keeps the low."""
-    tiles = []
-    for tile in getattr(photo, "tile", []):
-        layout, *rest = tile.args if isinstance(tile.args, tuple) and tile.args else [tile.args]
-        if found := re.fullmatch(r"(RGBA?;16)([BLN])", str(layout)):
-            is_big = found[2] == "B" or (found[2] == "N" and sys.byteorder == "big")
-            tiles.append(tile._replace(args=(found[1] + ("L" if is_big else "B"), *rest)))
-    return tiles
+def _deep_colour(path: str) -> PIL.Image:
+    """Of 16 bits in several channels, Pillow keeps the high bytes alone."""
+    import cv2
 
-
-def _deep_colour(path: str, high: PIL.Image) -> PIL.Image:
-    with open_photo(path) as stored:
-        stored.tile = _other_bytes(stored)  # type: ignore[attr-defined]
-        low = np.asarray(_upright(stored))
-    pixels = np.array(high)
-    pixels[..., :3] = _in_8_bits(pixels[..., :3].astype(np.uint16) << 8 | low[..., :3])
-    return PIL.fromarray(pixels)
+    pixels: Any = cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_UNCHANGED)  # blue, green, red and any alpha
+    return PIL.fromarray(np.dstack([_in_8_bits(pixels[..., 2::-1]), (pixels[..., 3:] >> 8).astype(np.uint8)]))
 
 
 @_without_pillows_limit()
-def read_photo(path: str | PIL.Image) -> PIL.Image:
-    """As a picture viewer shows it: upright, in sRGB, and on white where it is transparent."""
+def read_photo(path: str | PIL.Image, at_least: int = 0) -> PIL.Image:
+    """As a picture viewer shows it: upright, in sRGB, and on white where it is transparent.
+
+    Given the pixels that its sides need `at_least`, a JPEG is decoded smaller and faster.
+    """
     with nullcontext(path) if isinstance(path, PIL.Image) else open_photo(path) as stored:
         if stored.mode == "F" or (stored.mode == "I" and stored.format != "PPM"):  # a 16-bit PGM opens as I
             raise ValueError("32-bit pixels have no fixed black and white; save the photo with 8 or 16 bits")
-        has_deep_colour = isinstance(path, str) and bool(_other_bytes(stored))
-        photo = _upright(stored)
-    profile = photo.info.get("icc_profile")
+        if at_least:
+            stored.draft(None, (at_least, at_least))
+        layouts = str([tile.args for tile in getattr(stored, "tile", [])])
+        is_deep = isinstance(path, str) and re.search(r"(RGB|A)(;16[BLN]'|', 65535)", layouts)
+        stored.load()  # which turns a TIFF, as OpenCV does, and drops its tag
+        photo = _deep_colour(str(path)) if is_deep else stored.copy()
+        profile = stored.info.get("icc_profile")
+        # Pillow's `exif_transpose` also writes all the other tags anew, and fails where one has the wrong type.
+        turn = _UPRIGHT.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+    photo = photo if turn is None else photo.transpose(turn)
     if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
         photo = PIL.fromarray(_in_8_bits(np.asarray(photo)))
-    elif has_deep_colour:
-        photo = _deep_colour(str(path), photo)
     if photo.has_transparency_data:
         photo = PIL.alpha_composite(PIL.new("RGBA", photo.size, "white"), photo.convert("RGBA"))
     if photo.mode not in ("L", "CMYK", "RGB"):

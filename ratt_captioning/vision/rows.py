@@ -50,17 +50,19 @@ class RowFile:
 class Rows:
     """Stands in for a tensor of (images, rows, width) that lies in a `RowFile`. Only `contiguous` reads it."""
 
-    def __init__(self, file: RowFile, numbers: Tensor, means: Tensor) -> None:
+    def __init__(self, file: RowFile, numbers: Tensor, means: Tensor, likeness: Tensor | None = None) -> None:
         self.file = file
         self.numbers = numbers  # (images,) in the file
         self.means = means  # (images, width)
+        self.likeness = likeness  # (images, another width), by which neighbours are found
         self.device, self.mean = means.device, means.mean
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, places: slice | Sequence[int] | Tensor) -> "Rows":
-        return Rows(self.file, self.numbers[places], self.means[places])
+        likeness = None if self.likeness is None else self.likeness[places]
+        return Rows(self.file, self.numbers[places], self.means[places], likeness)
 
     def contiguous(self) -> Tensor:
         return torch.from_numpy(np.stack([self.file.read(number) for number in self.numbers.tolist()])).to(self.device)

@@ -94,16 +94,27 @@ def test_score_repeats_the_runs_test_scores_and_writes_files_that_give_them_agai
     assert [[row[0].strip(), row[1], row[-1]] for row in rows] == [["auto", "6", "5.000"], ["pets", "6", "5.000"]]
     again = score_files(Path("out/pets.references.json"), Path("out/pets.results.json"))
     assert again["CIDEr"] == pytest.approx(read("run/results.json")["test"]["CIDEr"][-1][1])
-    assert ratt.main(["score", "run", *as_flags(DATA), "--out", "out"]) == 1
+    Path("out/pets.results.json").unlink()  # as a kill leaves it
+    assert scored(capsys, "--out", "out")[0] == rows and Path("out/pets.results.json").exists()
+    assert ratt.main(["score", "run", *as_flags(DATA), "--beam", "2", "--out", "out"]) == 1
     assert "is in the way" in capsys.readouterr().err
 
 
-def test_score_guesses_tasks_and_leaves_out_the_photos_that_were_trained_on(capsys):
+def test_score_guesses_tasks_and_leaves_out_the_photos_that_were_trained_or_validated_on(capsys):
     [row], said = scored(capsys, data=write_table("all.csv", [row[:2] for row in ROWS], HEADER[:2]))
-    assert (row[0].strip(), row[1], row[-1]) == ("all (task guessed)", "24", "5.000") and "left out 36 photo" in said
+    assert (row[0].strip(), row[1], row[-1]) == ("all (task guessed)", "12", "5.000") and "left out 48 photo" in said
     trained = write_table("trained.csv", [row[:2] for row in ROWS[:5]], HEADER[:2])
     assert ratt.main(["score", "run", "--data", str(trained), "--features", "f.npz"]) == 1
     assert "none is left to score" in capsys.readouterr().err
+
+
+def test_a_checkpoint_alone_scores_only_rows_that_are_marked_as_test(capsys):
+    for name in ("data.json", "private_data.pt", "run.json", "results.json"):
+        Path("run", name).unlink()
+    assert [row[1] for row in scored(capsys)[0]] == ["6", "6"]
+    unmarked = write_table("all.csv", [row[:2] for row in ROWS], HEADER[:2])
+    assert ratt.main(["score", "run", "--data", unmarked, "--features", "f.npz"]) == 1
+    assert "its training photos cannot be left out" in capsys.readouterr().err
 
 
 def test_features_are_captioned_as_their_photos_were_typed_and_a_task_may_be_named_auto():

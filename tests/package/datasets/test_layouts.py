@@ -76,7 +76,7 @@ def test_a_missing_photo_is_not_taken_for_its_namesake_in_another_folder():
     assert list(rows("t.csv")) == ["cats/1.jpg"]
     lay_out({"t.csv": "image,caption\n/x/cats/1.jpg,A cat.\n/x/dogs/1.jpg,A dog.\n"})
     with pytest.raises(UserError, match=r"both /x/cats/1\.jpg and /x/dogs/1\.jpg lead to"):
-        rows("t.csv")
+        rows("t.csv", tokens=5)
     lay_out(photos("cats/2.jpg"))
     config = configure(data="t.csv")
     assert read_rows(Path(config.data), config).photos["/x/cats/1.jpg"] == "/x/cats/1.jpg"
@@ -212,3 +212,17 @@ def test_an_archive_is_told_to_be_unpacked(source):
     lay_out({"shards/0.tar": ""})
     with pytest.raises(UserError, match="unpack it"):
         rows(source)
+
+
+@pytest.mark.parametrize("named", ["/home/me/cats/1.jpg", "C:/cats/train/2.jpg", "cats/train/2.jpg"])
+def test_a_missing_folders_photos_are_not_another_folders(named):
+    lay_out({"t.csv": f"image,caption\n{named},A cat.\n"} | photos("dogs/1.jpg", "dogs/train/2.jpg"))
+    config = configure(data="t.csv")
+    assert not Path(*read_rows(Path(config.data), config).photos.values()).exists()
+
+
+@pytest.mark.parametrize("who, what", [("role", "text"), ("speaker", "sentence"), ("from", "caption")])
+def test_a_prompt_is_no_caption_under_any_key(who, what):
+    turns = [{who: "System", what: "Be brief."}, {who: "user", what: "What?"}, {who: "assistant", what: "A cat."}]
+    lay_out({"a.json": [{"image": "a.jpg", "messages": turns}], "b.json": [{"image": "a.jpg"} | t for t in turns]})
+    assert rows("a.json") == rows("b.json") == {"a.jpg": ["A cat."]}

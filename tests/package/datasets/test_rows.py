@@ -148,8 +148,8 @@ def test_tables_as_public_datasets_write_them(tmp_path, header, row):
 def test_a_ragged_column_that_is_not_read_is_passed_over(tmp_path, capsys):
     assert captions_in(tmp_path, "caption,image,note\nx,a\ny,b,blurry\nz,c") == dict(a=["x"], b=["y"], c=["z"])
     assert "warning" not in capsys.readouterr().err
-    assert captions_in(tmp_path, "image,caption,note\na,x\nb,y,blurry\nc,z") == dict(a=["x"], b=["y"], c=["z"])
-    assert "line 3: rows differ" in capsys.readouterr().err  # "y,blurry" may have been one caption
+    with pytest.raises(UserError, match="line 3: rows differ"):  # "y,blurry" may have been one caption
+        captions_in(tmp_path, "image,caption,note\na,x\nb,y,blurry\nc,z")
 
 
 def test_stray_quotes_in_a_tab_separated_file_are_text(tmp_path):

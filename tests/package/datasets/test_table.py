@@ -134,17 +134,13 @@ def test_a_name_with_its_accent_encoded_the_other_way_is_found_and_an_ambiguous_
         parts_of("t.csv")
 
 
-def test_copies_of_a_photo_share_a_part_and_a_split_that_parts_them_is_named(folder, capsys):
+def test_copies_of_a_photo_share_a_part(folder, capsys):
     for name in NAMES:
         shutil.copy(folder / "photos" / name, folder / "photos" / f"copy of {name}")
     rows = [(f"photos/{start}{name}", name) for name in NAMES for start in ("", "copy of ")]
     parts = parts_of(write_table("t.csv", rows, ("image", "caption")))
     assert [(len(images), len({c[0] for _, c in images})) for images in parts.values()] == [(16, 8), (2, 1), (2, 1)]
     assert "copies of a photo stay in one part, 10 time(s)" in capsys.readouterr().err
-    held_out = {"photos/red.png": "test", "photos/copy of red.png": "val"}
-    given = [(*row, held_out.get(row[0], "train")) for row in rows]
-    parts_of(write_table("t.csv", given, ("image", "caption", "split")))
-    assert "copy of red.png in val and" in capsys.readouterr().err
     earlier = parts_of(write_table("t.csv", rows, ("image", "caption")), tokens=2)  # a stored run keeps its draw
     assert {c[0] for _, c in earlier["val"]} & {c[0] for _, c in earlier["train"]}
 
@@ -203,14 +199,19 @@ def test_split_counts_the_words_that_training_with_the_preset_will(capsys):
     assert task["vocabulary"] == len(read("run/data.json")["tasks"]["all"]["vocabulary"]) == 4 + 7 + 8
 
 
-def test_going_on_warns_of_a_name_in_another_case_and_says_how_to_add_photos(capsys):
-    for name in "Aa":
-        write_table(f"{ord(name)}.csv", [(*pair, name) for pair in PAIRS])
-    ratt.fit("first", **TINY, data="65.csv")
-    with pytest.raises(UserError, match="give the new rows a new task name"):
-        ratt.fit("same", from_="first", data="65.csv")
-    ratt.fit("other", from_="first", data="97.csv")
-    assert "task 'a' will be learned as a new one beside 'A'" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    "name, more, ways",
+    [
+        ("A", [], "all of these tasks already; give new rows a new task name, or train"),
+        ("a", [], "spell them alike, and if not, give it a new task name"),
+        ("A", [(PAIRS[0][0], "Another caption.")], "other captions.*new task name to learn them, or leave them out"),
+    ],
+)
+def test_a_known_task_with_other_captions_or_in_another_case_stops_before_any_folder_is_made(name, more, ways):
+    ratt.fit("first", **TINY, data=write_table("a.csv", [(*pair, "A") for pair in PAIRS]))
+    with pytest.raises(UserError, match=ways):
+        ratt.fit("later", from_="first", data=write_table("b.csv", [(*pair, name) for pair in [*PAIRS, *more]]))
+    assert not Path("later").exists()
 
 
 def test_caption_passes_over_hidden_and_system_folders_and_offers_only_its_own_flags(folder, capsys):

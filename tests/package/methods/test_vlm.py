@@ -31,7 +31,7 @@ from evaluate import References
 from fast import choose
 from models import search
 from ratt_captioning.captioning.captioner import Captioner
-from ratt_captioning.captioning.consensus import sample
+from ratt_captioning.captioning.consensus import Neighbours, sample
 from ratt_captioning.methods import vlm
 from ratt_captioning.reports import report
 from ratt_captioning.resolving import configure
@@ -184,6 +184,22 @@ def test_the_default_forgets_nothing_and_has_the_neighbours(finished):
     results = read(finished / "results.json")
     assert read(finished / "captions/blocks/blocks.json") == read(finished / "captions/curves/blocks.json")
     assert results["config"]["strategy"] == "ratt+" and list(results["consensus"]) == ["blocks", "curves"]
+
+
+def test_neighbours_are_found_by_their_own_encoder_wherever_the_photos_are_at_hand(finished, tiny, monkeypatch):
+    widths = []
+    nearest = Neighbours._nearest
+
+    def noted(self, features, count):
+        found = list(nearest(self, features, count))
+        widths.append(len(found[0][0]))
+        return found
+
+    monkeypatch.setattr(Neighbours, "_nearest", noted)
+    run, photo = ratt.load(finished), toy_rows()[0][0]
+    for given in (photo, PIL.open(photo), np.ones((1, 4, 32))):
+        run.caption(given, task="blocks")
+    assert widths == [579, 579, 32]  # of `pixels`, and of a row
 
 
 def test_it_judges_a_quarter_of_the_consensus_until_another_way_leads(tiny, tmp_path, monkeypatch):

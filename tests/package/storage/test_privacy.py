@@ -1,5 +1,7 @@
 """What people share, a checkpoint and a report's page, has none of their data."""
 
+import gzip
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -102,3 +104,33 @@ def test_a_reports_page_has_no_absolute_path(tmp_path, no_meteor):
     page = (tmp_path / "report/index.html").read_text("utf-8")
     assert "gone.png" not in page and "t.csv" in page
     assert tmp_path.name not in page and folder.name not in page
+
+
+def test_a_planted_sentence_and_file_name_reach_no_shared_file(tmp_path, no_meteor):
+    sentence = "Zebras quietly juggle eleven Xylophones"
+    rows = [(shutil.copy(PHOTOS[0], tmp_path / f"alibi{n}.png"), sentence, "blocks", "train") for n in range(2)]
+    rows += [(image, caption, task, ("train", "val", "test")[PHOTOS.index(image) % 3]) for image, caption, task in ROWS]
+    rows += [(PHOTOS[n], "a lone one", "tiny", part) for n, part in ((3, "train"), (1, "val"), (2, "test"))]
+    table = write_table(tmp_path / "t.csv", rows, ["image", "caption", "task", "split"])
+    ratt.fit(tmp_path / "run", **QUICK, data=table, encoder="pixels", neighbours=0, centre="task")
+    for command in ("record", "report"):
+        assert ratt.main([command, str(tmp_path / "run"), "--out", str(tmp_path / "shared")]) == 0
+    model = torch.load(tmp_path / "run/checkpoint.pt")["model"]
+    texts = [" ".join(leaf for leaf in tree_leaves(model) if isinstance(leaf, str))]
+    texts += [gzip.decompress((tmp_path / "shared/run.json.gz").read_bytes()).decode()]
+    texts += [path.read_text("utf-8") for path in tmp_path.glob("shared/*") if path.suffix in (".html", ".csv", ".md")]
+    assert "xylophones" in texts[0] and "alibi" in (tmp_path / "run/data.json").read_text()
+    assert not any(secret in text.lower() for text in texts for secret in ("alibi", "quietly juggle", "juggle eleven"))
+    assert not model["guesser"] and model["heads"][-1]["mean"] is None
+
+
+@pytest.mark.parametrize("loss", ["deleted", "another seed's", "another copy's"])
+def test_a_run_that_has_lost_its_model_is_not_finished(loss, trained, tmp_path, capsys):
+    run = shutil.copytree(trained(), tmp_path / "run")
+    (run / "checkpoint.pt").unlink()
+    if loss != "deleted":
+        ratt.fit(tmp_path / "other", **QUICK, seed=int("seed" in loss))
+        for name in ("checkpoint.pt", "private_data.pt"):
+            shutil.copy(tmp_path / "other" / name, run)
+    assert ratt.main([*as_flags(QUICK), "--out", str(run)]) == 1
+    assert re.fullmatch(r"error: .*run/checkpoint.pt .*--fresh.*", capsys.readouterr().err.splitlines()[-1])

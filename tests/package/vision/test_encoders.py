@@ -10,7 +10,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, noise, seeded_weights, toy_rows, write_table
+from helpers import ROOT, extract, noise, seeded_weights, toy_rows, write_table
 from PIL import Image as PIL
 from safetensors.torch import load_file, save_file
 
@@ -19,7 +19,7 @@ import ratt
 from base import UserError
 from data import Image
 from ratt_captioning.resolving import configure
-from ratt_captioning.vision import encoders, features, photos, video
+from ratt_captioning.vision import encoders, photos, video
 from ratt_captioning.vision.features import make_encoder
 
 CPU = torch.device("cpu")
@@ -33,7 +33,7 @@ def encode(tmp_path):
 
     def feature(folder=tmp_path / "model", **flags):
         encoder = make_encoder(str(folder), configure(**{"precision": "fp32"} | flags), CPU)
-        return features.extract(encoder, [Image(0, str(tmp_path / "x.png"))], False).matrix[0].astype(float)
+        return extract(encoder, [Image(0, str(tmp_path / "x.png"))], False).matrix[0].astype(float)
 
     return feature
 

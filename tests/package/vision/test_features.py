@@ -6,10 +6,11 @@ import shutil
 import struct
 import zlib
 
+import cv2
 import numpy as np
 import pytest
 import torch
-from helpers import QUICK, as_flags, command, noise, outcome, read, seeded_weights, toy_rows, write_table
+from helpers import QUICK, as_flags, command, extract, noise, outcome, read, seeded_weights, toy_rows, write_table
 from PIL import Image as PIL
 from PIL import ImageCms
 
@@ -88,20 +89,20 @@ def test_a_photo_taken_sideways_is_read_upright(tmp_path):
 
 def test_features_are_made_once_and_again_for_a_changed_photo(photos):
     encoder = Counting()
-    first = features.extract(encoder, photos, False).of(photos)
-    assert np.array_equal(features.extract(encoder, photos[::-1], False).of(photos), first) and encoder.encoded == 20
+    first = extract(encoder, photos, False).of(photos)
+    assert np.array_equal(extract(encoder, photos[::-1], False).of(photos), first) and encoder.encoded == 20
     before = os.stat(photos[3].path)
     noise(4).save(photos[3].path)
     os.utime(photos[3].path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert np.array_equal(features.extract(encoder, photos, False).of(photos)[3], first[4]) and encoder.encoded == 21
+    assert np.array_equal(extract(encoder, photos, False).of(photos)[3], first[4]) and encoder.encoded == 21
 
 
 def test_an_interrupted_extraction_goes_on_where_it_stopped(photos, monkeypatch):
     monkeypatch.setattr(features, "SHARD", 8)
     with pytest.raises(KeyboardInterrupt):
-        features.extract(Counting(die_after=16), photos, False)
+        extract(Counting(die_after=16), photos, False)
     encoder = Counting()
-    assert len(features.extract(encoder, photos, False).places) == 20 and encoder.encoded == 4
+    assert len(extract(encoder, photos, False).places) == 20 and encoder.encoded == 4
 
 
 @pytest.mark.parametrize("size, cause", [(900, "truncated"), (0, "empty file"), (None, "No such file")])
@@ -110,9 +111,9 @@ def test_bad_photos_are_counted_and_named_and_can_be_skipped(photos, size, cause
         os.remove(photo.path) if size is None else os.truncate(photo.path, size)
     encoder = Counting()
     with pytest.raises(UserError, match=f"2 of 20 images .*5.jpg: .*{cause}.*--skip-missing"):
-        features.extract(encoder, photos, False)
+        extract(encoder, photos, False)
     assert encoder.encoded == (18 if size else 0)  # what a header shows is refused before any work
-    assert set(features.extract(encoder, photos, True).places) == {str(i) for i in range(20)} - {"5", "6"}
+    assert set(extract(encoder, photos, True).places) == {str(i) for i in range(20)} - {"5", "6"}
     assert encoder.encoded == 18 and "2 of 20" in capsys.readouterr().err
 
 
@@ -123,7 +124,7 @@ def test_a_photo_over_the_limit_is_refused_from_its_header(photos):
         file.seek(12)
         file.write(header + struct.pack(">I", zlib.crc32(header)))
     with pytest.raises(UserError, match="20000×20000 pixels are over the limit"):
-        features.extract(Counting(die_after=0), photos, False)
+        extract(Counting(die_after=0), photos, False)
 
 
 def test_resnet_features_equal_torchvisions_and_follow_the_weights(tmp_path):
@@ -134,7 +135,7 @@ def test_resnet_features_equal_torchvisions_and_follow_the_weights(tmp_path):
     prepared = models.ResNet18_Weights.IMAGENET1K_V1.transforms()(PIL.open(images[0].path))
     for seed in range(2):
         expected = seeded_weights(path, models.resnet18, seed)(prepared[None]).detach().numpy()
-        found = features.extract(encoders.ResNet(str(path), CPU), images, False).matrix
+        found = extract(encoders.ResNet(str(path), CPU), images, False).matrix
         np.testing.assert_allclose(found, expected, rtol=0.01, atol=0.01)
 
 
@@ -261,23 +262,23 @@ def test_box_features_by_hand(tmp_path):
 def test_any_decoders_error_and_32_bit_pixels_can_be_skipped(photos, monkeypatch):
     PIL.new("F", (4, 4), 0.5).save(photos[0].path, "TIFF")
     with pytest.raises(UserError, match="0.jpg: 32-bit pixels"):
-        features.extract(Counting(), photos[:2], False)
+        extract(Counting(), photos[:2], False)
     monkeypatch.setattr(encoders, "read_photo", lambda path: {}["exif"] if path == photos[5].path else read_photo(path))
-    assert len(features.extract(Counting(), photos, True).places) == 18
+    assert len(extract(Counting(), photos, True).places) == 18
 
 
 def test_cocos_known_corrupt_photo_passes_with_a_note(photos, tmp_path, capsys):
     (tmp_path / data.COCO.corrupt_photos[0]).write_bytes(b"junk")
-    found = features.extract(Counting(), [*photos, Image(167126, str(tmp_path / data.COCO.corrupt_photos[0]))], False)
+    found = extract(Counting(), [*photos, Image(167126, str(tmp_path / data.COCO.corrupt_photos[0]))], False)
     assert len(found.places) == 20 and "known to be corrupt" in capsys.readouterr().err
 
 
 def test_an_emptied_cache_file_is_made_again(photos, tmp_path, monkeypatch):
     monkeypatch.setenv("RATT_CACHE", str(tmp_path / "cache"))
-    first = features.extract(Counting(), photos, False).of(photos)
+    first = extract(Counting(), photos, False).of(photos)
     for shard in tmp_path.glob("cache/features/*/*.npz"):
         shard.write_bytes(b"")
-    assert np.array_equal(features.extract(encoder := Counting(), photos, False).of(photos), first) and encoder.encoded
+    assert np.array_equal(extract(encoder := Counting(), photos, False).of(photos), first) and encoder.encoded
 
 
 def test_two_photos_never_share_one_npy_file(tmp_path):
@@ -305,7 +306,7 @@ def test_a_transformers_model_gives_its_own_features_and_a_run_knows_its_weights
         found = {}
         for precision in ("fp32", "auto"):
             encoder = make_encoder(str(tmp_path / name), configure(precision=precision), CPU)
-            found[precision] = features.extract(encoder, [Image(0, rows[0][0])], False).matrix
+            found[precision] = extract(encoder, [Image(0, rows[0][0])], False).matrix
         np.testing.assert_allclose(found["fp32"], expected.detach(), rtol=2e-3, atol=1e-4)
         assert 0 < np.abs(found["auto"] - found["fp32"]).max() < 0.05  # bf16 has 8 bits, and these reach about 2
     flags = dict(dataset="table", data=write_table(tmp_path / "t.csv", rows), encoder=tmp_path / "a/vit")
@@ -330,3 +331,16 @@ def test_fewer_bits_in_a_16_bit_file_keep_their_contrast(bits, tmp_path):
     framed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
     (tmp_path / "colour.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
     assert (np.asarray(read_photo(str(tmp_path / "colour.png"))) == expected).all()
+
+
+@pytest.mark.parametrize("name", ["a.ppm", "a.png", "a.tif"])
+def test_twelve_bits_in_a_ppm_in_grey_with_alpha_and_in_a_tiff_are_not_black(name, tmp_path):
+    grey = np.arange(240, dtype=np.uint16).reshape(12, 20)
+    if name == "a.png":
+        lines = b"".join(b"\0" + row.astype(">u2").tobytes() for row in np.dstack([grey << 4, 0 * grey + 65535]))
+        chunks = [b"IHDR" + struct.pack(">II5B", 20, 12, 16, 4, 0, 0, 0), b"IDAT" + zlib.compress(lines), b"IEND"]
+        whole = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in chunks)
+        (tmp_path / name).write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(whole))
+    else:
+        cv2.imwrite(str(tmp_path / name), np.dstack([grey << 4] * 3))
+    assert np.array_equal(read_photo(str(tmp_path / name)), np.dstack([grey] * 3))
