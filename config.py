@@ -174,6 +174,10 @@ class Method(NamedTuple):
     tuned: Mapping[str, float] = {}  # of a decoder: its own λ, by strategy
     ignores: tuple[str, ...] = ()  # of a decoder: the settings that have no effect on it
 
+    @property
+    def all_read(self) -> set[str]:
+        return {*self.reads, *self.settings}
+
 
 def built_in(name: str, label: str, **facts: Any) -> Method:
     """A strategy whose settings are fields of a `Config`."""

@@ -178,9 +178,7 @@ def holder(root: Path, names: Collection[str], usual: str = "") -> Path | None:
             break
         nearest = nearest or [folder for folder in found if not re.fullmatch(r"(train|val|test)2014", folder.name)]
     if len(nearest) > 1:
-        raise UserError(
-            f"both {nearest[0]} and {nearest[1]} hold files such as {min(names)}; name one copy with --data"
-        )
+        raise UserError(f"both {nearest[0]} and {nearest[1]} hold files such as {min(names)}; give --data one of them")
     return nearest[0] if nearest else None
 
 
@@ -383,9 +381,7 @@ def read_flickr30k(root: Path, config: Config) -> Dataset:
         parts[part].append(Image(_as_id(name), f"{folder}{name}.jpg", captions, types))
     parts = cleaned(parts, config, "{}.txt")
     if config.split == "karpathy":
-        return Dataset(
-            [Task("all", parts)], notes=["No dataset_flickr30k.json: Entities' lists stand in for Karpathy's."]
-        )
+        return Dataset([Task("all", parts)], notes=["No dataset_flickr30k.json: Entities' lists stand in for it."])
     together = count_together(parts)
     return Dataset(split_by_category(parts, together, config), together)
 
@@ -411,9 +407,7 @@ def read_msvd(root: Path, config: Config) -> Dataset:
     advice = "it needs the usual split too, as sents_train_lc_nopunc.txt and its kin; docs/data.md lists them"
     mapping = located(root, "youtube_video_to_id_mapping.txt", advice=advice)
     clips = {video: clip for _, clip, video in two_columns(mapping)}
-    folder = photo_folder(
-        root, {f"{clip}.{kind}" for clip in clips.values() for kind in ("avi", "mp4")}, "YouTubeClips"
-    )
+    folder = photo_folder(root, {clip + kind for clip in clips.values() for kind in (".avi", ".mp4")}, "YouTubeClips")
     videos = {path.stem: str(path) for path in Path(folder).glob("*")}
     parts = {}
     for part in PARTS:
@@ -423,9 +417,8 @@ def read_msvd(root: Path, config: Config) -> Dataset:
             if video not in clips or not re.fullmatch(r"vid\d+", video):
                 raise UserError(f"{path}, line {number}: {video!r} is no vidN of {mapping.name}")
             captions[video].append(caption)
-        parts[part] = [
-            Image(int(v[3:]), videos.get(clips[v], f"{folder}{clips[v]}.avi"), own) for v, own in captions.items()
-        ]
+        paths = {video: videos.get(clips[video], f"{folder}{clips[video]}.avi") for video in captions}
+        parts[part] = [Image(int(video[3:]), paths[video], own) for video, own in captions.items()]
     for earlier, later in combinations(PARTS, 2) if Rules(config.tokens).parts_clips else ():
         if both := {clip.path for clip in parts[earlier]} & {clip.path for clip in parts[later]}:
             say(f"left {len(both)} clip(s) out of {earlier}, as {later} has them too (such as {Path(min(both)).stem})")
@@ -583,10 +576,8 @@ def read_task_file(path: Path, known: Collection[str]) -> dict[str, list[str]]:
             raise UserError(f"{path}: task {name!r} needs a list of category names")
         for category in categories:
             if clean(category).casefold() not in spelling:
-                raise UserError(
-                    f"{path}: task {name!r} has the unknown category {category!r}; "
-                    f"the nearest are {nearest(category.casefold(), known)}"
-                )
+                how = f"the nearest are {nearest(category.casefold(), known)}"
+                raise UserError(f"{path}: task {name!r} has the unknown category {category!r}; {how}")
         tasks[clean(name)] = [spelling[clean(category).casefold()] for category in categories]
     return tasks
 
@@ -596,10 +587,8 @@ def check_task_name(name: str, earlier: Collection[str], where: str) -> None:
         raise UserError(f"{where}: a task's name must have 1 to {MAX_NAME} characters")
     for other in earlier:
         if other.casefold() == name.casefold():
-            raise UserError(
-                f"{where}: the tasks {other!r} and {name!r} differ only in case or spacing; "
-                "spell them alike, or rename one"
-            )
+            how = "spell them alike, or rename one"
+            raise UserError(f"{where}: the tasks {other!r} and {name!r} differ only in case or spacing; {how}")
 
 
 def clean(name: str) -> str:
@@ -814,10 +803,8 @@ def check_shape(shape: tuple[int, ...], dtype: np.dtype, ids: int, source: objec
     if len(shape) not in (2, 3) or shape[0] != ids or 0 in shape or dtype.kind not in "fiub":
         raise UserError(f"{source}: needs a row of numbers, or several, for each of its {ids} ids, not {shape}")
     if shape[-1] > _MAX_WIDTH:
-        raise UserError(
-            f"{source}: a row has {shape[-1]:,} numbers; the limit is {_MAX_WIDTH:,}, so pool them, or keep a "
-            "feature's rows apart"
-        )
+        how = f"the limit is {_MAX_WIDTH:,}, so pool them, or keep a feature's rows apart"
+        raise UserError(f"{source}: a row has {shape[-1]:,} numbers; {how}")
 
 
 def checked_features(features: np.ndarray, ids: Sequence[str], source: object) -> np.ndarray:
@@ -825,8 +812,6 @@ def checked_features(features: np.ndarray, ids: Sequence[str], source: object) -
     features = np.require(features, np.float16 if features.dtype == np.float16 else np.float32, "W")
     in_range = np.isfinite(features) if features.dtype == np.float16 else abs(features) <= _MAX_VALUE  # NaN is not
     if len(bad := np.flatnonzero(~in_range.reshape(len(ids), -1).all(1))):
-        raise UserError(
-            f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity "
-            f"(the first: id {ids[bad[0]]}); make them again"
-        )
+        where = f"(the first: id {ids[bad[0]]}); make them again"
+        raise UserError(f"{source}: {len(bad)} row(s) hold a number beyond ±{_MAX_VALUE:g}, NaN or infinity {where}")
     return features

@@ -290,9 +290,7 @@ class Examples:
         tags = self.tags.index_select(0, images)
         progress = torch.where(last > 0, step / last, 1)[0]
         features, tags = features.to(self.hardware.dtype), tags.to(self.hardware.dtype)
-        return Batch(
-            shape.source, shape.sizes, progress, features, tags, rows, inputs, targets, times, captions, images
-        )
+        return Batch(*shape, progress, features, tags, rows, inputs, targets, times, captions, images)
 
     def batch(self, captions: np.ndarray) -> Batch:
         return self.unpack(*self.pack(captions))

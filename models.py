@@ -443,9 +443,8 @@ def detect_tags_unseen(folds: int, features: Tensor, truth: Tensor, val_features
     fold = torch.arange(len(features)) % folds
     tags = torch.empty(truth.shape, device=features.device)
     for k in fold.unique():
-        tags[fold == k] = detect_tags(
-            fit_tagger(features[fold != k], truth[fold != k], val_features, val_truth), features[fold == k]
-        )
+        tagger = fit_tagger(features[fold != k], truth[fold != k], val_features, val_truth)
+        tags[fold == k] = detect_tags(tagger, features[fold == k])
     return tags
 
 
@@ -561,11 +560,10 @@ def beam_search(beams: Beams, max_words: int, width: int) -> Tensor:
     return best
 
 
-def in_pieces(
-    members: Sequence[Member], rows_each: int, unk: bool, write: Callable[[Beams], Tensor]
-) -> list[list[int]]:
+def in_pieces(members: Sequence[Member], each: int, unk: bool, write: Callable[[Beams], Tensor]) -> list[list[int]]:
+    """The captions that `write` gives some images at a time, with `each` rows of states for an image."""
     features = members[0].features
-    size = max(1, (16384 if features.is_cuda else 1024) // rows_each)  # a CPU gains from staying in its cache
+    size = max(1, (16384 if features.is_cuda else 1024) // each)  # a CPU gains from staying in its cache
     captions = []
     for first in range(0, len(features), size):
         written = write(Beams(members, slice(first, first + size), unk))

@@ -14,29 +14,19 @@ from typing import TYPE_CHECKING, Any
 from base import UserError, say
 from config import VERSION, flag
 from data import PARTS
+from ratt_captioning.commands import flags as cli
 from ratt_captioning.commands import plan
-from ratt_captioning.commands.datasets import count_tasks, export_features
-from ratt_captioning.commands.flags import (
-    REPORTS,
-    Parser,
-    add_report_flags,
-    given,
-    make_config,
-    run_and_label,
-    tag_pair,
-    warn_if_idle,
-)
+from ratt_captioning.commands.datasets import counts_of, export_features, tasks_of
+from ratt_captioning.commands.flags import Parser, given, make_config, warn_if_idle
 from ratt_captioning.datasets.download import DOWNLOADS, fetch
 from ratt_captioning.errors import exit_status
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import open_runs, write_records
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.reports.tables import run_summary
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import DATA_SETTINGS, INPUTS, idle_settings, settings_of
-from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.settings import DATA_SETTINGS, INPUTS, configure, idle_settings, settings_of
+from ratt_captioning.storage.folder import RunFolder, default_folder
 from ratt_captioning.storage.layouts import Results, config_from
-from ratt_captioning.storage.naming import default_folder
 
 if TYPE_CHECKING:
     from ratt_captioning.api import *  # noqa: F403
@@ -53,8 +43,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. With none named, that is `train_command`."""
     _spin_briefly()
     words = list(sys.argv[1:] if argv is None else argv)
-    command = COMMANDS[words.pop(0)] if words and words[0] in COMMANDS else train_command
-    return exit_status(lambda: command(words), words)
+    if not words or words[0] not in COMMANDS:
+        return exit_status(lambda: train_command(words), words)
+    command = COMMANDS[words[0]]
+    return exit_status(lambda: command(Parser(words[0], command.__doc__), words[1:]), words)
 
 
 def fit(
@@ -118,7 +110,7 @@ def train_command(argv: Sequence[str]) -> None:
     print(run_summary(Run(out)))
 
 
-def grid_command(argv: Sequence[str]) -> None:
+def grid_command(_: Parser, argv: Sequence[str]) -> None:
     """train a list of runs and report on them; what reproduce.sh calls"""
     args = plan.grid_parser().read(argv)
     planned = plan.make_plan(args)
@@ -143,16 +135,13 @@ def grid_command(argv: Sequence[str]) -> None:
         grid.run_plan(planned, options)
 
 
-def report_command(argv: Sequence[str]) -> None:
+def report_command(parser: Parser, argv: Sequence[str]) -> None:
     """make tables, figures and a page from run folders and records"""
-    parser = Parser("report", report_command.__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run, a record or a folder of records")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
-    parser.add_argument("--kind", choices=REPORTS, help="which tables and figures; by default, what suits the runs")
-    parser.add_argument(
-        "--label", type=run_and_label, action="append", default=[], metavar="RUN=TEXT", help="name that run's method"
-    )
-    add_report_flags(parser)
+    parser.add_argument("--kind", choices=cli.REPORTS, help="which tables and figures; by default, what suits the runs")
+    parser.add_list("--label", "RUN=TEXT", "name that run's method", type=cli.run_and_label)
+    cli.add_report_flags(parser)
     args = parser.read(argv)
     from ratt_captioning.reports import report
 
@@ -160,9 +149,8 @@ def report_command(argv: Sequence[str]) -> None:
     print(report.write(args.runs, args.out, args.kind, **options).headlines)
 
 
-def tables_command(argv: Sequence[str]) -> None:
+def tables_command(parser: Parser, argv: Sequence[str]) -> None:
     """draw both papers' tables and figures from our records, with no training"""
-    parser = Parser("tables", tables_command.__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="the pages go into DIR/tables")
     out = parser.read(argv).out / "tables"
     from ratt_captioning.reports import front
@@ -170,33 +158,23 @@ def tables_command(argv: Sequence[str]) -> None:
     print(front.write_all(out))
 
 
-def record_command(argv: Sequence[str]) -> None:
+def record_command(parser: Parser, argv: Sequence[str]) -> None:
     """keep what a report needs of each run, as one small file"""
-    parser = Parser("record", record_command.__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR")
     args = parser.read(argv)
     print(*write_records(open_runs(args.runs), args.out), sep="\n")
 
 
-def caption_command(argv: Sequence[str]) -> None:
+def caption_command(parser: Parser, argv: Sequence[str]) -> None:
     """caption photos, or folders of them, with a run"""
-    parser = Parser("caption", caption_command.__doc__).add_settings(
-        ["beam", "encoder", "skip_missing", "device", "precision"]
-    )
+    parser.add_settings(["beam", "encoder", "skip_missing", "device", "precision"])
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("files", nargs="+", metavar="PHOTO")
     parser.add_argument("--task", default="", metavar="NAME", help="by default it is guessed for each photo")
     parser.add_argument("--show-tags", action="store_true", help="print the tags that were detected")
     parser.add_argument("--only-tags", default="", metavar="A,B", help="set these tags to 1 and all others to 0")
-    parser.add_argument(
-        "--replace-tag",
-        type=tag_pair,
-        action="append",
-        default=[],
-        metavar="OLD=NEW",
-        help="move a tag's probability to another",
-    )
+    parser.add_list("--replace-tag", "OLD=NEW", "move a tag's probability to another", type=cli.tag_pair)
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.read(argv)
     from ratt_captioning.commands.caption import as_lines
@@ -208,45 +186,44 @@ def caption_command(argv: Sequence[str]) -> None:
     print(json.dumps(results) if args.json else "\n".join(as_lines(result, args.show_tags) for result in results))
 
 
-def score_command(argv: Sequence[str]) -> None:
+def score_command(parser: Parser, argv: Sequence[str]) -> None:
     """score a run on another table's test rows, or on all its rows"""
     reading = ["data", "photos", "columns", "encoding", "paragraphs", "features", "encoder", "skip_missing"]
-    parser = Parser("score", score_command.__doc__).add_settings([*reading, "beam", "device", "precision"])
+    parser.add_settings([*reading, "beam", "device", "precision"])
     parser.add_argument("run", type=Path, metavar="RUN")
     parser.add_argument("--out", type=Path, metavar="DIR", help="for each task's captions and references, as COCO's")
     args = parser.read(argv)
     if "data" not in given(args):
         raise UserError("name the table to score with --data")
-    from ratt_captioning.commands.score import score
+    from ratt_captioning.commands.caption import score
 
     print(score(args.run, given(args), args.out).text())
 
 
-def split_command(argv: Sequence[str]) -> None:
+def split_command(parser: Parser, argv: Sequence[str]) -> None:
     """count each task's images and words"""
-    parser = Parser("split", split_command.__doc__).add_settings(
-        [*DATA_SETTINGS, "preset", "min_count", "tokens", "encoder"]
-    )
+    parser.add_settings([*DATA_SETTINGS, "preset", "min_count", "tokens", "encoder"])
     parser.add_argument("--json", action="store_true", help="print JSON")
     args = parser.read(argv)
-    rows = count_tasks(configure(**given(args)))
+    config = configure(**given(args))
+    rows = [counts_of(task, config.min_count) for task in tasks_of(config)]
     table = Table("tasks", "Tasks", ["task", *PARTS, "vocabulary"], [list(map(str, row.values())) for row in rows])
     print(json.dumps({"tasks": rows}) if args.json else table.text())
 
 
-def features_command(argv: Sequence[str]) -> None:
+def features_command(parser: Parser, argv: Sequence[str]) -> None:
     """write the features of the tasks' images to a file, for --features"""
     settings = {*DATA_SETTINGS, "encoder", "video_encoder", "decoder", "tokens", "device", "precision"} - {"features"}
-    parser = Parser("features", features_command.__doc__).add_settings(settings)
+    parser.add_settings(settings)
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.npz")
     args = parser.read(argv)
     config = configure(**given(args))
     print(export_features(config, args.out))
 
 
-def download_command(argv: Sequence[str]) -> None:
+def download_command(parser: Parser, argv: Sequence[str]) -> None:
     """fetch COCO, or Flickr30k's annotations, and the encoder, into the cache"""
-    parser = Parser("download", download_command.__doc__).add_settings(["split", "encoder", "decoder"])
+    parser.add_settings(["split", "encoder", "decoder"])
     parser.add_argument("--dataset", choices=list(DOWNLOADS), required=True)
     config = configure(**given(parser.read(argv)))
     from ratt_captioning.commands.preflight import load_encoder
@@ -259,9 +236,9 @@ def download_command(argv: Sequence[str]) -> None:
     print(config.data)
 
 
-def ensemble_command(argv: Sequence[str]) -> None:
+def ensemble_command(parser: Parser, argv: Sequence[str]) -> None:
     """score runs as one ensemble, into a folder that works like a run's"""
-    parser = Parser("ensemble", ensemble_command.__doc__).add_settings(["device"])
+    parser.add_settings(["device"])
     parser.add_argument("runs", nargs="+", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="RUN")
     args = parser.read(argv)
@@ -273,9 +250,9 @@ def ensemble_command(argv: Sequence[str]) -> None:
     print(run_summary(Run(args.out)))
 
 
-def submit_command(argv: Sequence[str]) -> None:
+def submit_command(parser: Parser, argv: Sequence[str]) -> None:
     """write the zip that COCO's test server takes"""
-    parser = Parser("submit", submit_command.__doc__).add_settings(["data", "encoder", "device"])
+    parser.add_settings(["data", "encoder", "device"])
     parser.add_argument("run", metavar="RUN")
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.zip")
     args = parser.read(argv)
@@ -285,9 +262,8 @@ def submit_command(argv: Sequence[str]) -> None:
     print(args.out)
 
 
-def fingerprints_command(argv: Sequence[str]) -> None:
+def fingerprints_command(parser: Parser, argv: Sequence[str]) -> None:
     """train every method and decoder briefly, and compare the losses with the stored ones"""
-    parser = Parser("fingerprints", fingerprints_command.__doc__)
     parser.add_argument("file", nargs="?", type=Path, default=INPUTS / "fingerprints.json", metavar="FILE")
     parser.add_argument("--store", action="store_true", help="replace the stored losses, after an intended change")
     args = parser.read(argv)
@@ -300,20 +276,8 @@ def fingerprints_command(argv: Sequence[str]) -> None:
         print(fingerprints.check(args.file))
 
 
-COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
-    "grid": grid_command,
-    "report": report_command,
-    "tables": tables_command,
-    "record": record_command,
-    "caption": caption_command,
-    "score": score_command,
-    "split": split_command,
-    "features": features_command,
-    "download": download_command,
-    "ensemble": ensemble_command,
-    "submit": submit_command,
-    "fingerprints": fingerprints_command,
-}
+COMMANDS = {name.removesuffix("_command"): run for name, run in list(vars().items()) if name.endswith("_command")}
+del COMMANDS["train"]
 
 
 def _spin_briefly() -> None:

@@ -403,9 +403,7 @@ class RATT(Strategy):
         if "embedding" not in self.layers:
             self.shapes = {kind: shape for kind, shape in self.shapes.items() if kind not in ("x", "x_factor")}
         if not self.shapes and self.needs_units:
-            raise UserError(
-                f"--decoder {config.decoder} declares no `units` for RATT to mask; choose another --strategy"
-            )
+            raise UserError(f"--decoder {config.decoder} declares no `units` for RATT to mask; take another --strategy")
         if self.method.exact:  # a user's subclass may mean to change old tasks
             self.forgets_nothing = config.masks == "hard" and config.mask_layers == "all"
 

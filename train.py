@@ -336,10 +336,8 @@ class Trainer:
             return
         bad_steps = (~losses.isfinite()).nonzero().flatten().tolist()
         step = min(bad_steps, default=len(losses) - 1)
-        raise UserError(
-            f"the loss or a gradient stopped being finite in task {self.lesson.head.name!r}, epoch {epoch + 1}, "
-            f"by step {step + 1}; the last good epoch is kept; try a lower --lr or --lambda"
-        )
+        where = f"in task {self.lesson.head.name!r}, epoch {epoch + 1}, by step {step + 1}; the last good epoch is kept"
+        raise UserError(f"the loss or a gradient stopped being finite {where}; try a lower --lr or --lambda")
 
     def reset_adam(self) -> None:
         torch._foreach_zero_([*self.moments[0], *self.moments[1], *self.steps])

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from base import UserError, noted, offered_flags, say, ways_out
+from base import UserError, offered_flags, say, ways_out
 
 
 class Unwritable(UserError):
@@ -22,17 +22,6 @@ def writing(path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise Unwritable(f"cannot write {path}: {error.strerror or error}; mend that and rerun") from error
-
-
-@contextmanager
-def noting() -> Iterator[list[str]]:
-    """Gives a list that gains all that is said meanwhile, but for progress."""
-    messages: list[str] = []
-    token = noted.set(messages)
-    try:
-        yield messages
-    finally:
-        noted.reset(token)
 
 
 def explained(error: Exception) -> str:

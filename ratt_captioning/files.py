@@ -1,4 +1,4 @@
-"""Files: the cache, checksums, whole writes, and which files of a folder count."""
+"""Files: the cache, checksums, whole writes, locks, and which files of a folder count."""
 
 import csv
 import hashlib
@@ -8,17 +8,19 @@ import os
 import pickle
 import re
 import secrets
+import time
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from base import UserError, digest, read_json, say_once
-from ratt_captioning.errors import Unwritable, writing
-from ratt_captioning.locks import Held, check_still_held
+from filelock import SoftFileLease, Timeout
 
-_Content = TypeVar("_Content")
+from base import UserError, digest, read_json, say, say_once
+from ratt_captioning.errors import Unwritable, writing
+
+_T = TypeVar("_T")
 
 PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".heif")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".mkv", ".mov", ".webm")
@@ -31,9 +33,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("RATT_CACHE") or user_cache / "ratt").expanduser()
 
 
-def cached(
-    path: Path, make: Callable[[], _Content], write: Callable[[Path, _Content], None], read: Callable[[Path], _Content]
-) -> _Content:
+def cached(path: Path, make: Callable[[], _T], write: Callable[[Path, _T], None], read: Callable[[Path], _T]) -> _T:
     """What a file of the cache holds. If that is lacking or damaged it is made, and kept if the cache can take it."""
     with suppress(OSError, UserError, EOFError, pickle.UnpicklingError):
         return read(path)
@@ -136,3 +136,66 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     buffer = io.StringIO()
     csv.writer(buffer).writerows(map(harmless, row) for row in rows)
     return buffer.getvalue()
+
+
+# Locks that bind all nodes on any file system, and that die with their holder. A lock is a lease: a file that its
+# holder touches every second. One that stays untouched for long is taken over.
+
+_LEASE = 20.0  # seconds
+_HEARTBEAT = 1.0
+_held: dict[Path, str] = {}  # this process's leases: the file, and the token that it wrote there
+
+
+class Held(UserError):
+    """Another process has the lock."""
+
+
+@contextmanager
+def locked(name: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the file `name`.lease, for writing in its folder. Without `wait`, a live holder is an error."""
+    file = Path(f"{name}.lease").absolute()
+    lease = SoftFileLease(file, lease_duration=_LEASE, heartbeat_interval=_HEARTBEAT)
+    with writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _acquire(lease, file, wait)
+    _held[file] = str(lease.token)
+    try:
+        yield
+    finally:
+        del _held[file]
+        lease.release()
+
+
+def _acquire(lease: SoftFileLease, file: Path, wait: bool) -> None:
+    """filelock takes over a dead holder's lease. A file that its writer died in the middle of is ours to remove."""
+    began = changed = time.monotonic()
+    last_beat = _beat(file)
+    has_told = False
+    while True:
+        with suppress(Timeout):
+            lease.acquire(timeout=_HEARTBEAT / 2)
+            return
+        now = time.monotonic()
+        if (beat := _beat(file)) != last_beat:
+            if not wait and beat is not None:
+                raise Held(f"another process is writing {file.parent}")
+            last_beat, changed = beat, now
+        elif now - changed > _LEASE + 2 * _HEARTBEAT:
+            file.unlink(missing_ok=True)
+        if now - began > 3 * _HEARTBEAT and not has_told:
+            say(f"waiting for the lock of {file.parent}; a killed job's ends within {_LEASE:g} s", is_progress=True)
+            has_told = True
+
+
+def _beat(file: Path) -> int | None:
+    """When the file was last touched. It is opened, since NFS may answer a plain `stat` from its cache."""
+    with suppress(FileNotFoundError), file.open("rb") as opened:
+        return os.fstat(opened.fileno()).st_mtime_ns
+    return None
+
+
+def check_still_held(path: Path) -> None:
+    """Before a write. A process that was suspended for longer than its lease may have been replaced."""
+    for file, token in list(_held.items()):
+        if path.absolute().is_relative_to(file.parent) and not (file.exists() and token.encode() in file.read_bytes()):
+            raise Held(f"this process has lost the lock of {file.parent} to another, so it stops writing there")

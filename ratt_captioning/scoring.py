@@ -52,13 +52,10 @@ def read_captions(path: Path) -> dict[str, list[str]]:
     content = read_json(path)
     entries = content.get("annotations") if isinstance(content, dict) else content
     if entries is None and isinstance(content, dict):
-        with expecting(path, "a file of captions"):
-            by_id = (
-                {_karpathys_id(one): one["sentences"] for one in content["images"]} if "images" in content else content
-            )
-        entries = [
-            {"image_id": image, "caption": own if isinstance(own, list) else [own]} for image, own in by_id.items()
-        ]
+        if "images" in content:  # pycocoevalcap's users have COCO's own id, and for Flickr his running number
+            with expecting(path, "a file of captions"):
+                content = {one.get("cocoid", one.get("imgid")): one["sentences"] for one in content["images"]}
+        entries = [{"image_id": i, "caption": own if isinstance(own, list) else [own]} for i, own in content.items()]
     if not isinstance(entries, list) or not entries:
         raise UserError(f'{path} holds no list of {{"image_id": ..., "caption": ...}} entries')
     captions: dict[str, list[str]] = {}
@@ -73,11 +70,6 @@ def read_captions(path: Path) -> dict[str, list[str]]:
     return captions
 
 
-def _karpathys_id(image: dict[str, Any]) -> object:
-    """As pycocoevalcap's users have it: COCO's own id, and for Flickr his running number."""
-    return image["cocoid"] if "cocoid" in image else image["imgid"]
-
-
 def paired(references_path: Path, results_path: Path) -> tuple[list[list[str]], list[str]]:
     """The references and the result of each image that has a result."""
     truth = read_captions(references_path)
@@ -90,14 +82,10 @@ def paired(references_path: Path, results_path: Path) -> tuple[list[list[str]], 
         found = {image: list(dict.fromkeys(captions)) for image, captions in found.items()}
     for image, captions in found.items():
         if len(captions) > 1:
-            raise UserError(
-                f"{results_path}: image {image} has {len(captions)} captions; results have one an "
-                "image, and the references' file comes first"
-            )
+            how = "results have one an image, and the references' file comes first"
+            raise UserError(f"{results_path}: image {image} has {len(captions)} captions; {how}")
     if unknown := [image for image in found if image not in truth]:
-        raise UserError(
-            f"{results_path}: {len(unknown)} image(s) have no reference in {references_path} (the first: {unknown[0]})"
-        )
+        raise UserError(f"{references_path} has no reference for {len(unknown)} image(s) (the first: {unknown[0]})")
     if len(found) < len(truth):
         say(f"scoring the {len(found)} of {len(truth)} images that have a result")
     if len(found) == 1:

@@ -7,7 +7,7 @@ import train
 from data import Image, Task
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.methods import vlm
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision.feature_files import Gathered
 from ratt_captioning.vision.pretrained import load_smolvlm
 from train import TaskData

@@ -16,8 +16,8 @@ from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.methods import networks
 from ratt_captioning.reports import report
-from ratt_captioning.resolving import configure
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.settings import configure
+from ratt_captioning.storage.folder import run_name
 from strategies import STRATEGIES
 
 fast.choose("cpu")  # as every command does before torch starts its threads

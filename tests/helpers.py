@@ -19,7 +19,7 @@ from fast import Examples, Replayed, choose
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands import grid
 from ratt_captioning.commands.plan import Plan
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision import features

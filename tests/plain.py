@@ -146,3 +146,10 @@ def beam_one_image(member, image, max_words, width):
         scores, rows = (torch.tensor(x, device=features.device) for x in (scores, rows))
         state = {name: x[rows] for name, x in state.items()}
     return best[1]
+
+
+def mean_ap(probabilities, truth):
+    """Mean average precision, over the tags that occur."""
+    ranked = truth.gather(0, probabilities.argsort(dim=0, descending=True, stable=True)).float()
+    precision_at = ranked.cumsum(0) / torch.arange(1, len(ranked) + 1)[:, None]
+    return float(((precision_at * ranked).sum(0) / ranked.sum(0)).nanmean())

@@ -7,9 +7,8 @@ from helpers import ROOT
 
 import config
 import ratt
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import differences
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.settings import configure, differences
+from ratt_captioning.storage.folder import run_name
 
 
 def test_presets_and_flags():

@@ -18,8 +18,8 @@ from base import UserError
 from data import read_task_file, tokenize
 from evaluate import words
 from ratt_captioning.datasets import toy
-from ratt_captioning.resolving import configure
 from ratt_captioning.scoring import score_files
+from ratt_captioning.settings import configure
 
 
 def counts(capsys, *flags):

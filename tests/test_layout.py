@@ -14,7 +14,7 @@ from helpers import ROOT, TOP, by_default, change, command, copy_of_the_checkout
 import config
 import models
 from data import COCO_TASKS
-from ratt_captioning import resolving
+from ratt_captioning import settings
 from ratt_captioning.settings import unread_settings
 
 PAPERS = [name for name in TOP if name != "ratt"]
@@ -85,7 +85,7 @@ def test_the_papers_files_alone_give_the_programs_very_scores(strategy, small_co
 def test_the_papers_files_resolve_each_preset_as_the_program_does(preset, dataset):
     for flags in [dict(strategy="ewc", epochs=3), dict(recipe="authors", decoder="lstm"), dict(encoder="boxes")]:
         flags = dict(dataset=dataset, preset=preset, data="/data", encoder="timm/x") | flags
-        alone, whole = config.configure(**flags), resolving.configure(**flags)
+        alone, whole = config.configure(**flags), settings.configure(**flags)
         unread = {"tokens", *unread_settings(whole.strategy)}
         assert {name for name, value in vars(alone).items() if value != getattr(whole, name)} <= unread
 

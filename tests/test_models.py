@@ -7,6 +7,7 @@ import numpy as np
 import plain
 import pytest
 import torch
+from plain import mean_ap
 from torch.nn import functional as F
 
 from base import UserError
@@ -26,8 +27,7 @@ from models import (
     tag_labels,
     word_loss,
 )
-from ratt_captioning.resolving import configure
-from ratt_captioning.training.results import tagger_quality
+from ratt_captioning.settings import configure
 
 VOCABULARY = [*SPECIALS, "a", "b", "c"]
 CAPTIONS = [["a b c a", "b"], ["c c x a b a b"], ["a a", "b c", "c"]] * 4  # x is unknown
@@ -217,23 +217,12 @@ def test_tags_are_frequent_content_words_and_labels_follow_the_captions():
     assert tag_labels(tokens, ["dog", "grass"]).tolist() == [[True, True], [False, True], [True, False]]
 
 
-def test_tagger_quality_by_hand():
-    probabilities = torch.tensor([[0.9, 0.6, 0.1], [0.8, 0.2, 0.1], [0.3, 0.1, 0.1]])
-    truth = torch.tensor([[1, 0, 0], [0, 1, 0], [1, 0, 0]]).bool()
-    expected = {"precision": 1 / 3, "recall": 1 / 3, "mean_ap": ((1 + 2 / 3) / 2 + 1 / 2) / 2}
-    assert tagger_quality(probabilities, truth) == pytest.approx(expected)
-
-
 def test_tagger_learns_a_rule_and_cross_fitted_tags_do_not_memorise_noise():
     torch.manual_seed(0)
     features = torch.randn(600, 200)
     truth = torch.stack([features[:, :20].sum(1) > 0, torch.rand(600) < 0.5], 1)  # a rule, and noise
     labelled = features[:500], truth[:500], features[500:], truth[500:]
     fitted = fit_tagger(*labelled)
-    assert tagger_quality(detect_tags(fitted, features[500:])[:, :1], truth[500:, :1])["mean_ap"] > 0.8
+    assert mean_ap(detect_tags(fitted, features[500:])[:, :1], truth[500:, :1]) > 0.8
     seen, unseen = detect_tags(fitted, features[:500]), detect_tags_unseen(3, *labelled)
-    assert (
-        tagger_quality(unseen[:, 1:], truth[:500, 1:])["mean_ap"]
-        < 0.62
-        < tagger_quality(seen[:, 1:], truth[:500, 1:])["mean_ap"]
-    )
+    assert mean_ap(unseen[:, 1:], truth[:500, 1:]) < 0.62 < mean_ap(seen[:, 1:], truth[:500, 1:])

@@ -27,12 +27,11 @@ from base import UserError
 from config import PAPER_DECODERS, PAPER_METHODS
 from ratt_captioning.commands import fingerprints, stored_scores
 from ratt_captioning.datasets import toy
-from ratt_captioning.locks import locked
+from ratt_captioning.files import locked
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure, download_folder
-from ratt_captioning.settings import INPUTS
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.settings import INPUTS, configure, download_folder
+from ratt_captioning.storage.folder import run_name
 from strategies import STRATEGIES
 
 
@@ -128,7 +127,7 @@ def test_two_workers_under_torchrun_share_the_runs_and_one_report_comes_out(tmp_
     assert len(re.findall(r"\] (blocks|all) 1/1", done.stderr)) == len(list(tmp_path.glob("*/results.json"))) == 5
     [report] = tmp_path.glob("reports/*/")
     assert len(rows_of(report / "table_overview.csv")) == 1 + 5
-    assert (report / "fig_position.pdf").exists() and (report / "table_task_auto.md").exists()
+    assert (report / "table_relative.md").exists() and (report / "table_task_auto.md").exists()
 
 
 def test_there_is_a_fingerprint_for_every_strategy_and_decoder():

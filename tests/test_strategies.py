@@ -18,8 +18,8 @@ from fast import Replayed, choose
 from models import word_loss
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.guesser import TaskGuesser
-from ratt_captioning.resolving import configure
-from ratt_captioning.training.checks import warn_if_starved
+from ratt_captioning.settings import configure
+from ratt_captioning.training.scorecard import warn_if_starved
 
 EXACT = [
     dict(strategy="ratt"),

@@ -7,18 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    QUICK,
-    by_default,
-    command,
-    outcome,
-    read,
-    second_lesson,
-    some_batch,
-    start,
-    toy_rows,
-    write_table,
-)
+from helpers import QUICK, by_default, command, outcome, read, second_lesson, some_batch, start, toy_rows, write_table
 from plain import lstm_outputs
 
 import models
@@ -34,8 +23,8 @@ from ratt_captioning.commands.caption import load_model
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
 from ratt_captioning.scoring import score_files
+from ratt_captioning.settings import configure
 from ratt_captioning.training.corpus import Corpus
 from strategies import STRATEGIES
 

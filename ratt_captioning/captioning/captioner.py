@@ -26,12 +26,12 @@ from ratt_captioning.storage.layouts import config_from, saved_settings
 from ratt_captioning.storage.memory import revived, stored
 from ratt_captioning.storage.older import rounded_masks, rules_of
 from ratt_captioning.vision.encoders import OF_ROWS
-from ratt_captioning.vision.rows import Rows, means_of
+from ratt_captioning.vision.feature_files import Rows, means_of
 from strategies import STRATEGIES, Head, Source, Strategy
 from train import Model, TaskData, refilled
 
 _CAPTIONING_HOOKS = ("personalise", "units", "by_kind", "hardened")
-Edit = Callable[[Head, Tensor], Tensor]  # from a head's detected tags to those that it reads
+Edit = Callable[[Head, Tensor], Tensor] | None  # from a head's detected tags to those that it reads
 _FEW = 10  # photos
 _PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE = 64, 512  # in decoding, where features have rows
 
@@ -98,7 +98,7 @@ class Captioner(Model):
         return [caption for [caption] in self.proposals(head, features, beam)]
 
     def proposals(
-        self, head: Head, features: Tensor, beam: int, edit: Edit | None = None, unk: bool = True, samples: int = 0
+        self, head: Head, features: Tensor, beam: int, edit: Edit = None, unk: bool = True, samples: int = 0
     ) -> list[list[str]]:
         """For each image, what the model or the ensemble writes: its caption by search, and then some samples."""
         size = max(1, min(_PHOTOS_AT_ONCE, _CAPTIONS_AT_ONCE // max(beam, samples)))
@@ -115,9 +115,7 @@ class Captioner(Model):
         sampled = iter(self.text(head, consensus.sample(members, self.max_words(head), samples)) if samples else [])
         return [[caption, *islice(sampled, samples)] for caption in found]
 
-    def best_captions(
-        self, head: Head, features: Tensor, beam: int, edit: Edit | None = None, unk: bool = True
-    ) -> list[str]:
+    def best_captions(self, head: Head, features: Tensor, beam: int, edit: Edit = None, unk: bool = True) -> list[str]:
         """The consensus of `proposals` and of the task's neighbours, if there are any. Those would undo an edit."""
         if edit or head.name not in self.neighbours:
             return [caption for [caption] in self.proposals(head, features, beam, edit, unk)]
@@ -158,15 +156,11 @@ class Captioner(Model):
         named_alike = not (self.encoder and encoder) or Path(self.encoder).name == Path(encoder).name
         same = ours == checksum if ours and checksum else named_alike
         if not same and ours and ours.removesuffix(OF_ROWS) == checksum.removesuffix(OF_ROWS):
-            raise UserError(
-                f"{run} and these features differ in whether {encoder} gave rows or its pooled output; "
-                "give --features that were made as the run's were"
-            )
+            how = "give --features that were made as the run's were"
+            raise UserError(f"{run} and these differ in whether {encoder} gave rows or its pooled output; {how}")
         if not same:
-            raise UserError(
-                f"{run} reads features of {self.encoder} as it was then, and {encoder} has other weights; "
-                "give --encoder the ones that it was trained with"
-            )
+            how = "give --encoder the ones that it was trained with"
+            raise UserError(f"{run} reads {self.encoder} as it was then, and {encoder} has other weights; {how}")
 
     def saved(self) -> dict[str, Any]:
         return {
@@ -212,9 +206,7 @@ class Captioner(Model):
         return model
 
 
-def edit_tags(
-    head: Head, tags: Tensor, only: Sequence[str] = (), replacements: Sequence[tuple[str, str]] = ()
-) -> Tensor:
+def edit_tags(head: Head, tags: Tensor, only: Sequence[str] = (), swaps: Sequence[tuple[str, str]] = ()) -> Tensor:
     """The poster's edits: keep only some tags, at probability 1; or hand one tag's probability to another."""
 
     def place(tag: str) -> int:
@@ -226,15 +218,13 @@ def edit_tags(
     if only:
         edited.zero_()[:, [place(tag) for tag in only]] = 1
     before = edited.clone()
-    edited[:, [place(old) for old, _ in replacements]] = 0
-    for old, new in replacements:
+    edited[:, [place(old) for old, _ in swaps]] = 0
+    for old, new in swaps:
         edited[:, place(new)] = torch.maximum(edited[:, place(new)], before[:, place(old)])
     return edited
 
 
 def top_tags(head: Head, tags: Tensor, most: int = 8) -> list[dict[str, float]]:
     values, places = tags.topk(min(most, tags.shape[1]))
-    return [
-        {head.tags[place]: round(value, 3) for place, value in zip(*row, strict=True) if value > 0}
-        for row in zip(places.tolist(), values.tolist(), strict=True)
-    ]
+    each = (zip(*row, strict=True) for row in zip(places.tolist(), values.tolist(), strict=True))
+    return [{head.tags[place]: round(value, 3) for place, value in own if value > 0} for own in each]

@@ -6,6 +6,7 @@ adds a model's captions, and validation data decides how far to trust them.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from evaluate import References, Sentence, count_grams, length_penalty, owned, w
 from models import Beams, Member, in_pieces, word_by_word
 from ratt_captioning.storage import older
 from ratt_captioning.storage.layouts import LOOKUP
-from ratt_captioning.vision.rows import means_of
+from ratt_captioning.vision.feature_files import means_of
 
 SAMPLES = 32  # of the model, beside its likeliest caption
 TEMPERATURE = 0.6  # of those samples
@@ -32,6 +33,7 @@ LOOKUP_TEMPERATURE = 0.2
 # The last way is `LOOKUP`, which does not trust it at all.
 PROPOSES, JUDGES_A_QUARTER = "it proposes", "it judges a quarter"
 SHARES = {PROPOSES: 0.0, JUDGES_A_QUARTER: 0.25, "it judges half": 0.5, "it judges all": 1.0}
+Texts = Sequence[Sequence[str]]  # some captions of each photo
 
 
 @torch.no_grad()
@@ -55,14 +57,12 @@ def sample(members: Sequence[Member], max_words: int, count: int) -> list[list[i
 class Neighbours:
     """The features and captions of some of a task's training photos."""
 
-    def __init__(
-        self, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES, likeness: Tensor | None = None
-    ) -> None:
+    def __init__(self, features: Tensor, captions: Texts, trust: str = PROPOSES, likeness: Any = None) -> None:
         self.features, self.captions, self.trust = means_of(features), captions, trust
         self.likeness = getattr(features, "likeness", likeness)  # the features of --neighbour-encoder
 
     @classmethod
-    def sampled(cls, features: Tensor, captions: Sequence[Sequence[str]], trust: str = PROPOSES) -> "Neighbours":
+    def sampled(cls, features: Tensor, captions: Texts, trust: str = PROPOSES) -> "Neighbours":
         kept = np.sort(np.random.default_rng(0).permutation(len(captions))[:KEPT]).tolist()
         return cls(features[kept], [list(captions[place]) for place in kept], trust)
 
@@ -95,7 +95,7 @@ class Neighbours:
             chosen.append([caption for place in places for caption in self.captions[place]][merit.argmax()])
         return chosen
 
-    def consensus(self, features: Tensor, written: Sequence[Sequence[str]], count: int, max_words: int) -> list[str]:
+    def consensus(self, features: Tensor, written: Texts, count: int, max_words: int) -> list[str]:
         """Each photo's caption, from those that a model has `written` for it and those of `count` neighbours."""
         if self.trust == LOOKUP:
             return self.lookup(features)
@@ -104,9 +104,7 @@ class Neighbours:
             return [older.by_equal_judges(own, places, self.references) for own, (_, places, _) in each]
         return self.by_trust(features, written, count, max_words)[self.trust]
 
-    def by_trust(
-        self, features: Tensor, written: Sequence[Sequence[str]], count: int, max_words: int = 0
-    ) -> dict[str, list[str]]:
+    def by_trust(self, features: Tensor, written: Texts, count: int, max_words: int = 0) -> dict[str, list[str]]:
         """The photos' captions under each of `SHARES`. None has more than `max_words`, unless that is 0."""
         chosen: dict[str, list[str]] = {trust: [] for trust in SHARES}
         for own, (photo, places, others) in zip(written, self._nearest(features, max(JUDGES, count)), strict=True):
@@ -125,9 +123,7 @@ class Neighbours:
                 chosen[trust].append(candidates[merit.argmax()])
         return chosen
 
-    def choose_trust(
-        self, features: Tensor, written: Sequence[Sequence[str]], count: int, max_words: int, truth: References
-    ) -> None:
+    def choose_trust(self, features: Tensor, written: Texts, count: int, max_words: int, truth: References) -> None:
         """On validation photos. They may be few, so a way must lead `trust` by two standard errors to replace it."""
         captions = self.by_trust(features, written, count, max_words)
         if not max_words:  # which the lookup does not keep to

@@ -34,7 +34,6 @@ class TaskGuesser:
         return cls({name: torch.zeros(shape, device=device) for name, shape in shapes.items()}, held_out=[])
 
     def add(self, features: Tensor, val_features: Tensor) -> None:
-        """Learn one more task from its training images."""
         chunks = features.split(4096)
         mean = torch.stack([chunk.double().sum(0) for chunk in chunks]).sum(0).div(len(features)).float()
         for chunk in chunks:
@@ -76,10 +75,8 @@ class TaskGuesser:
     def _distances(self, features: Tensor) -> Tensor:
         """(images, tasks) Mahalanobis distances from the tasks' means."""
         rows = torch.cat([self.sums["means"].double(), features.double()])
-        is_diagonal = self._root.dim() == 1
-        whitened = (
-            rows / self._root if is_diagonal else torch.linalg.solve_triangular(self._root, rows.T, upper=False).T
-        )
+        root = self._root
+        whitened = rows / root if root.dim() == 1 else torch.linalg.solve_triangular(root, rows.T, upper=False).T
         return torch.cdist(whitened[len(self.held_out) :], whitened[: len(self.held_out)])
 
     @cached_property

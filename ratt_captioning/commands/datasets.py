@@ -10,13 +10,9 @@ from ratt_captioning.files import check_replaceable
 from ratt_captioning.settings import Config
 
 
-def count_tasks(config: Config) -> list[dict[str, Any]]:
-    return [
-        {"name": task.name}
-        | {part: len(task.parts[part]) for part in PARTS}
-        | {"vocabulary": len(task.tokens.vocabulary(config.min_count))}
-        for task in tasks_of(config)
-    ]
+def counts_of(task: Task, min_count: int) -> dict[str, Any]:
+    images = {part: len(task.parts[part]) for part in PARTS}
+    return {"name": task.name, **images, "vocabulary": len(task.tokens.vocabulary(min_count))}
 
 
 def tasks_of(config: Config) -> list[Task]:

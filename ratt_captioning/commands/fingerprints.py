@@ -22,8 +22,7 @@ from data import tokenize
 from fast import choose
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.files import write_whole
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import Config
+from ratt_captioning.settings import Config, configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import FORMAT, check_format, check_layout
 from ratt_captioning.training.corpus import Corpus
@@ -118,14 +117,12 @@ def check(path: Path) -> str:
             raise UserError(f"{caption!r} is cut into {found!r}, not {tokens!r}; install the nltk of requirements.txt")
     distances = {name: distance(losses, stored.get(name, {})) for name, losses in measure(RUNS).items()}
     if wrong := [f"{name}, by {value:.1e}" for name, value in distances.items() if value > TOLERANCE]:
+        how = "undo any change to their code or, if it is meant, run `python ratt.py fingerprints --store`"
         raise UserError(
-            f"{len(wrong)} of {len(RUNS)} toy runs have other losses than {path} holds ({'; '.join(wrong)}); "
-            "undo any change to their code or, if it is meant, run `python ratt.py fingerprints --store`"
+            f"{len(wrong)} of {len(RUNS)} toy runs have other losses than {path} ({'; '.join(wrong)}); {how}"
         )
     largest = max(distances.values())
-    return (
-        f"All {len(RUNS)} fingerprints match: the losses differ by at most {largest:.0e}, and may by {TOLERANCE:.0e}."
-    )
+    return f"All {len(RUNS)} fingerprints match: the losses differ by up to {largest:.0e}, and may by {TOLERANCE:.0e}."
 
 
 def store(path: Path) -> None:

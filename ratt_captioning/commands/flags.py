@@ -11,9 +11,9 @@ from typing import Any, NoReturn
 
 from base import UserError, offered_flags, say
 from config import CHOICES, PRESETS, SETTINGS, Trait, Values, flag
+from ratt_captioning import settings
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import TABLE, configure, defaults_for, going_on
-from ratt_captioning.settings import PLACES, Config, all_settings, idle_settings, settings_of, shown, unread_settings
+from ratt_captioning.settings import Config, all_settings, configure, settings_of, shown
 
 _VALUE_NAMES = {int: "N", float: "X", str: "NAME"}
 
@@ -27,24 +27,25 @@ def _default_notes() -> dict[str, str]:
     """For --help: each setting's default for RATT on COCO, a star if other runs have another, and a table's."""
     on_coco = settings_of(configure(dataset="coco"))
     on_a_table = settings_of(configure(dataset="table", data="captions.csv"))
-    others = [defaults_for(Config(dataset="flickr30k", preset=preset)) for preset in PRESETS]
+    others = [settings.defaults_for(Config(dataset="flickr30k", preset=preset)) for preset in PRESETS]
     notes = {}
     for name, spec in all_settings().items():
-        default = spec.default if name in (*PLACES, "dataset") else on_coco.get(name, spec.default)
+        default = spec.default if name in (*settings.PLACES, "dataset") else on_coco.get(name, spec.default)
         if default == "" or default is False:
             continue
         note = shown(default) + ("*" if any(other.get(name, default) != default for other in others) else "")
-        if on_a_table.get(name, default) not in (default, "") and name not in unread_settings(TABLE["strategy"]):
+        is_read = name not in settings.unread_settings(settings.TABLE["strategy"])
+        if is_read and on_a_table.get(name, default) not in (default, ""):
             note += f"; for a table {shown(on_a_table[name])}" if name != "dataset" else "; table if --data is a file"
         notes[name] = f" [{note}]"
     return notes
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str | None, epilog: str = "", usage: str | None = None) -> None:
+    def __init__(self, command: str, description: str | None, usage: str | None = None) -> None:
         name = f"{Path(sys.argv[0]).name} {command}".strip()
         layout = argparse.RawDescriptionHelpFormatter
-        super().__init__(name, usage, description, epilog, formatter_class=layout, allow_abbrev=False)
+        super().__init__(name, usage, description, formatter_class=layout, allow_abbrev=False)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}; see {self.prog} --help")
@@ -53,6 +54,10 @@ class Parser(argparse.ArgumentParser):
         if names[0] in self._option_string_actions:
             raise UserError(f"{names[0]} is a flag of `{self.prog}` already; give your setting another name")
         return super().add_argument(*names, **how)
+
+    def add_list(self, name: str, metavar: str, help: str, **how: Any) -> None:
+        """A flag that may be given several times."""
+        self.add_argument(name, action="append", default=[], metavar=metavar, help=help, **how)
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse a command's words, and from then on let messages offer only this command's flags."""
@@ -80,12 +85,8 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: object, args: argparse.Namespace, value: Any, name: str | None = None) -> None:
         if getattr(args, self.dest, value) != value:
-            how = "gather both in one place"
-            if self.dest == "data":
-                how = (
-                    "join the tables, with a column `split`; or put them into one folder as train.csv and test.csv, "
-                    "and give --dataset table --data FOLDER"
-                )
+            joining = "join the tables, with a column `split`; or name them train.csv and test.csv, and give the folder"
+            how = f"{joining} with --dataset table" if self.dest == "data" else "gather both in one place"
             raise UserError(f"{name} is given twice, and only one is read; {how}")
         setattr(args, self.dest, value)
 
@@ -106,18 +107,20 @@ def _add_flag(section: argparse._ActionsContainer, name: str, spec: Field[Any], 
 
 
 def given(args: argparse.Namespace) -> Values:
-    """The settings that the command line gave."""
     values = vars(args)
     return {name: values[_destination(name)] for name in all_settings() if _destination(name) in values}
 
 
-def parsed(line: str) -> Values:
-    """The settings in a line of flags, such as a grid's --run."""
+def words_of(line: str) -> list[str]:
     try:
-        words = shlex.split(line)
+        return shlex.split(line)
     except ValueError as error:
         raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
-    return given(Parser("", description=None).add_settings().parse_args(words))
+
+
+def parsed(line: str) -> Values:
+    """The settings in a line of flags, such as a grid's --run."""
+    return given(Parser("", description=None).add_settings().parse_args(words_of(line)))
 
 
 def make_config(flags: Values) -> Config:
@@ -125,16 +128,15 @@ def make_config(flags: Values) -> Config:
     if not flags.get("from_"):
         return configure(**flags)
     earlier = Run(flags["from_"])
-    config = going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
+    config = settings.going_on(replace(earlier.config, encoder=earlier.data["encoder"]), flags)
     if not (earlier.data["encoder"] or config.features or flags.get("encoder")):
         raise UserError(f"{earlier.path} read features of an unnamed encoder; give --features or --encoder")
     return config
 
 
 def warn_if_idle(names: Collection[str], configs: Sequence[Config]) -> None:
-    """Name the flags that have no effect on any of the runs."""
     for name in names:
-        reasons = [idle_settings(config).get(name, "") for config in configs]
+        reasons = [settings.idle_settings(config).get(name, "") for config in configs]
         if all(reasons):
             say(f"warning: {flag(name)} has no effect with {' or '.join(dict.fromkeys(reasons))}")
 

@@ -17,14 +17,13 @@ from base import UserError, digest, say, speaker
 from config import SETTINGS, method_of
 from fast import CaptureFailed, choose
 from ratt_captioning.commands import preflight, stored_scores
-from ratt_captioning.commands.plan import ENSEMBLE, Plan, folders_of, listing, repeated, settled, what_run
+from ratt_captioning.commands.plan import ENSEMBLE, Plan, Ranking, folders_of, listing, repeated, settled, what_run
 from ratt_captioning.commands.run import code_for, ensemble, train_run
 from ratt_captioning.commands.workers import end_with_parent, is_launched, launch, suited_jobs, worker
 from ratt_captioning.datasets.download import fetch
 from ratt_captioning.errors import explained
-from ratt_captioning.locks import Held, locked
+from ratt_captioning.files import Held, locked
 from ratt_captioning.reports import report
-from ratt_captioning.reports.ranking import Ranking
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.scoring import meteor_obstacle
 from ratt_captioning.settings import Config
@@ -100,8 +99,6 @@ class _Grid:
 
 @dataclass
 class Options:
-    """How a plan is run and reported."""
-
     kind: str = "scores"
     root: Path = Path("runs")
     jobs: int = 1  # 0 for as many as suit
@@ -160,7 +157,7 @@ def set_aside(plan: Plan, root: Path) -> None:
     for config, path in folders.items():
         RunFolder(path).set_aside(config)
     for config in plan.ensembles:
-        RunFolder(_ensembles_folder(folders[config])).set_aside(config)
+        RunFolder(f"{folders[config]}-ensemble").set_aside(config)
 
 
 def _train(grid: _Grid, options: Options) -> bool:
@@ -227,19 +224,9 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     out = grid.root / "reports" / f"{kind}-{first.dataset}-{first.preset}-{code}"
     out.mkdir(parents=True, exist_ok=True)
     with locked(out):
-        ensembles = [_ensemble(grid, config) for config in grid.plan.ensembles]
-        trained = folders + ensembles
-        written = report.write(options.records, out, kind, rankings=rankings, trained=trained, **options.report)
+        for members in ([grid.folders[one] for one in repeated(start, ENSEMBLE)] for start in grid.plan.ensembles):
+            config = grid.runs[members[0]]
+            folders.append(Path(f"{members[0]}-ensemble"))
+            ensemble(members, folders[-1], config, grid.corpus(config))
+        written = report.write(options.records, out, kind, rankings=rankings, trained=folders, **options.report)
         print(written.headlines, flush=True)
-
-
-def _ensembles_folder(first_member: Path) -> Path:
-    return first_member.with_name(f"{first_member.name}-ensemble")
-
-
-def _ensemble(grid: _Grid, first: Config) -> Path:
-    members = [grid.folders[member] for member in repeated(first, ENSEMBLE)]
-    config = grid.runs[members[0]]
-    out = _ensembles_folder(members[0])
-    ensemble(members, out, config, grid.corpus(config))
-    return out

@@ -7,18 +7,39 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from base import UserError, say
 from config import DECODERS, METHODS, NotInRecipe, Values, flag
-from ratt_captioning.commands.flags import REPORTS, Parser, add_report_flags, given, make_config, parsed, warn_if_idle
+from evaluate import VISIBLE
+from ratt_captioning import settings
+from ratt_captioning.commands import flags as cli
+from ratt_captioning.commands.flags import Parser, given, make_config, parsed, warn_if_idle
 from ratt_captioning.reports.groups import method_name
-from ratt_captioning.reports.ranking import Range, Sweep
-from ratt_captioning.resolving import UNAIDED, dataset_of, defaults_for, tidied
-from ratt_captioning.settings import Config, idle_settings, settings_of, shown, varied_settings, without_folder
-from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.naming import default_folder, run_name
+from ratt_captioning.reports.scores import Run, mean
+from ratt_captioning.settings import Config, idle_settings, settings_of, shareable, shown, tidied
+from ratt_captioning.storage.folder import RunFolder, default_folder, run_name
 
 ENSEMBLE = 5  # members
+
+
+class Range(NamedTuple):
+    """One --sweep."""
+
+    setting: str
+    values: list[Any]
+    only: Values  # the sweep's other flags, which say which runs it is for
+
+
+@dataclass
+class Sweep:
+    """One --run, with each combination of its swept settings."""
+
+    ranges: list[Range]
+    candidates: list[Config]
+    seeds: int  # for the winner
 
 
 @dataclass
@@ -32,11 +53,8 @@ class Plan:
         return self.configs + members + [candidate for sweep in self.sweeps for candidate in sweep.candidates]
 
 
-@dataclass
-class _Entry:
-    """One --run, --once or --ensemble."""
-
-    kind: str
+class _Entry(NamedTuple):
+    kind: str  # "run", "once" or "ensemble"
     own: Values  # the flags inside its quotes
     config: Config
 
@@ -49,25 +67,17 @@ def grid_parser() -> Parser:
     about = "Train a list of runs, and report on them. Other flags go to every run; a run's own flags win."
     parser = Parser("grid", about, usage="%(prog)s [RECORDS ...] --run 'FLAGS' [--run 'FLAGS' ...] [--seeds N]")
     parser.add_settings()
-    parser.add_argument(
-        "records", nargs="*", type=Path, metavar="RECORDS", help="or finished runs, to report beside these"
-    )
-    parser.add_argument("--run", action="append", default=[], metavar="'FLAGS'", help="a run to do once per seed")
-    parser.add_argument(
-        "--sweep",
-        action="append",
-        default=[],
-        metavar="'--FLAG A,B,C'",
-        help="try these values on the runs that read the setting, and keep the best on validation data",
-    )
+    parser.add_argument("records", nargs="*", type=Path, metavar="RECORDS", help="or runs, to report beside these")
+    parser.add_list("--run", "'FLAGS'", "a run to do once per seed")
+    parser.add_list("--sweep", "'--FLAG A,B,C'", "try these on the runs that read it; keep the best on validation data")
     parser.add_argument("--seeds", type=int, default=1, metavar="N", help="seeds for each --run")
     parser.add_argument("--only", default="", metavar="A,B", help="strategies or decoders to keep, such as ratt-soft")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="runs at a time; 0 for as many as suit")
-    parser.add_argument("--kind", choices=REPORTS, default="scores", help="which report to write")
+    parser.add_argument("--kind", choices=cli.REPORTS, default="scores", help="which report to write")
     parser.add_argument("--out", type=Path, default=Path("runs"), metavar="DIR", help="holds the runs and reports/")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their costs, and train none")
     parser.add_argument("--fresh", action="store_true", help="set the runs' folders aside, and start again")
-    add_report_flags(parser)
+    cli.add_report_flags(parser)
 
     for_targets = partial(parser.add_argument, help=argparse.SUPPRESS)  # only reproduce.sh gives these
     for_targets("--once", action="append", default=[])  # a run with the first seed only
@@ -81,7 +91,6 @@ def grid_parser() -> Parser:
 
 
 def make_plan(args: argparse.Namespace) -> Plan:
-    """From the parsed flags of the command `grid`."""
     if not (1 <= args.seeds <= 1000 and 0 <= args.jobs <= 1000 and args.run + args.once + args.ensemble):
         raise UserError("give at least one --run, 1 to 1000 --seeds, and up to 1000 --jobs")
     common = given(args)
@@ -92,14 +101,12 @@ def make_plan(args: argparse.Namespace) -> Plan:
         say(f"leaving out {len(args.run)} run(s) that need another {flag(contradicted[0])}")
         return Plan()
     entries = _entries(args, needs | common)
-    _warn_of_idle_flags(entries, needs | common)
+    _warn_of_idle_flags(entries, needs | common if entries else {})
     kept = _kept(entries, args.only, may_keep_none=args.part)
     ranges = [read_range(line) for line in args.sweep]
     for line, tried in zip(args.sweep, ranges, strict=True):
         if not args.part and not any(applies(tried, entry.config, entry.own) for entry in kept):
-            raise UserError(
-                f"--sweep {line!r} fits no run: each fixes {flag(tried.setting)} itself or does not read it"
-            )
+            raise UserError(f"--sweep {line!r} fits no run: each fixes {flag(tried.setting)} or does not read it")
     plan = Plan()
     for entry in kept:
         seeds = args.seeds if entry.kind == "run" else 1
@@ -115,7 +122,7 @@ def make_plan(args: argparse.Namespace) -> Plan:
 def _flags_of_run(common: Values, own: Values) -> Values:
     """On a table all runs get the same help, and by default none."""
     flags = common | own
-    return UNAIDED | flags if dataset_of(flags) == "table" and not flags.get("from_") else flags
+    return settings.UNAIDED | flags if settings.dataset_of(flags) == "table" and not flags.get("from_") else flags
 
 
 def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
@@ -136,8 +143,6 @@ def _entries(args: argparse.Namespace, common: Values) -> list[_Entry]:
 
 
 def _warn_of_idle_flags(entries: Sequence[_Entry], common: Values) -> None:
-    if not entries:
-        return
     for entry in entries:
         warn_if_idle(entry.own, [entry.config])
     warn_if_idle(common, [entry.config for entry in entries])
@@ -146,22 +151,16 @@ def _warn_of_idle_flags(entries: Sequence[_Entry], common: Values) -> None:
             say(f"warning: {flag(name)} has no effect, since each run sets its own; --only keeps some of the runs")
 
 
-def _names(config: Config) -> set[str]:
-    """What --only knows a run by."""
-    names = {config.strategy, config.decoder, config.recipe}
-    if config.strategy == "ratt":
-        names.add(f"ratt-{config.masks}")
-    return names
-
-
 def _kept(entries: list[_Entry], only: str, may_keep_none: bool) -> list[_Entry]:
     wanted = set(only.replace(",", " ").split())
-    known = {name for entry in entries for name in _names(entry.config)}
+    every = [entry.config for entry in entries]
+    names = [{c.strategy, c.decoder, c.recipe, *([f"ratt-{c.masks}"] if c.strategy == "ratt" else [])} for c in every]
+    known = set().union(*names)
     if may_keep_none:  # another grid of the target may have it
         known |= {*METHODS, *DECODERS, "ratt-soft", "ratt-hard", "ours", "authors"}
     if unknown := wanted - known:
         raise UserError(f"--only {min(unknown)}: choose from {', '.join(sorted(known))}")
-    return [entry for entry in entries if not wanted or wanted & _names(entry.config)]
+    return [entry for entry, own in zip(entries, names, strict=True) if not wanted or wanted & own]
 
 
 def folders_of(configs: Sequence[Config], root: Path) -> dict[Config, Path]:
@@ -173,45 +172,36 @@ def folders_of(configs: Sequence[Config], root: Path) -> dict[Config, Path]:
 
 
 def settled(folders: dict[Config, Path]) -> dict[Path, Config]:
-    """Each folder's settings."""
     return {path: RunFolder(path).settings_for(config) for config, path in folders.items()}
 
 
 def listing(runs: dict[Path, Config], kind: str) -> list[str]:
     """A numbered line for each run: its folder, and what it is."""
-    width = max(len(str(path)) for path in runs) + len(str(len(runs))) + 3
-    return [
-        f"[{number}] {path}".ljust(width)
-        + f"  {what_run(config, list(runs.values()), kind)}"
-        + "  (finished)" * RunFolder(path).finished
-        for number, (path, config) in enumerate(runs.items(), 1)
-    ]
+    folders = [f"[{number}] {path}" for number, path in enumerate(runs, 1)]
+    what = [what_run(c, list(runs.values()), kind) + "  (finished)" * RunFolder(p).finished for p, c in runs.items()]
+    return [f"{folder:{max(map(len, folders))}}  {text}" for folder, text in zip(folders, what, strict=True)]
 
 
 def what_run(config: Config, everyone: Sequence[Config], kind: str = "") -> str:
     """Its method, the flags that tell it from the grid's other runs and, for an ablation of the paper's, its figure."""
     values = settings_of(config)
-    usual = settings_of(Config()) | defaults_for(config)
-    varied = varied_settings([settings_of(other) for other in everyone])
+    usual = settings_of(Config()) | settings.defaults_for(config)
+    varied = settings.varied_settings([settings_of(other) for other in everyone])
     departing = {name for name in {*varied} & config.given_by_flags if values[name] != usual.get(name)}
-    departing = (
-        (departing | {"seed", "decoder"} & {*varied}) - {"strategy", "recipe", "masks"} - idle_settings(config).keys()
-    )
-    parts = [f"{name.rstrip('_')} {shown(without_folder(values[name]))}" for name in sorted(departing)]
+    departing |= {"seed", "decoder"} & {*varied}
+    departing -= {"strategy", "recipe", "masks", *idle_settings(config)}
+    parts = [f"{name.rstrip('_')} {shown(settings.shareable(values[name]))}" for name in sorted(departing)]
     figures = {"mask_layers": "Figure 2", "s_max": "Figures 3 and 5" if config.dataset == "flickr30k" else "Figure 4"}
     parts += [f"for {figure}" for name, figure in figures.items() if name in departing and kind == "paper"]
     return ", ".join([method_name(config), *parts])
 
 
-# --sweep: the values to try for each run.
+# --sweep: the values to try for each run, and the choice among them on validation data.
 
 
 def read_range(line: str) -> Range:
     """From "--lambda 1,10,100", or "--strategy ewc --lambda 1,10,100"."""
-    try:
-        words = [part for word in shlex.split(line) for part in word.split("=", 1)]
-    except ValueError as error:
-        raise UserError(f"cannot read the flags {line!r}: {error}; close the quote") from error
+    words = [part for word in cli.words_of(line) for part in word.split("=", 1)]
     lists = [place for place, word in enumerate(words) if "," in word]
     if len(lists) != 1 or lists == [0]:
         raise UserError(f'--sweep {line!r}: give one flag its values, with commas and no spaces, as in "--lambda 1,10"')
@@ -240,3 +230,31 @@ def make_sweep(flags: Values, ranges: list[Range], seeds: int) -> Sweep:
     combinations = product(*(tried.values for tried in ranges))
     candidates = [make_config(flags | dict(zip(names, values, strict=True))) for values in combinations]
     return Sweep(ranges, candidates, seeds)
+
+
+class Ranking:
+    """A finished sweep. It reads no test score."""
+
+    def __init__(self, sweep: Sweep, folders: Sequence[Path]) -> None:
+        self.sweep = sweep
+        self.scores = [float(np.nan_to_num(mean(run.final(run.main_key, "val")))) for run in map(Run, folders)]
+        best = int(np.argmax(self.scores))
+        self.winner = sweep.candidates[best]
+        self.winners_folder = folders[best]
+
+    def values_of(self, config: Config) -> str:
+        values = shareable({tried.setting: getattr(config, tried.setting) for tried in self.sweep.ranges})
+        return " ".join(f"{flag(name)} {shown(value)}" for name, value in values.items())
+
+    def at_an_end(self) -> list[str]:
+        """The settings whose best value is the least or the greatest that was tried."""
+        numeric = [tried for tried in self.sweep.ranges if not isinstance(tried.values[0], str)]
+        return [r.setting for r in numeric if getattr(self.winner, r.setting) in (r.values[0], r.values[-1])]
+
+    def tell(self) -> None:
+        name = method_name(self.winner)
+        say(f"{name}: {self.values_of(self.winner)} is best on validation data")
+        if ties := sum(max(self.scores) - score < VISIBLE for score in self.scores) - 1:
+            say(f"warning: {ties} other choice(s) for {name} tie with that, so it is arbitrary")
+        for setting in self.at_an_end():
+            say(f"warning: {name}'s best {flag(setting)} lies at an end of the range; try beyond it, if you can")

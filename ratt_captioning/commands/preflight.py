@@ -25,8 +25,7 @@ from ratt_captioning.commands.workers import threads_of_worker
 from ratt_captioning.datasets.download import DOWNLOADS, disk_for, lacking
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import Config, idle_settings, reads_rows
+from ratt_captioning.settings import Config, configure, idle_settings, reads_rows
 from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision import encoders
 from ratt_captioning.vision.features import make_encoder
@@ -140,12 +139,8 @@ def _trial(config: Config, sizes: Sequence[Size], hardware: Hardware) -> tuple[f
         train.learn_tasks(train.Model(short, hardware, width=2048), scores)
     first, last = scores.curves[1]["seconds"], scores.curves[-1]["seconds"]
     per_caption = last["other"] / 16 if "fisher_captions" not in idle_settings(config) else 0
-    return (
-        first["train"] / _TRIAL_STEPS,
-        last["train"] / _TRIAL_STEPS,
-        last["validate"] / len(tasks) / _TRIAL_IMAGES,
-        per_caption,
-    )
+    per_image = last["validate"] / len(tasks) / _TRIAL_IMAGES
+    return first["train"] / _TRIAL_STEPS, last["train"] / _TRIAL_STEPS, per_image, per_caption
 
 
 @torch.no_grad()
@@ -175,9 +170,7 @@ def check_machine(configs: Sequence[Config], root: Path, jobs: int) -> None:
     _check_device(configs, hardware)
     root.mkdir(parents=True, exist_ok=True)
     if (free := shutil.disk_usage(root).free) < (needed := _disk(configs, jobs)):
-        raise UserError(
-            f"{root} has {free / 1e9:.1f} GB free, and the runs need {needed / 1e9:.1f}; give another --out"
-        )
+        raise UserError(f"{root} has {free / 1e9:.1f} GB free, and this needs {needed / 1e9:.1f}; give another --out")
     if hardware.device.type != "cpu":
         direct, replayed = (_toy_loss(config, hardware, graphs) for graphs in (False, True))
         if not math.isclose(direct, replayed, rel_tol=0.02):
@@ -227,12 +220,11 @@ def check_data(config: Config, records: Sequence[Run]) -> None:
     if rows:
         say(Table("", "", ["task", "training images", "in the full set", "held out", "in the full set"], rows).text())
     ids = {task.name: [str(image.id) for image in task.parts["test"]] for task in tasks}
+    is_table = not facts_of(config.dataset).page
     for record in records:
         if record.test_set["checksum"] != digest(ids):
             raise UserError(f"{record.path} was scored on other test images than these runs will be; leave it out")
-        if not facts_of(config.dataset).page and any(
-            record.data["tasks"][t.name]["fingerprint"] != t.fingerprint for t in tasks
-        ):
+        if is_table and any(record.data["tasks"][task.name]["fingerprint"] != task.fingerprint for task in tasks):
             raise UserError(f"{record.path} has other captions; leave it out, or try --tokens {record.config.tokens}")
         if record.wrote_unk and record.config.unk and not config.unk:
             raise UserError(f"{record.path} wrote <unk>, and these runs may not; leave it out, or give --unk")

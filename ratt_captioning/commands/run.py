@@ -12,14 +12,11 @@ from ratt_captioning.files import write_whole
 from ratt_captioning.methods.networks import NETWORKS, NetworkDecoder
 from ratt_captioning.settings import Config, experiment_of, settings_of, varied_settings
 from ratt_captioning.storage.code import Code, code_of
-from ratt_captioning.storage.folder import RunFolder
+from ratt_captioning.storage.folder import RunFolder, default_folder
 from ratt_captioning.storage.layouts import History, Results, config_from
-from ratt_captioning.storage.naming import default_folder
 from ratt_captioning.storage.older import other_data, score_history_again, with_masks_rounded
-from ratt_captioning.training import checks
 from ratt_captioning.training.corpus import Corpus
-from ratt_captioning.training.results import finish
-from ratt_captioning.training.scorecard import Scorecard, decodes_alike, decoding_of
+from ratt_captioning.training.scorecard import Scorecard, decodes_alike, decoding_of, finish, warn_of_settings
 from strategies import strategy_for
 from train import learn_tasks
 
@@ -76,7 +73,7 @@ def train_run(
         card = Scorecard(folder, corpus, history)
         card.listener = listener
         score_history_again(card.history, folder.test_captions)
-        checks.warn_of_settings(config, [task for task in card.tasks if task.name not in model.learned])
+        warn_of_settings(config, [task for task in card.tasks if task.name not in model.learned])
         learn_tasks(model, card)
         finish(model, card, corpus)
     return folder.results()
@@ -105,20 +102,14 @@ def _check_new_tasks(config: Config, corpus: Corpus, history: History) -> None:
     for task in corpus.tasks:
         old = learned.get(task.name.casefold())
         if old and old != task.name:
-            raise UserError(
-                f"{config.from_} has learned {old!r}, and here a task is {task.name!r}; "
-                "if they are one, spell them alike, and if not, give it a new task name"
-            )
+            how = "if they are one, spell them alike, and if not, give it a new task name"
+            raise UserError(f"{config.from_} has learned {old!r}, and here a task is {task.name!r}; {how}")
         if old and history["data"][old]["fingerprint"] != task.fingerprint:
-            raise UserError(
-                f"{config.from_} learned {old!r} from other captions than these, and a task takes no more later; "
-                "give its rows a new task name to learn them, or leave them out"
-            )
+            how = "give its rows a new task name to learn them, or leave them out"
+            raise UserError(f"{config.from_} learned {old!r} from other captions, and a task takes no more; {how}")
     if all(task.name in history["data"] for task in corpus.tasks):
-        raise UserError(
-            f"{config.from_} has learned all of these tasks already; "
-            "give new rows a new task name, or train on the whole table again without --from"
-        )
+        how = "give new rows a new task name, or train on the whole table again without --from"
+        raise UserError(f"{config.from_} has learned all of these tasks already; {how}")
 
 
 def _inherit(history: History, config: Config, folder: RunFolder) -> None:

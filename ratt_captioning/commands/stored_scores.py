@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,7 +13,7 @@ from ratt_captioning.reports import ratt_paper
 from ratt_captioning.reports.groups import group_runs, method_name
 from ratt_captioning.reports.page import Table
 from ratt_captioning.reports.records import open_runs
-from ratt_captioning.reports.scores import NAMES, Run, mean, number, sketches_agree
+from ratt_captioning.reports.scores import NAMES, Run, mean, number
 from ratt_captioning.settings import INPUTS, PLACES, Config, having, idle_settings, settings_of, shown
 from ratt_captioning.storage.layouts import check_format, check_layout
 from ratt_captioning.storage.older import FORMAT_1_SETTINGS
@@ -57,11 +56,8 @@ def read_stored(path: Path) -> StoredScores:
 
 def checked_figures(run: Run) -> dict[str, float]:
     """Gains and losses may cancel in forgetting, so a baseline may have none by luck. But its captions change."""
-    scores = {name: float(run.final(key).mean()) for key, name in NAMES.items()}
-    return scores | {
-        "forgetting %": float(mean(run.forgetting())),
-        "old captions changed %": 100 * float(mean(run.changed)),
-    }
+    shares = {"forgetting %": float(mean(run.forgetting())), "old captions changed %": 100 * float(mean(run.changed))}
+    return {name: float(run.final(key).mean()) for key, name in NAMES.items()} | shares
 
 
 def stored_run(seeds: Sequence[Run], tolerances: Mapping[str, float]) -> StoredRun:
@@ -86,9 +82,7 @@ def compared_settings(run: Run) -> Values:
     if run.config.dataset == "toy":  # which has no rare word
         covered.add("unk")
     settings = {name: value for name, value in run.experiment.items() if name not in covered}
-    if run.config.from_:
-        settings["from_"] = True
-    return settings
+    return settings | ({"from_": True} if run.config.from_ else {})
 
 
 def claims_key(config: Config) -> str:
@@ -103,19 +97,10 @@ def _other_settings(run: Run, stored: StoredRun) -> list[str]:
     return [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
 
 
-def _distance(run: Run, stored: StoredRun) -> tuple[bool, int]:
-    """A stored run of the same strategy is nearer than any other."""
-    other = _other_settings(run, stored)
-    return "strategy" in other, len(other)
-
-
 def _has_same_data(run: Run, stored: StoredRun) -> bool:
-    counts = run.image_counts
-    if list(counts) != list(stored["images"]):
-        return False
-    pairs = [pair for task in counts for pair in zip(counts[task], stored["images"][task], strict=True)]
-    same_sizes = all(math.isclose(*pair, rel_tol=0.01) for pair in pairs)
-    return same_sizes and sketches_agree(stored["sketch"], run.test_set["sketch"])
+    ours, theirs = run.image_counts, stored["images"]
+    same_sizes = list(ours) == list(theirs) and np.allclose([*ours.values()], [*theirs.values()], rtol=0.01)
+    return bool(same_sizes) and run.has_captions_of(stored["sketch"])
 
 
 def _as_flags(names: Collection[str], values: Mapping[str, Any]) -> str:
@@ -149,16 +134,6 @@ def _figure_rows(run: Run, stored: StoredRun) -> list[list[str]]:
     return rows
 
 
-def _contradicted(runs: Sequence[Run], held: Mapping[str, Sequence[str]]) -> list[str]:
-    """The claims that are stored as held, and that these runs contradict."""
-    found = []
-    for key, claims in held.items():
-        if own := [run for run in runs if claims_key(run.config) == key]:
-            verdicts = ratt_paper.verdicts(ratt_paper.Study(group_runs(own)))
-            found += [f"contradicted: {claim}" for claim in claims if verdicts[claim].verdict == "contradicted"]
-    return found
-
-
 def compare_with_stored(folders: Sequence[Path], stored: StoredScores, flags: Collection[str]) -> None:
     """`flags` are the settings that the command line gave."""
     if not stored["runs"]:
@@ -167,7 +142,8 @@ def compare_with_stored(folders: Sequence[Path], stored: StoredScores, flags: Co
     compared = []
     obstacles = []
     for run in map(Run, folders):
-        nearest = min(stored["runs"], key=partial(_distance, run))
+        alike = [one for one in stored["runs"] if "strategy" not in _other_settings(run, one)]
+        nearest = min(alike or stored["runs"], key=lambda one: len(_other_settings(run, one)))
         if _other_settings(run, nearest) or not _has_same_data(run, nearest):
             obstacles.append(_flags_in_the_way(run, nearest, flags))
         else:
@@ -178,7 +154,10 @@ def compare_with_stored(folders: Sequence[Path], stored: StoredScores, flags: Co
     if obstacles:
         print(f"Not compared: {len(obstacles)} run(s). No scores are stored for {'; '.join(dict.fromkeys(obstacles))}.")
     faults = [f"{label}: {name}" for label, name, *_, verdict in rows if verdict != "ok"]
-    faults += _contradicted(compared, stored["held"])
+    for key, claims in stored["held"].items():
+        if own := [run for run in compared if claims_key(run.config) == key]:
+            verdicts = ratt_paper.verdicts(ratt_paper.Study(group_runs(own)))
+            faults += [f"contradicted: {claim}" for claim in claims if verdicts[claim].verdict == "contradicted"]
     if faults:
         raise UserError(f"the results are not the stored ones ({'; '.join(faults)})")
     if rows:

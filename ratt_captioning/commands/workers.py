@@ -73,16 +73,12 @@ def suited_jobs(config: Config) -> int:
     if choose(config.device).device.type == "cuda":
         cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         memory = min(memory, sum(card.total_memory for card in cards))
-    return max(1, min(usable_cores() // (_asked_threads() or 1), int(memory / _RUN_MEMORY)))
-
-
-def _asked_threads() -> int:
-    outermost = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may list a number for each level
-    return int(outermost) if outermost.isdecimal() else 0
+    return max(1, min(usable_cores() // threads_of_worker(usable_cores()), int(memory / _RUN_MEMORY)))
 
 
 def threads_of_worker(jobs: int) -> int:
-    return _asked_threads() or max(1, usable_cores() // jobs)
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may list a number for each level
+    return (int(asked) if asked.isdecimal() else 0) or max(1, usable_cores() // jobs)
 
 
 def launch(jobs: int, command: Sequence[str]) -> None:
@@ -102,5 +98,4 @@ def launch(jobs: int, command: Sequence[str]) -> None:
 
 
 def is_launched() -> bool:
-    """Whether this process is a worker that `launch` started."""
     return _LAUNCHED in os.environ

@@ -62,9 +62,7 @@ def captions_in(cell: Any, where: str, rules: Rules = TODAY, is_inner: bool = Fa
 
 
 def is_prompt(record: dict[str, Any]) -> bool:
-    return any(
-        str(record.get(key)).strip().lower() in _ASKING for key in ("role", "from", "speaker", "author", "sender")
-    )
+    return any(str(record.get(key)).strip().lower() in _ASKING for key in ("role", "from", "speaker", "author"))
 
 
 def _says_it_is_no_caption(record: dict[str, Any]) -> bool:
@@ -178,6 +176,8 @@ def find_columns(header: Sequence[str], named: str) -> Columns | None:
         fitting = ([place for place in free if re.fullmatch(name + number, plain[place])] for name in names.split())
         if role not in found and (places := next(filter(None, fitting), None)):
             found[role] = places
+    if twice := [role for role, places in found.items() if len(places) > 1 and role != "caption"]:
+        raise UserError(f"the table's column {twice[0]} stands twice; keep one")
     return found if found.get("image") and found.get("caption") else None
 
 
@@ -186,9 +186,3 @@ def no_columns(path: Path, what: str, named: str) -> UserError:
         return UserError(f"{path}: found no header row with the columns of --columns {named} ({what})")
     how = ways_out("rename them", "name them with --columns image=NAME,caption=NAME")
     return UserError(f"{path}: found no header row with the columns image and caption ({what}); {how}")
-
-
-def check_once(where: str, columns: Columns) -> None:
-    for role, places in columns.items():
-        if len(places) > 1 and role != "caption":
-            raise UserError(f"{where}: the column {role} stands twice")

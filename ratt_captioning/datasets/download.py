@@ -18,9 +18,8 @@ from tqdm import tqdm
 from base import UserError, say
 from data import FLICKR30K
 from ratt_captioning.errors import writing
-from ratt_captioning.locks import check_still_held, locked
-from ratt_captioning.resolving import download_folder
-from ratt_captioning.settings import Config
+from ratt_captioning.files import check_still_held, locked
+from ratt_captioning.settings import Config, download_folder
 from ratt_captioning.storage.older import rules_of
 
 FRUITLESS_TRIES = 4
@@ -53,23 +52,19 @@ COCO_TEST_SERVER = [  # only `submit` needs these
     Remote(f"{_SITE}/zips/test2014.zip", "04127eef689ceac55e3a572c2c92f264", ("test2014",)),
     Remote(f"{_SITE}/{_LISTING}.zip", "25304cbbafb2117fb801c0f7218fdbba", (f"{_LISTING}.json",)),
 ]
+_KINDS = tuple(f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val"))
+_LABELS = Remote(f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", _KINDS, 25e7)
+_PHOTOS = [
+    Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",), 13.51e9),
+    Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",), 6.65e9),
+]
 
 
 def coco_downloads(config: Config) -> list[Remote]:
-    kinds = [f"annotations/{kind}_{part}2014.json" for kind in ("captions", "instances") for part in ("train", "val")]
-    wanted = [
-        Remote(
-            f"{_SITE}/annotations/annotations_trainval2014.zip", "0a379cfc70b0e71301e0f377548639bd", (*kinds,), 0.25e9
-        )
-    ]
+    wanted = [_LABELS]
     if config.split == "karpathy":
         wanted.append(Remote(_KARPATHY, unpacks=("dataset_coco.json",), size=0.04e9))
-    if not config.features and config.encoder != "boxes":
-        wanted.append(
-            Remote(f"{_SITE}/zips/train2014.zip", "0da8c0bd3d6becc4dcb32757491aca88", ("train2014",), 13.51e9)
-        )
-        wanted.append(Remote(f"{_SITE}/zips/val2014.zip", "a3d79f5ed8d289b7a7554ce06a5782b3", ("val2014",), 6.65e9))
-    return wanted
+    return wanted if config.features or config.encoder == "boxes" else wanted + _PHOTOS
 
 
 def flickr30k_downloads(config: Config) -> list[Remote]:
@@ -99,17 +94,13 @@ def fetch(config: Config) -> None:
     root = download_folder(config.dataset)
     download(lacking(config), root)
     if config.data == str(download_folder("flickr30k")) and not config.features and not any(root.rglob("*.jpg")):
-        raise UserError(
-            f"Flickr30k's photos are given on request: fill in the form at {FLICKR30K.page}, "
-            f"unpack flickr30k-images.tar so that {root / 'flickr30k-images'} has them, and rerun"
-        )
+        how = f"unpack flickr30k-images.tar so that {root / 'flickr30k-images'} has them, and rerun"
+        raise UserError(f"Flickr30k's photos are given on request: fill in the form at {FLICKR30K.page}, {how}")
 
 
 def unreachable(remote: Remote, error: object) -> UserError:
-    return UserError(
-        f"cannot fetch {remote.url} ({error}); rerun to go on, set RATT_MIRROR to another server, "
-        "or name a copy of the data with --data"
-    )
+    how = "rerun to go on, set RATT_MIRROR to another server, or name a copy of the data with --data"
+    return UserError(f"cannot fetch {remote.url} ({error}); {how}")
 
 
 def _patiently(request: Request) -> Any:
@@ -187,9 +178,7 @@ def install(remote: Remote, path: Path, root: Path) -> None:
             raise zipfile.BadZipFile(f"it lacks some of {', '.join(remote.unpacks)}")
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         path.unlink()
-        raise UserError(
-            f"{remote.url} is not the right file ({error}); it was deleted, so rerun or try another mirror"
-        ) from error
+        raise UserError(f"{remote.url} is not the right file ({error}); rerun, or try another mirror") from error
     for name in remote.unpacks:
         (root / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(root / name)
@@ -212,10 +201,8 @@ def download(remotes: Sequence[Remote], root: Path) -> None:
         have = sum(path.stat().st_size for path in partial.values() if path.exists())
         needed = disk_for(sizes) - have
         free = shutil.disk_usage(root).free
-        say(
-            f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; "
-            f"that needs {needed / 1e9:.2f} GB of disk"
-        )
+        how = f"that needs {needed / 1e9:.2f} GB of disk"
+        say(f"downloading {(sum(sizes.values()) - have) / 1e9:.2f} GB into {root}; {how}")
         if needed > free:
             raise UserError(f"{root} has only {free / 1e9:.2f} GB free; make room, or set RATT_CACHE to a larger disk")
         for remote, size in sizes.items():

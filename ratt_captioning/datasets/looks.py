@@ -30,10 +30,7 @@ def looks_of(images: Sequence[Image]) -> dict[str, str]:
     """By path, for the files that can be read."""
     captions = {image.path: sorted({caption.casefold() for caption in image.captions}) for image in images}
     thumbnails = for_each_file("thumbnails", list(captions), _thumbnails)
-    return {
-        path: f"{thumbnail} {digest(captions[path])[:10]} {len(captions[path])}"
-        for path, thumbnail in thumbnails.items()
-    }
+    return {path: f"{small} {digest(captions[path])[:10]} {len(captions[path])}" for path, small in thumbnails.items()}
 
 
 def _thumbnails(paths: Sequence[str]) -> list[str]:

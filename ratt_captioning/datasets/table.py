@@ -2,19 +2,21 @@
 
 import os
 import posixpath
+import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from itertools import chain, product
 from pathlib import Path
+from urllib.parse import unquote
 
 from base import UserError, say
 from data import PART_NAMES, PARTS, Dataset, Image, check_length, check_task_name, clean, cleaned
 from ratt_captioning.datasets.cells import KEY, Columns, Sheet, captions_in, is_prompt, photos_in, plain_name, text_in
-from ratt_captioning.datasets.earlier import group_key
-from ratt_captioning.datasets.finding import Endings, Spellings
-from ratt_captioning.datasets.parts import in_parts
+from ratt_captioning.datasets.parts import group_key, in_parts
 from ratt_captioning.datasets.rows import read_sheet
+from ratt_captioning.files import PHOTO_SUFFIXES, visible_files
 from ratt_captioning.settings import Config
 from ratt_captioning.storage.older import Rules, rules_of
 
@@ -31,30 +33,23 @@ def read_table(path: Path, config: Config) -> Dataset:
 
 def read_rows(path: Path, config: Config) -> "Rows":
     try:
-        found = Rows(path, config)
+        return Rows(path, config)
     except RecursionError as error:
         raise UserError(f"{path} is nested too deeply; give each caption its own row") from error
-    if not found.captions:
-        raise UserError(f"{path} has no rows below its header")
-    return found
 
 
-@dataclass
 class Rows:
     """What a table's rows say."""
 
-    path: Path
-    config: Config
-    captions: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # task -> image -> captions
-    photos: dict[str, str] = field(default_factory=dict)  # image -> its file
-    first_row: dict[str, str] = field(default_factory=dict)  # of each task
-    given: dict[str, str] = field(default_factory=dict)  # file -> the part that the table gives it
-    groups: dict[str, list[str]] = field(default_factory=dict)  # file -> the keys of its groups
-    folders: dict[str, list[str]] = field(default_factory=dict)  # file -> the folders and keys that it lies under
-
-    def __post_init__(self) -> None:
-        self.rules = rules_of(self.config)
-        sheet = read_sheet(self.path, self.config)
+    def __init__(self, path: Path, config: Config) -> None:
+        self.path, self.config, self.rules = path, config, rules_of(config)
+        self.captions: dict[str, dict[str, list[str]]] = {}  # task -> image -> captions
+        self.photos: dict[str, str] = {}  # image -> its file
+        self.first_row: dict[str, str] = {}  # of each task
+        self.given: dict[str, str] = {}  # file -> the part that the table gives it
+        self.groups: dict[str, list[str]] = {}  # file -> the keys of its groups
+        self.folders: dict[str, list[str]] = {}  # file -> the folders and keys that it lies under
+        sheet = read_sheet(path, config)
         columns = _roles(self.path, sheet, self.rules)
         self.folder = Path(self.config.photos or (self.path if self.path.is_dir() else self.path.parent))
         self.spellings = Spellings()
@@ -63,9 +58,7 @@ class Rows:
         self.folders_may_be_classes = KEY in sheet.header or not self.rules.strict_reading
         views = {}  # by row, the names in it for each of its photos
         for where, cells in sheet.rows.items():
-            row = {
-                role: text_in(cells[at[0]], where) for role, at in columns.items() if role not in ("image", "caption")
-            }
+            row = {role: text_in(cells[columns[role][0]], where) for role in columns.keys() - {"image", "caption"}}
             views[where] = [row | {"image": name} for name in photos_in(cells[columns["image"][0]], where) or [""]]
         folders = defaultdict(set)
         for row in chain.from_iterable(views.values()):
@@ -81,17 +74,19 @@ class Rows:
                 texts = [text for text in texts if text.strip()]
             photos = [self._add(where, {"task": "all"} | row, texts or [""]) for row in views[where]]
             for photo in photos if len(photos) > 1 else ():
-                self._add_to_group(photo, f"group of {photos[0]}")
+                self.groups.setdefault(photo, []).append(f"group of {photos[0]}")
             if len(texts) > 2 and all(len(text.split()) == 1 for text in texts):
                 lists_of_words.append(where)
+        if not self.captions:
+            raise UserError(f"{path} has no rows below its header")
+        most = None if self.rules.follows_subjects else 1
+        self.groups = {photo: list(dict.fromkeys(keys))[:most] for photo, keys in self.groups.items()}
         self._check_one_name_each()
         if self.rules.part_folders and "split" not in columns | sheet.columns:  # also not turned off
             self.given = _parts_by_folder(self.path, self.folders)
         if lists_of_words:
-            say(
-                f"warning: {lists_of_words[0]}: each of its captions is one word, as in {len(lists_of_words) - 1} more "
-                "row(s); if a list holds the words of one caption, join them with spaces"
-            )
+            how = f"as in {len(lists_of_words) - 1} more row(s); if a list holds one caption's words, join them"
+            say(f"warning: {lists_of_words[0]}: each of its captions is one word, {how}")
 
     def _add(self, where: str, row: Mapping[str, str], captions: Sequence[str]) -> str:
         """Return the photo's file."""
@@ -108,9 +103,8 @@ class Rows:
                 check_length(caption, where)
             self.captions.setdefault(task, {}).setdefault(image, []).append(" ".join(caption.split()))
         if group := clean(row.get("group", "")):
-            self._add_to_group(
-                self.photos[image], group_key(group) if self.rules.follows_subjects else f"group {group}"
-            )
+            key = group_key(group) if self.rules.follows_subjects else f"group {group}"
+            self.groups.setdefault(self.photos[image], []).append(key)
         if "split" in row:
             part = PART_NAMES.get(clean(row["split"]).casefold())
             if not part:
@@ -118,11 +112,6 @@ class Rows:
             if (above := self.given.setdefault(self.photos[image], part)) != part:
                 raise UserError(f"{where}: {image} is in {part} here and in {above} above")
         return self.photos[image]
-
-    def _add_to_group(self, photo: str, key: str) -> None:
-        keys = self.groups.setdefault(photo, [key])
-        if key not in keys and self.rules.follows_subjects:
-            keys.append(key)
 
     def _image(self, where: str, row: Mapping[str, str]) -> str:
         """The image's id: its name as the table gives it, with its folder if that alone tells it from another."""
@@ -151,7 +140,7 @@ class Rows:
             return self.endings.of(name) if self.config.photos and self.rules.searches_subfolders else []
         if self.config.features and not self.config.photos:
             return []
-        return self.endings.of(whole) or self.endings.of(name) * self.folders_may_be_classes
+        return self.endings.of(whole) or (self.endings.of(name) if self.folders_may_be_classes else [])
 
     def _check_one_name_each(self) -> None:
         """A path's beginning may be another machine's. But of two paths with one ending, one names a missing photo."""
@@ -163,10 +152,7 @@ class Rows:
                 raise UserError(f"{self.path}: both {short} and {long} lead to {photo}; is one of them missing?")
 
     def tasks(self) -> dict[str, list[Image]]:
-        tasks = {
-            task: [Image(image, self.photos[image], own[image]) for image in sorted(own)]
-            for task, own in self.captions.items()
-        }
+        tasks = {task: [Image(i, self.photos[i], own[i]) for i in sorted(own)] for task, own in self.captions.items()}
         return cleaned(tasks, self.config, f"{self.path.name}, task '{{}}'")
 
 
@@ -219,3 +205,77 @@ def _roles(path: Path, sheet: Sheet, rules: Rules) -> Columns:
         read = ", ".join(f"{'+'.join(header[i] for i in places)} as the {role}" for role, places in columns.items())
         say(f"{path.name}: reading {read}; passing over {', '.join(unread)}")
     return columns
+
+
+# From a photo's name in a table to its file.
+
+_FOREIGN = re.compile(r"/|~|\.\./|\w+:/")  # a path that does not count from the table's folder, or an address
+_ANY_PHOTOS = re.compile(r"(image|img|photo|picture|pic|jpe?g|file|upload)s?|media|data", re.I)  # of a folder's name
+_ANY_PART = re.compile(r"(train|val|test).*|\d+", re.I)
+_MANY = 100  # namesakes in other folders than a path's, of which none can be told to be meant
+
+
+class Spellings(dict[str, dict[str, list[str]]]):
+    """Finds the photos that a path may mean, where it lacks its suffix or spells a letter such as é the other way."""
+
+    def __missing__(self, folder: str) -> dict[str, list[str]]:
+        entries = self[folder] = defaultdict(list)  # by a name's composed form
+        for name in sorted(os.listdir(folder or os.curdir)) if os.path.isdir(folder or os.curdir) else ():
+            for meant in _names_of(name):
+                entries[meant].append(os.path.join(folder, name))
+        return entries
+
+    def of(self, path: str, is_wanted: Callable[[str], bool] = os.path.isfile) -> list[str]:
+        folder, name = os.path.split(path)
+        folders = [folder] if folder == path or os.path.isdir(folder or os.curdir) else self.of(folder, os.path.isdir)
+        return [e for one in folders for e in self[one].get(unicodedata.normalize("NFC", name), ()) if is_wanted(e)]
+
+
+def _names_of(file: str) -> list[str]:
+    stem, suffix = os.path.splitext(name := unicodedata.normalize("NFC", file))
+    return [name, stem] if suffix.lower() in PHOTO_SUFFIXES else [name]
+
+
+def _loose(name: str) -> str:
+    """Without what Windows, an address or a spreadsheet changes: case, %20, leading zeros and a number's .0."""
+    name = unicodedata.normalize("NFC", unquote(name)).casefold()
+    return re.sub(r"^0*(\d+)(?:\.0$)?(?=$|\.)", r"\1", name)
+
+
+class Endings:
+    """Finds the photos below a folder whose paths end as a given one does."""
+
+    def __init__(self, folder: Path, rules: Rules) -> None:
+        self.folder, self.rules = folder, rules
+
+    @cached_property
+    def _by_ending(self) -> dict[str, list[Path]]:
+        """The files under each ending of their paths, from their name up to our folder's."""
+        found = defaultdict(list)
+        for file in visible_files(self.folder):
+            folders = [_loose(name) for name in file.parts[max(0, len(self.folder.parts) - 1) : -1]]
+            for name, first in product(_names_of(file.name), range(len(folders) + 1)):
+                found["/".join([*folders[first:], _loose(name)])].append(file)
+        return found
+
+    def of(self, path: str) -> list[str]:
+        """Those that share the most of its folders. One that is spelled as given comes before the others."""
+        names = path.split("/")
+        endings = ("/".join(map(_loose, names[first:])) for first in range(len(names)))
+        ending = next(filter(self._by_ending.__contains__, endings), "")
+        files = self._by_ending.get(ending, [])
+        if (shared := ending.count("/")) < len(names) - 1:
+            may_have_moved = self.rules.loose_endings and len(files) < _MANY
+            files = [file for file in files if may_have_moved and self._has_moved(path, file, shared)]
+        exact = [file for file in files if unicodedata.normalize("NFC", names[-1]) in _names_of(file.name)]
+        return list(map(str, exact or (files if self.rules.loose_endings else ())))
+
+    def _has_moved(self, path: str, file: Path, shared: int) -> bool:
+        """Whether a path may begin with folders of another machine. cats/1.jpg must not be taken for dogs/1.jpg."""
+        differing, named = file.parents[shared], path.split("/")[-shared - 2]
+        if self.folder.is_relative_to(differing):  # the path has all the folders that the file has below ours
+            return not (self.folder / named).is_dir()
+        is_known = not all(_ANY_PHOTOS.fullmatch(f.name) or _ANY_PART.fullmatch(f.name) for f in file.parents[:shared])
+        if self.rules.strict_reading and not (is_known or _ANY_PHOTOS.fullmatch(differing.name)):
+            return False
+        return bool(_FOREIGN.match(path)) and not (differing.parent / (named or "-")).is_dir()

@@ -1,14 +1,12 @@
 """Draws the toy dataset: coloured shapes with captions, as real files in COCO's layout."""
 
-import atexit
 import json
 import os
 import random
-import shutil
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from PIL import Image, ImageDraw
@@ -106,10 +104,8 @@ def draw(root: Path) -> None:
             objects += [{"image_id": number, "category_id": CATEGORIES.index(s)} for s in shapes]
             if part != "test2014":
                 split = "train" if part == "train2014" else ("val", "test", "restval")[number // 3 % 3]
-                karpathy.append(
-                    {"filepath": part, "filename": name, "cocoid": number, "split": split}
-                    | {"sentences": [{"raw": sentence} for sentence in sentences]}
-                )
+                raw = [{"raw": sentence} for sentence in sentences]
+                karpathy.append(dict(filepath=part, filename=name, cocoid=number, split=split, sentences=raw))
         first += size
         kinds = {"image_info": []} if part == "test2014" else {"captions": captions, "instances": objects}
         for kind, annotations in kinds.items():
@@ -122,24 +118,17 @@ def folder() -> Path:
     """The toy dataset in the cache, drawn the first time that this program needs it."""
     root = cache_folder() / "datasets" / f"toy-{digest(Path(__file__).read_text('utf-8'))[:8]}"
     if not os.path.isdir(root):
-        with if_cache_allows():
-            _draw_whole(root)
-    return root if os.path.isdir(root) else _outside_the_cache()
-
-
-def _draw_whole(root: Path) -> None:
-    """Of several processes that draw it at once, the first to end gives its copy the name."""
-    with writing(root):
-        root.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(prefix=".", dir=root.parent) as aside:
-            draw(Path(aside, "toy"))
-            with suppress(OSError):
-                Path(aside, "toy").rename(root)
+        with if_cache_allows(), writing(root):
+            root.parent.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(prefix=".", dir=root.parent) as aside:
+                draw(Path(aside, "toy"))
+                with suppress(OSError):  # another process has drawn it meanwhile
+                    Path(aside, "toy").rename(root)
+    return root if os.path.isdir(root) else Path(_outside_the_cache().name)
 
 
 @cache
-def _outside_the_cache() -> Path:
-    root = Path(mkdtemp(), "toy")
-    atexit.register(shutil.rmtree, root.parent, ignore_errors=True)
-    _draw_whole(root)
-    return root
+def _outside_the_cache() -> TemporaryDirectory[str]:
+    aside = TemporaryDirectory()
+    draw(Path(aside.name))
+    return aside

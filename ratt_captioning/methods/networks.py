@@ -81,11 +81,6 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def _as_matrix(parameter: Tensor) -> Tensor:
-    """All our weights are matrices; a bias is one column."""
-    return parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
-
-
 class NetworkDecoder(Decoder):
     """Parameters that need no gradient are frozen: they stay in the module, and a run stores only their checksum."""
 
@@ -115,7 +110,7 @@ class NetworkDecoder(Decoder):
         self.is_recurrent = any(isinstance(module, nn.RNNBase) for module in self.network.modules())
         self.is_large = sum(parameter.numel() for parameter in self.network.parameters()) > _LARGE
         self.shapes = {name: parameter.shape for name, parameter in learned.items()}
-        self.first = {_PREFIX + name: self._in_gates(name, _as_matrix(p)).clone() for name, p in learned.items()}
+        self.first = {_PREFIX + name: self._as_matrix(name, p).clone() for name, p in learned.items()}
         self.units = {kind: (count,) for kind, count in self.network.units.items()}
         del self.roles["recurrent_bias"]
         self.ours = list(self.roles)
@@ -140,8 +135,9 @@ class NetworkDecoder(Decoder):
         self.parts = dict.fromkeys(self.words, "frozen")
         self.slots_at_once = _SLOTS_AT_ONCE
 
-    def _in_gates(self, name: str, matrix: Tensor) -> Tensor:
-        """torch's recurrent layers lay their gates' rows one after another; ours are (gates, units, inputs)."""
+    def _as_matrix(self, name: str, parameter: Tensor) -> Tensor:
+        """A bias is one column. torch lays its gates' rows one after another, and we as (gates, units, inputs)."""
+        matrix = parameter.detach().reshape(len(parameter) if parameter.dim() else 1, -1)
         role = self.network.roles.get(name, _NO_ROLE)
         units = self.network.units.get(role.outputs, len(matrix))
         return matrix.unflatten(0, (-1, units)) if role.gated and len(matrix) % units == 0 else matrix
@@ -171,9 +167,7 @@ class NetworkDecoder(Decoder):
         before = self.network.eval()(words, features, **extra)
         words[0, -1] = torch.randn(self.widths["x"])
         after = self.network(words, features, **extra)
-        if not torch.allclose(before[0, :-1], after[0, :-1], atol=1e-5) or not torch.allclose(
-            before[1], after[1], atol=1e-5
-        ):
+        if not all(torch.allclose(before[part], after[part], atol=1e-5) for part in (np.s_[0, :-1], 1)):
             raise self._refuse("a state depends on a later word or on another caption; give it a causal mask")
 
     def _check_roles(self) -> None:
@@ -184,10 +178,8 @@ class NetworkDecoder(Decoder):
                 if kind in ("word", "tag"):
                     raise self._refuse(f"the role of {name} has the kind {kind!r}, which is ours; choose another name")
                 if size != self.network.units.get(kind, size):
-                    raise self._refuse(
-                        f"{name} has {size} units of the kind {kind!r}, and `units` has another number; "
-                        "if it stacks gates, give its role gated=True"
-                    )
+                    how = "if it stacks gates, give its role gated=True"
+                    raise self._refuse(f"{name} has {size} units of the kind {kind!r}, and `units` has others; {how}")
         if unread := self.units.keys() - {role.inputs for role in self.roles.values()}:
             raise self._refuse(f"no role has the units {min(unread)!r} as its inputs, so nothing would mask them")
 
@@ -199,9 +191,7 @@ class NetworkDecoder(Decoder):
         return checksum.hexdigest() if frozen or self.words else ""
 
     def draw(self, words: int, tags: int) -> Weights:
-        ours = {
-            name: torch.zeros(words, 0) if self.words else self.draw_weight(name, words, tags) for name in self.ours
-        }
+        ours = {key: torch.zeros(words, 0) if self.words else self.draw_weight(key, words, tags) for key in self.ours}
         return ours | {name: weight.clone() for name, weight in self.first.items()}
 
     def tokens(self, captions: Sequence[Sequence[str]]) -> Tokens:

@@ -11,7 +11,6 @@ All captions of a photo lie in one sequence, behind one prompt. Each sees the pr
 """
 
 import math
-import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,14 +18,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from base import UserError, expecting, read_json, say
+from base import UserError, expecting, read_json
 from config import named_encoder
 from data import PAD, SPECIALS, START, UNKNOWN, Image, unescaped
-from fast import choose, padded
-from models import Role, Weights
+from fast import padded
+from models import Role, State, Weights
 from ratt_captioning.methods.networks import Captions, Network
 from ratt_captioning.settings import VLM, Config
-from ratt_captioning.vision.hub import model_files
+from ratt_captioning.vision.encoders import model_files
 from ratt_captioning.vision.pretrained import SmolVLMEncoder, is_smolvlm, load_smolvlm
 
 # The family's chat template, around a photo's rows. Its last token is our start token.
@@ -44,7 +43,6 @@ class Described(NamedTuple):
     name: str
     tokenizer: Any
     text: Any  # the settings of its language model
-    vision: Any
     shape: tuple[int, int]  # of a photo's feature
 
     @classmethod
@@ -52,10 +50,8 @@ class Described(NamedTuple):
         import transformers  # which takes seconds
 
         name = config.encoder or named_encoder(config.features) or VLM.defaults["encoder"]
-        refusal = UserError(
-            f"--decoder vlm reads the rows of a SmolVLM, and {name} is of another family; "
-            f"give --encoder {VLM.defaults['encoder']}, or features that it made"
-        )
+        how = f"give --encoder {VLM.defaults['encoder']}, or features that it made"
+        refusal = UserError(f"--decoder vlm reads the rows of a SmolVLM, and {name} is of another family; {how}")
         if name in ("pixels", "boxes") or name.endswith(".safetensors") or not is_smolvlm(name):
             raise refusal
         settings = model_files(name, "config.json")[0]
@@ -68,7 +64,7 @@ class Described(NamedTuple):
         if whole.text_config.model_type != "llama" or {"<|im_start|>", STOP} - tokenizer.get_added_vocab().keys():
             raise refusal
         side = whole.vision_config.image_size // whole.vision_config.patch_size // whole.scale_factor
-        return cls(name, tokenizer, whole.text_config, whole.vision_config, (side**2, whole.text_config.hidden_size))
+        return cls(name, tokenizer, whole.text_config, (side**2, whole.text_config.hidden_size))
 
     def ids(self, prompt: str) -> list[int]:
         return self.tokenizer.encode(prompt, add_special_tokens=False)
@@ -76,10 +72,6 @@ class Described(NamedTuple):
     def pieces(self, caption: str) -> list[str]:
         """A caption is text, also where it spells one of the model's special tokens."""
         return self.tokenizer.tokenize(" " + " ".join(caption.split()), split_special_tokens=True)
-
-    @property
-    def prompt_length(self) -> int:
-        return len(self.ids(BEFORE)) + self.shape[0] + len(self.ids(AFTER))
 
 
 class LowRank(nn.Module):
@@ -139,19 +131,10 @@ class SmolVLM(Network):
         if config.centre != "none":
             raise UserError("--decoder vlm must read a photo's rows as they are; leave out --centre")
         model = Described.of(config)
-        room = model.text.max_position_embeddings - model.prompt_length
-        tokens = 0
+        room = model.text.max_position_embeddings - len(model.ids(BEFORE)) - model.shape[0] - len(model.ids(AFTER))
         for image in images:
-            lengths = [len(model.pieces(unescaped(caption))) for caption in image.captions]
-            if max(lengths, default=0) > room:
-                raise UserError(
-                    f"a caption of {image.id} has {max(lengths):,} tokens, and the context of {model.name} has room "
-                    f"for {room:,}; shorten it"
-                )
-            tokens += model.prompt_length + sum(lengths)
-        if images:
-            photos = len({image.id for image in images})  # one may be in several tasks
-            say(expected_time(model, config, photos, tokens), is_progress=True)
+            if (longest := max((len(model.pieces(unescaped(text))) for text in image.captions), default=0)) > room:
+                raise UserError(f"a caption of {image.id} has {longest:,} tokens, and {room:,} have room; shorten it")
         made_by = named_encoder(config.features, "weights")
         if made_by and made_by != SmolVLMEncoder(model.name, torch.device("cpu")).checksum:
             raise UserError(f"{config.features} was made by other weights than {model.name} has; make it again")
@@ -160,10 +143,8 @@ class SmolVLM(Network):
         super().__init__()
         self.described = model = Described.of(config)
         if (rows, feature_width) != model.shape:
-            raise UserError(
-                f"{model.name} reads {model.shape[0]} rows of {model.shape[1]} numbers, and these features have {rows} "
-                f"of {feature_width}; make them with `features --decoder vlm`"
-            )
+            these = f"these features have {rows} of {feature_width}; make them with `features --decoder vlm`"
+            raise UserError(f"{model.name} reads {model.shape[0]} rows of {model.shape[1]} numbers, and {these}")
         whole = load_smolvlm(model.name, torch.float32)
         body = whole.model.text_model
         self.layers, self.norm, self.rotary = body.layers, body.norm, body.rotary_emb
@@ -198,9 +179,7 @@ class SmolVLM(Network):
         embed, classifier = vars(self).pop("matrices")  # which are needed no more
         return {"embed": embed[ids], "classifier": classifier[ids], "classifier_bias": bias}
 
-    def forward(
-        self, words: Tensor, features: Tensor, cache: dict[str, Any] | None = None, *, captions: Captions
-    ) -> Tensor:
+    def forward(self, words: Tensor, features: Tensor, cache: State | None = None, *, captions: Captions) -> Tensor:
         """In decoding, `cache` has each photo's keys and values so far, and which of them each caption sees."""
         caption, step = (torch.arange(words.shape[1], device=words.device) < captions.steps[:, None]).nonzero().T
         x, photos, owners = words[caption, step], captions.photos[caption], caption + 1
@@ -254,26 +233,3 @@ class SmolVLM(Network):
             stream = stream + attention.o_proj(padded(layout.as_list(mixed.transpose(1, 2)).flatten(1)))
             stream = stream + layer.mlp(normed(layer.post_attention_layernorm))
         return normed(self.norm)
-
-
-def expected_time(model: Described, config: Config, photos: int, tokens: int) -> str:
-    """From the arithmetic that the photos and their `tokens` take, and this machine's pace at one matrix product."""
-    hardware = choose(config.device, config.precision)
-    square = torch.ones(1024, 1024, dtype=hardware.dtype, device=hardware.device)
-    times = []
-    for _ in range(4):
-        began = time.perf_counter()
-        (square @ square)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    minutes = min(times) / len(square) ** 3 / 60  # of one multiplication
-
-    def weights(part: Any, matrices: int) -> int:
-        """Of some layers, whose MLPs have a number of `matrices`."""
-        return part.num_hidden_layers * part.hidden_size * (4 * part.hidden_size + matrices * part.intermediate_size)
-
-    patches = (model.vision.image_size // model.vision.patch_size) ** 2
-    encoding = 0 if config.features else 2 * photos * patches * weights(model.vision, 2) * minutes
-    passes = 2 * config.epochs + (13 if config.neighbours else 3)  # with those of captioning
-    learning = passes * tokens * weights(model.text, 3) * minutes
-    expected = f"with {model.name}, a run on {photos:,} photos should take about {math.ceil(learning)} min here"
-    return expected + (f", and {math.ceil(encoding)} min more if none of them is encoded yet" if encoding else "")

@@ -3,7 +3,6 @@
 import os
 import sys
 
-if (
-    "ipykernel" not in sys.modules
-):  # a notebook's commands inherit a backend that we may lack, and we draw only to files
+# A notebook's commands inherit a backend that we may lack, and we draw only to files.
+if "ipykernel" not in sys.modules:
     os.environ.pop("MPLBACKEND", None)

@@ -7,21 +7,18 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
-from matplotlib.textpath import text_to_path
+from PIL import ImageOps
 
 from base import seed_for
-from ratt_captioning.settings import Config, without_folder
+from ratt_captioning.settings import Config, shareable
 from ratt_captioning.vision.photos import UNREADABLE, read_photo
 
 STYLE: dict[Any, Any] = {
@@ -38,6 +35,7 @@ COLOURS = {  # Okabe and Ito's
     "hard": "#d55e00", "ratt+": "#cc79a7", "replay": "#56b4e9", "joint": "#000000",
 }  # fmt: skip
 _OTHER_COLOURS = ("#882255", "#999933", "#332288", "#aa4499", "#8c510a", "#e31a1c")  # for users' methods, by name
+_LETTER = 0.067  # inches, in the examples' font
 _MARKERS = ("", "s", "^", "D", "v", "x", "*", "P")
 Looks = Mapping[str, dict[str, Any]]  # by a line's label
 
@@ -57,9 +55,8 @@ def looks(configs: Mapping[str, Config]) -> Looks:
         method = "hard" if (config.strategy, config.masks) == ("ratt", "hard") else config.strategy
         colour = COLOURS.get(method, _OTHER_COLOURS[seed_for(method) % len(_OTHER_COLOURS)])
         dashes = "--" if config.recipe == "authors" else "-"
-        found[label] = dict(
-            color=colour, ls=dashes, lw=1.3, ms=4, marker=_MARKERS[drawn[colour, dashes] % len(_MARKERS)]
-        )
+        marker = _MARKERS[drawn[colour, dashes] % len(_MARKERS)]
+        found[label] = dict(color=colour, ls=dashes, lw=1.3, ms=4, marker=marker)
         drawn[colour, dashes] += 1
     return found
 
@@ -120,9 +117,7 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], look
     for (scored, column), ax in np.ndenumerate(axes):
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
         for label in (label for label in lines if looks[label]["ls"] == recipes[column]):
-            epochs = np.concatenate(
-                [start + 1 + np.arange(len(s)) for start, s in zip(starts, lines[label], strict=False)]
-            )
+            epochs = np.hstack([start + 1 + np.arange(len(s)) for start, s in zip(starts, lines[label], strict=False)])
             ax.plot(epochs, np.concatenate(lines[label])[:, scored], markevery=0.08, **looks[label])
         ax.set(ylabel=tasks[scored] * (column == 0), xlim=(0.5, starts[-1] + 0.5))
     for ax in axes[:, 0]:
@@ -139,57 +134,18 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], look
     return figure
 
 
-def unit_use(masks: Mapping[str, np.ndarray], tasks: Sequence[str]) -> Figure:
-    """Each panel is [task, unit]. Units are sorted by the first task to take them."""
-    colours = {"not used": "#eeeeee", "shared with an earlier task": "#56b4e9", "taken by this task": "#0b3c68"}
-    figure = Figure(figsize=(10, 0.32 * len(tasks) + 1.3), layout="constrained")
-    axes = figure.subplots(1, len(masks), sharey=True, squeeze=False)[0]
-    for ax, (title, used) in zip(axes, masks.items(), strict=True):
-        used = used[:, np.lexsort(-used[::-1])]
-        is_first_use = used.cumsum(0) == 1
-        places = np.where(is_first_use, 2 * used, used)  # in `colours`
-        ax.imshow(places, ListedColormap(list(colours.values())), vmin=0, vmax=2, aspect="auto", interpolation="none")
-        ax.hlines(np.arange(len(tasks) - 1) + 0.5, -0.5, used.shape[1] - 0.5, color="white")
-        ax.set_yticks(range(len(tasks)), tasks)
-        ax.set(title=title, xlabel="unit")
-    figure.legend([Patch(color=c) for c in colours.values()], list(colours), loc="outside lower center", ncols=3)
-    return figure
-
-
-def bands(panels: Mapping[str, Mapping[str, Any]], ticks: Sequence[str], x: str, y: str, looks: Looks) -> Figure:
-    """Each line is [run, tick], drawn as its mean ± a standard deviation. `y` has {} for a panel's name."""
-    are_names = max(map(len, ticks)) > 2
-    figure = Figure(
-        figsize=(10, 3.9) if are_names else (5.5, 2.9), layout="constrained"
-    )  # the latter is a page's width
-    for ax, (name, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+def bands(panels: Mapping[str, Mapping[str, Any]], looks: Looks) -> Figure:
+    """A panel for each score. Each line is [run, tasks seen], drawn as its mean ± a standard deviation."""
+    figure = Figure(figsize=(5.5, 2.9), layout="constrained")  # a page's width
+    for ax, (name, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for label, values in lines.items():
             middle, spread = np.mean(values, 0), np.std(values, 0, ddof=min(1, len(values) - 1))
-            ax.plot(middle, **looks[label] | {"marker": looks[label]["marker"] or "o"})
-            ax.fill_between(
-                range(len(ticks)), middle - spread, middle + spread, color=looks[label]["color"], alpha=0.15, lw=0
-            )
-        ax.set_xticks(range(len(ticks)), ticks, rotation=40 * are_names)
-        ax.set(xlabel=x, ylabel=y.format(name), ylim=(0, None))
+            seen = 1 + np.arange(len(middle))
+            ax.plot(seen, middle, **looks[label] | {"marker": looks[label]["marker"] or "o"})
+            ax.fill_between(seen, middle - spread, middle + spread, fc=looks[label]["color"], alpha=0.15)
+        ax.set(xlabel="tasks seen", ylabel=f"mean {name}", ylim=(0, None))
+        ax.locator_params("x", integer=True)
     _legend(figure, looks)
-    return figure
-
-
-def sweeps(panels: Mapping[str, Mapping[str, Sequence[tuple[Any, float]]]], measure: str, looks: Looks) -> Figure:
-    """A panel for each swept setting. Each line is a method's (value, validation score), with a ring at its best."""
-    figure = Figure(figsize=(max(3.5, 2.75 * len(panels)), 2.6), layout="constrained")
-    for ax, (setting, lines) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for label, points in lines.items():
-            ax.plot(*zip(*points, strict=True), **looks[label] | {"marker": looks[label]["marker"] or "o"})
-            ax.plot(*max(points, key=lambda point: point[1]), "o", color=looks[label]["color"], ms=10, mfc="none")
-        numbers = sorted({value for points in lines.values() for value, _ in points if not isinstance(value, str)})
-        if numbers:
-            if numbers[0] > 0 and numbers[-1] >= 8 * numbers[0]:
-                ax.set_xscale("log")
-            ax.set_xticks(numbers, [f"{value:g}" for value in numbers])
-            ax.minorticks_off()
-        ax.set(xlabel=setting, ylabel=measure)
-    _legend(figure, {label: looks[label] for lines in panels.values() for label in lines})
     return figure
 
 
@@ -199,70 +155,38 @@ class Example(NamedTuple):
     columns: Sequence[Sequence[tuple[str, str]]]  # lines of (label, text); a line with no text is a heading
 
 
-@cache
-def letter_width(letter: str) -> float:
-    """In inches, at the captions' size."""
-    return text_to_path.get_text_width_height_descent(letter, FontProperties(size=8), ismath=False)[0] / 72
-
-
-def wrap(text: str, inches: float) -> list[str]:
-    """Lines that fit a width. A no-break space keeps a punctuation token with its word."""
-    text = re.sub(r" ([.,;:!?])(?!\S)", "\N{NO-BREAK SPACE}\\1", text)
-    for letters in range(max(10, int(inches / 0.055)), 9, -1):
-        lines = textwrap.wrap(text, letters, subsequent_indent="   ")
-        if all(sum(map(letter_width, line)) <= inches for line in lines):
-            break
-    return lines or [""]
+def _wrapped(column: Sequence[tuple[str, str]], inches: float) -> list[tuple[str, str]]:
+    """Lines of (label, text), with the labels in a margin. A no-break space keeps a full stop with its word."""
+    room = int(inches / _LETTER)
+    margin = max((len(label) + 1 for label, text in column if label and text and len(label) < 0.4 * room), default=0)
+    lines = []
+    for label, text in column:
+        pieces = textwrap.wrap(re.sub(r" ([.,;:!?])(?!\S)", "\xa0\\1", text), room - margin, subsequent_indent="  ")
+        labels = [*textwrap.wrap(label, room), ""]
+        above = labels[: -2 if len(label) < margin else -1] if text else labels[:-1]
+        lines += [(line, "") for line in above]
+        lines += zip_longest(labels[len(above) : -1], (" " * margin + piece for piece in pieces), fillvalue="")
+    return lines
 
 
 def examples(rows: Sequence[Example]) -> Figure:
     """A photo, or its id where the photo is not at hand, with columns of captions beside it."""
-    width = 11.0  # inches, as are all lengths here
-    photo_side = 1.7
-    line = 0.165
-    letter = 0.075  # the width of one in a label
-    column_width = (width - photo_side - 0.2) / len(rows[0].columns)
-
-    def fitted(label: str, text: str) -> list[tuple[str, str]]:
-        """A label that would leave its text too little room gets lines of its own."""
-        if letter * len(label) < 0.4 * column_width:
-            return [(label, text)]
-        heading = [(piece, "") for piece in textwrap.wrap(label, int(column_width / letter))]
-        return [*heading, ("", text)] if text else heading
-
-    rows = [row._replace(columns=[[f for pair in c for f in fitted(*pair)] for c in row.columns]) for row in rows]
-    label_letters = max(len(label) for row in rows for column in row.columns for label, text in column if text)
-    indent = letter * label_letters + 0.12 if label_letters else 0
-
-    def wrapped(label: str, text: str) -> list[str]:
-        return wrap(text, column_width - 0.15 - (indent if label else 0))
-
-    heights = [
-        0.3 + max(photo_side if row.photo else 0, *(line * sum(len(wrapped(*pair)) for pair in c) for c in row.columns))
-        for row in rows
-    ]
-    figure = Figure(figsize=(width, sum(heights)))
-    top = sum(heights)
-    for row, height in zip(rows, heights, strict=True):
-        side = min(photo_side, height - 0.3)
-        ax = figure.add_axes((0, (top - 0.1 - side) / sum(heights), photo_side / width, side / sum(heights)))
-        ax.set(xticks=[], yticks=[], facecolor="#f2f2f2")
-        ax.spines[:].set_visible(False)
+    count = len(rows[0].columns)
+    columns = [[_wrapped(column, inches=10 / count - 0.2) for column in row.columns] for row in rows]
+    heights = [0.2 + max(1.7 * bool(row.photo), 0.145 * max(map(len, columns[i]))) for i, row in enumerate(rows)]
+    figure = Figure(figsize=(11.7, sum(heights)))
+    figure.subplots_adjust(left=0, right=1, top=1, bottom=0, wspace=0.04, hspace=0.1)
+    grid = figure.add_gridspec(len(rows), 1 + count, height_ratios=heights, width_ratios=[0.17 * count] + [1] * count)
+    for row, own, (picture, *axes) in zip(rows, columns, grid.subplots(squeeze=False), strict=True):
+        picture.set(xticks=[], yticks=[], facecolor="#f2f2f2", anchor="N")
+        picture.spines[:].set_visible(False)
         try:
-            photo = read_photo(row.photo or "")
-            photo.thumbnail((400, 400))
-            ax.imshow(photo)
+            picture.imshow(ImageOps.contain(read_photo(row.photo or ""), (400, 400)))
         except UNREADABLE:
-            name = textwrap.fill(str(without_folder(row.image)), 22)
-            ax.text(0.5, 0.5, f"image\n{name}", ha="center", va="center", color="#555555")
-        for place, column in enumerate(row.columns):
-            x = photo_side + 0.2 + place * column_width
-            y = top - 0.1
-            for label, text in column:
-                ink = "#0b3c68" if text else "black"
-                figure.text(x / width, y / sum(heights), label, va="top", size=8, weight="bold", color=ink)
-                for piece in wrapped(label, text):
-                    figure.text((x + (indent if label else 0)) / width, y / sum(heights), piece, va="top", size=8)
-                    y -= line
-        top -= height
+            name = textwrap.fill(str(shareable(row.image)), 22)
+            picture.text(0.5, 0.5, f"image\n{name}", ha="center", va="center", color="#555555")
+        for ax, lines in zip(axes, own, strict=True):
+            ax.set_axis_off()
+            for part, look in zip(zip(*lines, strict=True), (dict(weight="bold", color="#0b3c68"), {}), strict=True):
+                ax.text(0, 1, "\n".join(part), va="top", size=8, family="monospace", **look)
     return figure

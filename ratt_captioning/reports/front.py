@@ -1,17 +1,9 @@
-"""`bash reproduce.sh tables`: every report from the records in results/, and a front page with both papers.
+"""`bash reproduce.sh tables`: every report from the records in results/, and a front page with both papers."""
 
-It also checks the manual. A table of scores says there in its first header cell where it comes from. That is the words
-"no record", or a link whose title names the reports' tables that it is an excerpt of: [lite](… "lite/table_overview").
-"""
-
-import csv
-import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from base import UserError, read_text, say, usable_cores
+from base import UserError, say, usable_cores
 from ratt_captioning.reports import report, scn_poster
 from ratt_captioning.reports.groups import gap, group_runs, recipe_note, with_interval
 from ratt_captioning.reports.page import Section, Table, write_page
@@ -65,10 +57,9 @@ def write_all(out: Path) -> str:
         questions = _questions()
         _write_front(out, {name: drawn[name].result().sections for name in _COMMANDS}, questions)
         say(f"the papers' page is ready: {out / 'index.html'}")
-    headlines = [f"== {name} ==\n\n{done.result().headlines}" for name, done in drawn.items()]
-    compared = check_manual([ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], out)
-    agree = f"All {compared} tables in the README and docs/ that name records agree with them."
-    return "\n".join([*headlines[: len(_COMMANDS)], questions.text(), "", agree, f"Open {out / 'index.html'}"])
+    reports = {name: done.result() for name, done in drawn.items()}
+    headlines = [f"== {name} ==\n\n{reports[name].headlines}" for name in _COMMANDS]
+    return "\n".join([*headlines, questions.text(), "", f"Open {out / 'index.html'}"])
 
 
 def _draw(name: str, out: Path) -> report.Report:
@@ -83,9 +74,7 @@ def _write_front(out: Path, drawn: dict[str, dict[str, Section]], questions: Tab
         found = drawn[source][name]
         command = f"<p>At full size: <code>bash reproduce.sh {_COMMANDS[source]}</code></p>"
         where = {COCO: "MS-COCO", FLICKR: "Flickr30k", SCN: "SCN on MS-COCO"}[source]
-        return found._replace(
-            name=f"{_COMMANDS[source]}_{name}", title=f"{found.title} ({where})", html=found.html + command
-        )
+        return Section(f"{_COMMANDS[source]}_{name}", f"{found.title} ({where})", found.html + command, found.note)
 
     links = [f'<li><a href="{name}/index.html">{name}</a>: {text}</li>' for name, (text, *_) in REPORTS.items()]
     opening = [f'<p class="warning">{_DATA}</p>', *(section(source, "table_claims") for source in _COMMANDS), questions]
@@ -105,7 +94,6 @@ def _write_front(out: Path, drawn: dict[str, dict[str, Section]], questions: Tab
 
 
 def _questions() -> Table:
-    """What the papers' claims leave open."""
     study = Study(group_runs(open_runs([ROOT / "results" / COCO])))
     rows = []
     for recipe, methods in study.by_recipe.items():
@@ -114,43 +102,8 @@ def _questions() -> Table:
         scores = NAMES | {f"{key}_paper": f"{text}, their way" for key, text in NAMES.items()}
         rows += [[f"{name}: {text}", with_interval(gap(lwf, ft, key))] for key, text in scores.items()]
         for group in (lwf, ft):
-            rows.append(
-                [f"{group.label}: % of captions with <unk>", *group.cells(lambda run: run.variety[1], digits=1)]
-            )
+            rows.append([f"{group.label}: % with <unk>", *group.cells(lambda run: run.variety[1], digits=1)])
     theirs, ours = (study.by_recipe[recipe]["ewc"] for recipe in ("authors", "ours"))
     rows.append(["the authors' EWC minus ours: forgetting %", with_interval(gap(theirs, ours, "forgetting"), digits=1)])
     note = "On MS-COCO. “Their way” is against references whose rare words are <unk>, which a caption's <unk> matches."
     return Table("table_questions", "Is LwF ahead of FT, and do the two EWCs differ?", ["figure", "value"], rows, note)
-
-
-def check_manual(pages: Sequence[Path], out: Path) -> int:
-    """Return the number of tables that were compared with the reports under `out`."""
-    faults = []
-    compared = 0
-    for page in pages:
-        for block in re.findall(r"(?:^\|.*\n?)+", page.read_text("utf-8"), re.MULTILINE):
-            header, _, *rows = ([cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in block.splitlines())
-            if link := re.search(r'\]\(\S+ "(.+)"\)', header[0]):
-                compared += 1
-                faults += [
-                    f"{page.name}: {fault}" for fault in _faults(header, rows, [out / n for n in link[1].split()])
-                ]
-            elif re.search(r"\b\d\.\d{3}\b", block) and "no record" not in header[0]:
-                faults.append(f"{page.name}: {header[0]!r} neither names its records nor says that it has no record")
-    if faults:
-        raise UserError(f"the manual differs from the records ({'; '.join(faults)})")
-    return compared
-
-
-def _faults(header: list[str], rows: list[list[str]], sources: Sequence[Path]) -> Iterator[str]:
-    drawn: dict[str, dict[str, str]] = defaultdict(dict)  # by a row's first cell, and then by column
-    for source in sources:
-        columns, *lines = csv.reader(read_text(source.with_suffix(".csv")).splitlines())
-        for label, *cells in lines:
-            drawn[label].update(zip(columns[1:], cells, strict=True))
-    for label, *cells in rows:
-        for column, cell in zip(header[1:], cells, strict=True):
-            nothing = "" if drawn[label.replace("\\", "")] else "no such cell"  # such as a baseline's gap from itself
-            right = drawn[label.replace("\\", "")].get(column, nothing).removeprefix("'")  # which guards a spreadsheet
-            if cell.replace("−", "-") != right:
-                yield f"{label}, {column}: it has {cell}, and the report has {right or 'no such cell'}"

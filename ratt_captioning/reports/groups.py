@@ -12,27 +12,12 @@ import numpy as np
 from base import UserError, digest, say, seed_for
 from config import METHODS, PRESETS, decoder_of, flag, method_of
 from data import facts_of
-from ratt_captioning.reports.scores import (
-    BOOTSTRAP_DRAWS,
-    NAMES,
-    Run,
-    mean,
-    number,
-    sketches_agree,
-    with_mean,
-)
-from ratt_captioning.settings import Config, idle_settings, shown, unread_settings, varied_settings
+from ratt_captioning.reports.scores import BOOTSTRAP_DRAWS, NAMES, Run, mean, number, with_mean
+from ratt_captioning.settings import Config, idle_settings, shareable, shown, unread_settings, varied_settings
 
 SPREAD = "± is the standard deviation over seeds."
 SEED_SPREAD = 0.04  # of what is at stake, between seeds. Measured on results/small; a test holds it to that
 _ENOUGH = 4  # degrees of freedom, from which on the runs at hand can do without that figure
-
-
-def _with_spread(values: np.ndarray, digits: int) -> str:
-    text = number(values.mean(), digits)
-    if len(values) > 1 and np.isfinite(values).all():
-        text += f" ± {values.std(ddof=1):.{digits}f}"
-    return text
 
 
 @dataclass(eq=False)
@@ -61,6 +46,10 @@ class Group:
 
     def average(self, measure: Callable[[Run], Any]) -> np.ndarray:
         return np.mean([measure(run) for run in self.runs], 0)
+
+    @property
+    def validation(self) -> np.ndarray:
+        return self.average(lambda run: run.matrix(run.main_key, "val"))
 
     @property
     def has_learned(self) -> bool:
@@ -97,7 +86,9 @@ class Group:
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
         values = np.array([np.atleast_1d(measure(run)) for run in self.runs], float).T
-        return [_with_spread(seeds, digits) for seeds in values]
+        has_spread = np.isfinite(values).all(1) & (len(self.runs) > 1)
+        spreads = [f" ± {own.std(ddof=1):.{digits}f}" if has_spread[i] else "" for i, own in enumerate(values)]
+        return [number(own.mean(), digits) + spread for own, spread in zip(values, spreads, strict=True)]
 
     def score_cells(self, key: str) -> list[str]:
         """Final test scores per task, then their mean. A single run gets a 95% bootstrap interval."""
@@ -171,7 +162,7 @@ def _origin(run: Run) -> dict[str, str]:
         "edits": run.origin["edits"],
         "features": run.origin["features"],
         "from_": run.origin["earlier_run"],
-        "members": digest(run.results["members"], run.differing),
+        "members": digest(run.results["members"], shareable(run.results["differing"])),
     }
 
 
@@ -183,9 +174,7 @@ def group_runs(runs: Sequence[Run], labels: Mapping[Path, str] = {}) -> list[Gro
     keys = [digest(run.experiment | {"order": ""}, _origin(run)) for run in runs]
     by_key: dict[tuple[str, str], Group] = {}
     for run, key in zip(runs, keys, strict=True):
-        given = {
-            labels[other.path] for other, its in zip(runs, keys, strict=True) if its == key and other.path in labels
-        }
+        given = {labels.get(one.path, "") for one, its in zip(runs, keys, strict=True) if its == key} - {""}
         label = given.pop() if len(given) == 1 else labels.get(run.path, "")
         group = by_key.setdefault((key, label), Group([], label, named=bool(label)))
         if twin := list(filter(run.is_twin, group.runs)):
@@ -197,7 +186,10 @@ def group_runs(runs: Sequence[Run], labels: Mapping[Path, str] = {}) -> list[Gro
             raise UserError(f"the seeds of {group.first.path} were made with different code; train them again")
         group.peers = groups
         group.details = _details(group.first, [other.first for other in groups])
-        group.label = group.label or ", ".join([_method_label(group.first), *group.details.values()])
+        # A run of a user's strategy has its label with it, for reports made without that strategy's file.
+        stored = group.first.results["method"]["label"]
+        method = method_name(group.config) if group.config.strategy in METHODS else stored
+        group.label = group.label or ", ".join([method, *group.details.values()])
     counts = Counter(group.label for group in groups)
     for group in (group for group in groups if counts[group.label] > 1):
         if group.named:
@@ -206,31 +198,19 @@ def group_runs(runs: Sequence[Run], labels: Mapping[Path, str] = {}) -> list[Gro
     return groups
 
 
-def _method_label(run: Run) -> str:
-    """A run of a user's strategy has its label with it, for reports made without that strategy's file."""
-    if run.config.strategy not in METHODS:
-        return run.results["method"]["label"]
-    return method_name(run.config)
-
-
 def _details(run: Run, everyone: Sequence[Run]) -> dict[str, str]:
-    """The parts of a run's label after its method, by setting."""
     found = {name: shown(run.settings.get(name)) for name in _telling_settings(run, everyone)}
-    for name, members_values in run.differing.items():
+    for name, members_values in shareable(run.results["differing"]).items():
         found[name] = " + ".join(members_values)
     found |= _telling_origin(run, everyone)
     details = {name: f"{flag(name).removeprefix('--')} {value}" for name, value in found.items() if value}
     if run.results["members"] > 1:
         details["members"] = f"ensemble of {run.results['members']}"
-    if run.config.dataset == "table" and (aids := _aids(run)):
+    keeps_data = run.config.neighbours or "memory" not in run.unread
+    kept = {"taggers": "tags" in decoder_of(run.config.decoder).reads, "stored data": keeps_data}
+    if run.config.dataset == "table" and (aids := [name for name in kept if kept[name]]):  # which no name promises
         details["aids"] = f"with {' and '.join(aids)}"
     return details
-
-
-def _aids(run: Run) -> list[str]:
-    """What a run keeps for each task that a method's name does not promise."""
-    keeps_data = run.config.neighbours or "memory" not in run.unread
-    return ["taggers"] * bool(run.results["tagger"]) + ["stored data"] * bool(keeps_data)
 
 
 def _telling_settings(one: Run, everyone: Sequence[Run]) -> list[str]:
@@ -272,32 +252,21 @@ def check_comparable(runs: Sequence[Run]) -> None:
     first = runs[0]
     without_unk = [run for run in runs if not run.config.unk]
     if without_unk and (with_unk := [run for run in runs if run.config.unk and run.wrote_unk]):
-        raise UserError(
-            f"cannot compare scores that were decoded under two rules: {with_unk[0].path} wrote <unk>, and "
-            f"{without_unk[0].path} may not; report on each alone, or train that one with --unk"
-        )
+        rest = f"{without_unk[0].path} may not; report on each alone, or train that one with --unk"
+        raise UserError(f"scores were decoded under two rules: {with_unk[0].path} wrote <unk>, and {rest}")
+    refusal = "cannot compare runs on different tasks"
     for run in runs[1:]:
         if sorted(run.tasks) != sorted(first.tasks):
-            raise UserError(
-                f"cannot compare runs on different tasks: {first.path} has {first.tasks}, "
-                f"{run.path} has {run.tasks}; report on each alone"
-            )
+            raise UserError(f"{refusal}: {first.path} has {first.tasks}, {run.path} has {run.tasks}")
         other = [task for task in run.tasks if _fingerprints(run)[task] != _fingerprints(first)[task]]
-        if other and not _has_a_copy_of_the_data(run, first):
-            raise UserError(
-                f"cannot compare runs on different tasks: {other[0]!r} has other images or captions "
-                f"in {run.path} than in {first.path}"
-            )
+        # Copies of a public dataset differ in their captions' order and case, and in a few captions.
+        is_public = run.config.dataset == first.config.dataset and facts_of(run.config.dataset).page
+        same_images = run.image_counts == first.image_counts and run.test_set["checksum"] == first.test_set["checksum"]
+        if other and not (is_public and same_images and run.has_captions_of(first.test_set["sketch"])):
+            raise UserError(f"{refusal}: {other[0]!r} has other images or captions in {run.path} than in {first.path}")
     if any(_fingerprints(run) != _fingerprints(first) for run in runs):
         say("note: the runs have the same test images, but their copies of the dataset differ in some captions")
 
 
 def _fingerprints(run: Run) -> dict[str, str]:
     return {task: run.data["tasks"][task]["fingerprint"] for task in run.tasks}
-
-
-def _has_a_copy_of_the_data(run: Run, other: Run) -> bool:
-    """Copies of a public dataset differ in their captions' order and case, and in a few captions."""
-    is_public = run.config.dataset == other.config.dataset and bool(facts_of(run.config.dataset).page)
-    same_images = run.image_counts == other.image_counts and run.test_set["checksum"] == other.test_set["checksum"]
-    return is_public and same_images and sketches_agree(run.test_set["sketch"], other.test_set["sketch"])

@@ -102,12 +102,8 @@ class Table:
     def text(self) -> str:
         rows = [self.header, *self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join(
-            "  ".join(
-                c.rjust(w) if right else c.ljust(w) for c, w, right in zip(row, widths, self.numeric, strict=True)
-            ).rstrip()
-            for row in rows
-        )
+        layout = "  ".join(f"{{:{'<>'[right]}{width}}}" for width, right in zip(widths, self.numeric, strict=True))
+        return "\n".join(layout.format(*row).rstrip() for row in rows)
 
     def markdown(self, label: str) -> str:
         def plain(text: str) -> str:
@@ -128,12 +124,9 @@ class Table:
     def _winners(self, column: int) -> list[int]:
         """The rows that hold a column's best value. Published figures take no part."""
         direction = self.best.get(self.header[column])
-        ours = {
-            i: row[column]
-            for i, row in enumerate(self.rows)
-            if ", published" not in row[0] and not row[0].startswith(self.bounds)
-        }
-        values = {i: float(found[0]) for i, cell in ours.items() if (found := re.match(r"-?\d+(\.\d+)?", cell))}
+        ours = {i: row for i, row in enumerate(self.rows) if ", published" not in row[0]}
+        rivals = {i: row[column] for i, row in ours.items() if not row[0].startswith(self.bounds)}
+        values = {i: float(found[0]) for i, cell in rivals.items() if (found := re.match(r"-?\d+(\.\d+)?", cell))}
         if not direction or not self.numeric[column] or len(set(values.values())) < 2:
             return []
         best = max(values.values()) if direction == "highest" else min(values.values())
@@ -185,13 +178,10 @@ class Table:
         write_whole(out / f"{self.name}.csv", self.csv(label).encode("utf-8-sig"))
         write_whole(out / f"{self.name}.tex", self.latex(label).encode())
         classes = [' class="number"' if right else "" for right in self.numeric]
-        lines = [
-            "<tr>"
-            + "".join(f"<{tag}{c}>{escape(cell)}</{tag}>" for cell, c in zip(row, classes, strict=True))
-            + "</tr>"
-            for tag, row in [("th", self.header), *(("td", row) for row in self.rows)]
-        ]
-        return "<table>\n" + "\n".join(lines) + "\n</table>"
+        cells = "".join(f"<td{one}>{{}}</td>" for one in classes)
+        lines = [cells.replace("td", "th").format(*map(escape, self.header))]
+        lines += [cells.format(*map(escape, row)) for row in self.rows]
+        return "<table>\n" + "".join(f"<tr>{line}</tr>\n" for line in lines) + "</table>"
 
 
 @dataclass
@@ -221,9 +211,12 @@ class Picture:
 Item = Table | Picture
 
 
-_HEAD = (
-    '<!doctype html>\n<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-)
+_HEAD = '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+_VIEWPORT = '<meta name="viewport" content="width=device-width">'
+
+
+def _files_of(out: Path, name: str) -> list[Path]:
+    return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
 
 
 def files_of_report(out: Path) -> set[Path]:
@@ -232,10 +225,6 @@ def files_of_report(out: Path) -> set[Path]:
     if page is not None and not (page.startswith(_HEAD) and "tr:nth-child(even)" in page):
         raise UserError(f"{out / 'index.html'} was not written by this command; give another --out")
     return {path for name in re.findall(r'<section id="(\w+)"', page or "") for path in _files_of(out, name)}
-
-
-def _files_of(out: Path, name: str) -> list[Path]:
-    return [out / f"{name}.{kind}" for kind in (("md", "csv", "tex") if name.startswith("table") else ("pdf", "png"))]
 
 
 class Section(NamedTuple):
@@ -249,7 +238,8 @@ class Section(NamedTuple):
 
 def html_page(title: str, parts: Sequence[Section | str]) -> bytes:
     """A part that is no section is HTML already. A table's note does not repeat a sentence of an earlier table's."""
-    lines = [f"{_HEAD}<title>{escape(title)}</title><style>{STYLE}</style></head><body>\n<h1>{escape(title)}</h1>"]
+    lines = [f"{_HEAD}{_VIEWPORT}<title>{escape(title)}</title><style>{STYLE}</style></head><body>"]
+    lines.append(f"<h1>{escape(title)}</h1>")
     said: set[str] = set()
     for part in parts:
         if isinstance(part, Section):
@@ -261,18 +251,19 @@ def html_page(title: str, parts: Sequence[Section | str]) -> bytes:
     return "\n".join([*lines, "</body></html>\n"]).encode()
 
 
-def _contents(sections: Sequence[Section]) -> str:
-    links = "".join(f'<li><a href="#{section.name}">{escape(section.title)}</a></li>\n' for section in sections)
-    return f"<nav><h2>Contents</h2>\n<ul>\n{links}</ul></nav>"
-
-
-def write_page(out: Path, title: str, label: str, items: Sequence[Any], opening: int = 0) -> dict[str, Section]:
+def write_page(
+    out: Path, title: str, label: str, items: Sequence[Any], opening: int = 0, numbers: Mapping[str, str] = {}
+) -> dict[str, Section]:
     """`label` says how the runs fall short of a reproduction. It goes once on the page and into each file.
 
     Each of `items` is an `Item`, or a part for `html_page`. The list of contents follows the first `opening` of them.
+    `numbers` are further CSV files, which may replace only those with their header beside an earlier page.
     """
     earlier = files_of_report(out)
     files = [path for item in items if isinstance(item, Item) for path in _files_of(out, item.name)]
+    for name, text in numbers.items():
+        is_ours = earlier and (out / name).exists() and (out / name).read_bytes().startswith(text.split()[0].encode())
+        files += [] if is_ours else [out / name]
     if taken := [path for path in files if path.exists() and path not in earlier]:
         raise UserError(f"{taken[0]} is in the way, and the folder's page does not list it; give another --out")
     out.mkdir(parents=True, exist_ok=True)
@@ -281,9 +272,13 @@ def write_page(out: Path, title: str, label: str, items: Sequence[Any], opening:
             Section(item.name, item.title, item.save(Path(aside), label), item.note) if isinstance(item, Item) else item
             for item in items
         ]
-        parts.insert(opening, _contents([part for part in parts[opening:] if isinstance(part, Section)]))
+        later = [part for part in parts[opening:] if isinstance(part, Section)]
+        listed = [f'<li><a href="#{part.name}">{escape(part.title)}</a></li>' for part in later]
+        parts.insert(opening, f"<nav><h2>Contents</h2><ul>{''.join(listed)}</ul></nav>")
         warning = f'<p class="warning">{escape(label)}</p>' if label else ""
         write_whole(Path(aside, "index.html"), html_page(title, [warning, *parts]))
+        for name, text in numbers.items():
+            write_whole(Path(aside, name), text.encode())
         for path in earlier:
             path.unlink(missing_ok=True)
         for path in sorted(Path(aside).iterdir(), key=lambda path: path.name != "index.html"):  # which lists the rest

@@ -7,69 +7,39 @@ from typing import Any
 
 import numpy as np
 
+from base import read_json
 from config import MASK_LAYERS, METHODS, PAPER_METHODS
 from data import facts_of
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.claims import Finding, betters, claims_table, judged, together
 from ratt_captioning.reports.groups import SPREAD, Group, intervals_note, method_name, recipe_note, without_meteor
 from ratt_captioning.reports.page import Item, Picture, Table
 from ratt_captioning.reports.scores import LAST_TASKS_EXAMPLES, NAMES, Run, mean, number, with_mean
-from ratt_captioning.reports.tables import overview
-from ratt_captioning.settings import varied_settings
+from ratt_captioning.reports.tables import Finding, betters, claims_table, judged, overview, together
+from ratt_captioning.settings import INPUTS, varied_settings
 from ratt_captioning.storage.layouts import Example
 
 NO_FORGETTING = 2.0  # percent: our reading of "does not forget"
 _AS_AUTHORS = "The references keep their punctuation, and their rare words become the unknown token."
-_WORDS_SHARED = [  # the supplement's Table 1
-    [3116, 1499, 1400, 1222, 1957], [1499, 2178, 1175, 1025, 1492], [1400, 1175, 1967, 933, 1355],
-    [1222, 1025, 933, 2235, 1530], [1957, 1492, 1355, 1530, 3741],
-]  # fmt: skip
-# The main paper's test scores after the last task, a row per task: FT, EWC, LwF, RATT.
-PUBLISHED = {
-    "coco": {
-        "Bleu_4_paper": [[.0928, .1559, .1277, .2126], [.0816, .1545, .1050, .2468], [.0980, .2182, .1491, .3161],
-                         [.1510, .1416, .1623, .2169], [.2712, .2107, .2537, .2727]],
-        "METEOR_paper": [[.1472, .1919, .1708, .2169], [.1396, .1779, .1577, .2349], [.1639, .2209, .1918, .2707],
-                         [.1768, .1597, .1962, .2110], [.2351, .1967, .2286, .2257]],
-        "CIDEr_paper": [[.2067, .4273, .3187, .6349], [.1480, .4043, .2158, .7249], [.1680, .5146, .3277, .8085],
-                        [.2668, .2523, .3816, .5195], [.6979, .4878, .6554, .6536]],
-        "forgetting": [[59.1, 31.2, 43.7, 0], [67.5, 33.8, 45.0, 0], [68.9, 23.6, 45.0, 0], [32.8, 14.6, 16.5, 0],
-                       [np.nan] * 4],
-    },
-    "flickr30k": {
-        "Bleu_4_paper": [[.1074, .1370, .1504, .1548], [.1255, .1381, .1384, .1921], [.1083, .1332, .1450, .1724],
-                         [.1909, .2313, .1862, .2386]],
-        "METEOR_paper": [[.1570, .1722, .1851, .1710], [.2046, .1833, .1954, .2107], [.1625, .1770, .1847, .1750],
-                         [.1933, .1714, .1876, .1782]],
-        "CIDEr_paper": [[.1222, .1688, .2402, .2766], [.2460, .2755, .2756, .4708], [.1586, .1315, .1748, .2988],
-                        [.2525, .2611, .2822, .2329]],
-        "forgetting": [[31.1, 11.3, 2.7, -2.5], [38.7, 19.2, -15.1, 0], [35.6, 4.9, -1.5, 0], [np.nan] * 4],
-    },
-}  # fmt: skip
+PUBLISHED = read_json(INPUTS / "published.json")  # of both papers
 
 
 def _published_ratt(groups: Sequence[Group]) -> Group | None:
     """Of the groups with soft masks, the nearest to the paper's settings."""
 
-    def closeness(group: Group) -> tuple[bool, int, bool]:
-        usual = group.first.defaults()["s_max"]
-        return group.config.mask_layers == "all", len(group.runs), group.config.s_max == usual
-
     soft = [group for group in groups if (group.config.strategy, group.config.masks) == ("ratt", "soft")]
-    return max(soft, key=closeness, default=None)
+    whole = [group for group in soft if group.config.mask_layers == "all"] or soft
+    return max(whole, key=lambda g: (len(g.runs), g.config.s_max == g.first.defaults()["s_max"]), default=None)
 
 
 def _ablation(groups: Sequence[Group], ratt: Group | None, setting: str) -> dict[Any, Group]:
     """The groups that differ from `ratt` in one setting at most, by its value."""
-    alike = [
-        g for g in groups if ratt and set(varied_settings([g.first.experiment, ratt.first.experiment])) <= {setting}
-    ]
+    alike = [g for g in groups if ratt and {setting} >= {*varied_settings([g.first.experiment, ratt.first.experiment])}]
     return {getattr(g.config, setting): g for g in alike}
 
 
 def _papers_methods(groups: Sequence[Group]) -> dict[str, Group]:
     """A group for each of the paper's methods that is there. A baseline takes its best settings on validation data."""
-    ranked = sorted(groups, key=lambda g: float(g.average(lambda run: mean(run.final(run.main_key, "val")))))
+    ranked = sorted(groups, key=lambda group: float(mean(group.validation[-1])))
     methods = {g.config.strategy: g for g in ranked if g.config.strategy in ("ft", "ewc", "lwf")}
     if ratt := _published_ratt(groups):
         methods["ratt"] = ratt
@@ -100,11 +70,11 @@ class Study:
         dataset = self.run.config.dataset
         split = self.run.config.split
         self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
-        self.published = PUBLISHED.get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
+        self.published = PUBLISHED["ratt"].get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
         if not any(group.has_learned for group in groups):
             self.published = {}
         self.groups = groups
-        self.top = max(np.nan_to_num(group.average(validation)).max() for group in groups)  # of the heatmaps' scale
+        self.top = max(np.nan_to_num(group.validation).max() for group in groups)  # of the heatmaps' scale
 
         stepwise = [g for g in groups if len(g.first.results["after"]) == len(self.tasks) and g.first.results["curves"]]
         self.by_recipe = {}
@@ -134,8 +104,8 @@ class Study:
         return ({"FT": self.methods["ft"]} if "ft" in self.methods else {}) | groups
 
     def heatmaps(self, name: str, title: str, groups: dict[str, Group]) -> Picture:
-        panels = {label: group.average(validation) for label, group in groups.items()}
-        figure = figures.heatmaps(panels, self.tasks, self.top, f"validation {self.run.main_name}")
+        panels = {label: group.validation for label, group in groups.items()}
+        figure = figures.heatmaps(panels, self.tasks, self.top, f"validation {NAMES[self.run.main_key]}")
         note = f"{_seeds(groups)} Above the diagonal are tasks not yet learned. All heatmaps share one scale."
         return Picture(name, f"{title}, after each task", figure, note)
 
@@ -149,10 +119,6 @@ class Study:
 def _seeds(groups: dict[str, Group]) -> str:
     seeds = sorted({len(group.runs) for group in groups.values()})
     return "One seed." if seeds == [1] else f"Means over {' or '.join(map(str, seeds))} seeds."
-
-
-def validation(run: Run) -> np.ndarray:
-    return run.matrix(run.main_key, "val")
 
 
 def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
@@ -178,15 +144,9 @@ def verdicts(study: Study, recipe: str = "") -> dict[str, Finding]:
 
 
 def claims(study: Study) -> list[Item]:
-    rows = [
-        [claim + recipe_note(recipe), *finding]
-        for recipe in study.by_recipe or ["ours"]
-        for claim, finding in verdicts(study, recipe).items()
-    ]
-    note = (
-        "RATT is the published method, with soft masks. Figures are means over the tasks' test data. "
-        f"Forgetting is in %, and up to {NO_FORGETTING:g} is none."
-    )
+    found = {recipe_note(recipe): verdicts(study, recipe) for recipe in study.by_recipe or ["ours"]}
+    rows = [[claim + recipe, *finding] for recipe, own in found.items() for claim, finding in own.items()]
+    note = f"Figures are means over the tasks' test data. Forgetting is in %, and up to {NO_FORGETTING:g} is none."
     return claims_table(rows, note, study.groups)
 
 
@@ -197,14 +157,14 @@ def task_sizes(run: Run) -> Table:
     for place, task in enumerate(run.tasks):
         counts = [*run.image_counts[task], run.shared_words[place][place], *whole.get(task, ())[:1]]
         rows.append([task, *(f"{count:,}" for count in counts)])
-    return Table(
-        "table_tasks", "Images and vocabulary per task", header, rows, "Words include the four special tokens."
-    )
+    return Table("table_tasks", "Images and vocabulary per task", header, rows, "Words include four special tokens.")
 
 
 def task_tables(study: Study) -> list[Item]:
     run = study.run
-    sources = {"": run.shared_words} | ({", published": _WORDS_SHARED} if study.published is PUBLISHED["coco"] else {})
+    sources = {"": run.shared_words}
+    if study.published is PUBLISHED["ratt"]["coco"]:
+        sources[", published"] = PUBLISHED["words shared"]
     rows = [
         [task + source, *(f"{count:,} ({count / shared[place][place]:.1%})" for count in shared[place])]
         for place, task in enumerate(run.tasks)
@@ -218,20 +178,11 @@ def task_tables(study: Study) -> list[Item]:
 
 
 def main_tables(study: Study) -> list[Item]:
-    titles = {
-        "Bleu_4": "BLEU-4",
-        "CIDEr": "CIDEr",
-        "Bleu_4_paper": "BLEU-4 as the authors computed it",
-        "METEOR_paper": "METEOR as the authors computed it",
-        "CIDEr_paper": "CIDEr as the authors computed it",
-        "forgetting": "Forgetting in %",
-    }
-    notes = dict.fromkeys(titles, _AS_AUTHORS) | {
-        "Bleu_4": "Against the raw references. The paper's scores are other quantities, and have tables of their own.",
-        "CIDEr": "Against the raw references.",
-        "forgetting": "100 × (1 - BLEU-4 after the last task / BLEU-4 right after learning the task). "
-        "The authors' recipe takes their BLEU-4 for it.",
-    }
+    raw = "Against the raw references. The paper's scores are other quantities, and have tables of their own."
+    lost = "100 × (1 - BLEU-4 at the end / BLEU-4 right after the task). The authors' recipe takes their BLEU-4 for it."
+    theirs = {f"{k}_paper": f"{NAMES.get(k, k)} as the authors computed it" for k in ("Bleu_4", "METEOR", "CIDEr")}
+    titles = NAMES | theirs | {"forgetting": "Forgetting in %"}
+    notes = dict.fromkeys(NAMES, raw) | dict.fromkeys(theirs, _AS_AUTHORS) | {"forgetting": lost}
     tables: list[Item] = []
     for key, title in titles.items():
         if key == "METEOR_paper" and (why := without_meteor(study.main.values(), as_authors=True)):
@@ -248,7 +199,7 @@ def main_tables(study: Study) -> list[Item]:
 
 def _published(study: Study, key: str, strategy: str) -> list[str]:
     """A method's published figure on each task, and their mean."""
-    theirs = with_mean(np.array(study.published[key])[:, PAPER_METHODS.index(strategy)], mean)
+    theirs = with_mean(np.array(study.published[key], float)[:, PAPER_METHODS.index(strategy)], mean)
     return [number(value, digits=1 if key == "forgetting" else 3) for value in theirs]
 
 
@@ -347,9 +298,7 @@ def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
     if rows := [row(task, image, [task, last]) for task in study.tasks[:-1] for image in first.examples[task][:1]]:
         figure = 11 if study.like_flickr else 10
         note = "One test image a task, drawn by a fixed rule."
-        if left_out := [
-            label for label, group in study.main.items() if not group.with_captions or group.first.is_joint
-        ]:
+        if left_out := [label for label, g in study.main.items() if not g.with_captions or g.first.is_joint]:
             note += f" Left out, as they have no captions after each task: {'; '.join(left_out)}."
         title = f"Figure {figure}. Captions right after each task, and at the end"
         items.append(with_photos(f"fig{figure}_captions", title, rows, note, first))
@@ -369,25 +318,17 @@ def caption_examples(study: Study, with_figure_12: bool = False) -> list[Item]:
 
 
 def units_taken(groups: dict[str, Group]) -> list[Item]:
-    masked = {label: group.first for label, group in groups.items() if group.first.results["units"]}
-    if not masked:
-        return []
     rows = []
-    for label, run in masked.items():
+    for label, run in ((label, group.first) for label, group in groups.items()):
         for kind, masks in run.results["units"].items():
             used = np.array(masks)
             total = np.maximum.accumulate(used).sum(1)
             taken = np.diff(total, prepend=0)
             cells = [f"{new} + {own - new}" for new, own in zip(taken, used.sum(1), strict=True)]
             rows.append([label, kind, *cells, f"{used.shape[1] - total[-1]} of {used.shape[1]}"])
-    label, run = next(iter(masked.items()))
-    panels = {f"{label}, {kind}": np.array(masks) for kind, masks in run.results["units"].items()}
     note = "First seed. x is the LSTM's input and h its output; a unit counts as used where its mask is above a half."
     title = "Units that each task took + shares with earlier ones (ours)"
-    return [
-        Table("table_units", title, ["method", "units", *run.tasks, "left free"], rows, note),
-        Picture("fig_units", "The units of each task (ours)", figures.unit_use(panels, run.tasks), note),
-    ]
+    return [Table("table_units", title, ["method", "units", *run.tasks, "left free"], rows, note)] if rows else []
 
 
 def items(groups: Sequence[Group]) -> list[Item]:

@@ -12,16 +12,9 @@ from config import MASK_LAYERS, METHODS
 from data import facts_of
 from ratt_captioning.files import write_whole
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.settings import shareable_settings
-from ratt_captioning.storage import older
-from ratt_captioning.storage.layouts import (
-    RECORD_FORMAT,
-    Example,
-    RecordFile,
-    Results,
-    check_format,
-    config_from,
-)
+from ratt_captioning.settings import shareable
+from ratt_captioning.storage import layouts, older
+from ratt_captioning.storage.layouts import RECORD_FORMAT, Example, Results
 from ratt_captioning.storage.privacy import is_public
 
 SUFFIX = ".json.gz"
@@ -33,7 +26,7 @@ class Record(Run):
         self.name = self.path.name.removesuffix(SUFFIX)
         vars(self).update({"examples": {}} | _read(self.path))
         self.results = cast(Results, older.upgraded("results.json", dict(self.results)))
-        self.config = config_from(self.results["config"])
+        self.config = layouts.config_from(self.results["config"])
         self.tasks = self.results["tasks"]
 
 
@@ -42,7 +35,7 @@ def _read(path: Path) -> dict[str, Any]:
         content = json.loads(gzip.decompress(path.read_bytes()))
     except (gzip.BadGzipFile, EOFError, zlib.error, ValueError) as error:
         raise UserError(f"{path} is damaged, or is no record; give a run's folder, or what `record` wrote") from error
-    check_format(content, path, newest=RECORD_FORMAT)
+    layouts.check_format(content, path, newest=RECORD_FORMAT)
     if content.pop("checksum", None) != digest(content):
         raise UserError(f"{path} is damaged: it has changed since `record` wrote it; restore it")
     return content
@@ -65,18 +58,11 @@ def open_runs(paths: Sequence[Path]) -> list[Run]:
     return list(runs.values())
 
 
-def _papers_order(run: Run) -> tuple[bool, int, bool, int, float, int]:
+def _papers_order(run: Run) -> tuple[object, ...]:
     config = run.config
-    methods = [*(name for name in METHODS if name != "joint"), "joint", config.strategy]
-    layers = MASK_LAYERS.index(config.mask_layers)
-    return (
-        config.recipe != "ours",
-        methods.index(config.strategy),
-        config.masks != "soft",
-        -layers,
-        config.s_max,
-        config.seed,
-    )
+    place = [*(name for name in METHODS if name != "joint"), "joint", config.strategy].index(config.strategy)
+    variant = config.masks != "soft", -MASK_LAYERS.index(config.mask_layers), config.s_max
+    return config.recipe != "ours", place, variant, config.seed
 
 
 # Writing.
@@ -101,15 +87,13 @@ def write_records(opened: Sequence[Run], out: Path, may_replace: bool = False) -
 
 def _content(run: Run) -> dict[str, Any]:
     """A `RecordFile`, but for its checksum."""
-    content = {name: getattr(run, name) for name in list(RecordFile.__annotations__)[2:]}
+    content = {name: getattr(run, name) for name in list(layouts.RecordFile.__annotations__)[2:]}
     examples = run.examples if isinstance(run, Record) else _public_examples(run)
     shown = [example["id"] for own in examples.values() for example in own]
-    edits = {
-        task: [one for one in own if one["image_id"] in shown] for task, own in run.results["tag_examples"].items()
-    }
+    edits = {task: [e for e in own if e["image_id"] in shown] for task, own in run.results["tag_examples"].items()}
     tasks = {name: task | {"vocabulary": [], "test": []} for name, task in run.data["tasks"].items()}
     content["results"] = _shareable_results(run) | {"tag_examples": edits}
-    content["data"] = run.data | {"tasks": tasks, "encoder": run.encoder, "warnings": run.warnings}
+    content["data"] = run.data | {"tasks": tasks, "encoder": shareable(run.data["encoder"]), "warnings": run.warnings}
     content["data"] |= {"drawn": {}, "subjects": {}, "checksums": {}}
     facts = facts_of(run.config.dataset)
     if not (facts.tasks or facts.page):  # a table's ids name its photos
@@ -128,5 +112,5 @@ def _public_examples(run: Run) -> dict[str, list[Example]]:
 
 
 def _shareable_results(run: Run) -> Results:
-    config = shareable_settings(run.results["config"])
-    return run.results | {"config": config, "differing": run.differing, "tag_examples": {}}
+    config, differing = shareable([run.results["config"], run.results["differing"]])
+    return run.results | {"config": config, "differing": differing, "tag_examples": {}}

@@ -1,39 +1,17 @@
 """The SCN poster's tables and example panels."""
 
 from collections.abc import Sequence
-from math import nan
 
 from config import PAPER_DECODERS, decoder_of
 from data import facts_of
 from ratt_captioning.reports import figures
-from ratt_captioning.reports.claims import betters, claims_table, together
 from ratt_captioning.reports.groups import SPREAD, Group, intervals_note, method_name, without_meteor
 from ratt_captioning.reports.page import Item, Table
-from ratt_captioning.reports.ratt_paper import with_photos, written
+from ratt_captioning.reports.ratt_paper import PUBLISHED, with_photos, written
 from ratt_captioning.reports.scores import Run, number
+from ratt_captioning.reports.tables import betters, claims_table, together
 
 COLUMNS = {"Bleu_1": "B-1", "Bleu_2": "B-2", "Bleu_3": "B-3", "Bleu_4": "B-4", "METEOR": "METEOR", "CIDEr": "CIDEr"}
-# In the order of COLUMNS. nan: not on the poster, or not legible in our copy of it.
-PUBLISHED: dict[str, dict[str, tuple[float, ...]]] = {
-    "coco": {
-        "Best of CVPR 2016": (0.74, 0.56, 0.42, 0.31, 0.26, 0.94),
-        "lstm": (0.698, 0.525, 0.390, 0.292, 0.238, 0.889),
-        "lstm-t": (nan, nan, nan, nan, 0.250, nan),
-        "lstm-rt": (0.724, 0.555, 0.419, 0.316, 0.252, 0.970),
-        "lstm-rt2": (0.730, 0.568, 0.430, 0.322, 0.249, 0.977),
-        "scn-lstm": (0.728, 0.566, 0.433, 0.330, 0.257, 1.012),
-        "scn-lstm, ensemble of 5": (0.741, 0.578, 0.444, 0.341, 0.261, 1.041),
-    },
-    "msvd": {
-        "Best of CVPR 2016": (nan, nan, nan, 0.499, 0.326, 0.658),
-        "lstm": (nan, nan, nan, 0.469, 0.317, 0.688),
-        "lstm-t": (nan, nan, nan, 0.473, 0.324, 0.699),
-        "lstm-rt": (nan, nan, nan, 0.475, 0.316, 0.647),
-        "lstm-rt2": (nan, nan, nan, 0.469, 0.326, 0.706),
-        "scn-lstm": (nan, nan, nan, 0.502, 0.334, 0.770),
-        "scn-lstm, ensemble of 5": (nan, nan, nan, 0.511, 0.335, 0.777),
-    },
-}
 
 
 def _label(key: str, is_video: bool = False) -> str:
@@ -63,7 +41,7 @@ def row_label(group: Group, groups: Sequence[Group]) -> str:
 
 def claims(groups: Sequence[Group]) -> list[Item]:
     """Where a decoder ran with several settings, its best on validation data stands for it."""
-    ranked = sorted(groups, key=lambda group: float(group.average(lambda run: run.final("Bleu_4", "val"))[0]))
+    ranked = sorted(groups, key=lambda group: group.validation[-1, 0])
     best = {_label(row_key(group)): group for group in ranked}
     ensembles = [(name, name.split(", ")[0]) for name in best if ", ensemble" in name]
     pairs = {
@@ -78,8 +56,8 @@ def claims(groups: Sequence[Group]) -> list[Item]:
 
 def poster_table(groups: Sequence[Group]) -> Table:
     dataset = groups[0].config.dataset
-    published = PUBLISHED.get(dataset, PUBLISHED["coco"])
-    source = "published" if dataset in PUBLISHED else "published on COCO"
+    published = PUBLISHED["scn"].get(dataset, PUBLISHED["scn"]["coco"])
+    source = "published" if dataset in PUBLISHED["scn"] else "published on COCO"
     keys = [key for key in COLUMNS if not facts_of(dataset).is_video or key not in ("Bleu_1", "Bleu_2", "Bleu_3")]
 
     def published_row(name: str, key: str) -> list[str]:
@@ -100,35 +78,16 @@ def poster_table(groups: Sequence[Group]) -> Table:
 
 def not_run() -> list[Item]:
     """The poster's tables that we have no records for, with their published figures."""
-    server = {
-        "SCN-LSTM": "0.740 0.575 0.436 0.331 0.257 0.543 1.003", "ATT": "0.731 0.565 0.424 0.316 0.250 0.535 0.943",
-        "OV": "0.713 0.542 0.407 0.309 0.254 0.530 0.943", "MSR Cap": "0.715 0.543 0.407 0.308 0.248 0.526 0.931",
-    }  # fmt: skip
-    server_rows = [[f"{name}, published", *scores.split()] for name, scores in server.items()]
-    video_rows = [[f"{_label(key, True)}, published", *map(number, row[3:])] for key, row in PUBLISHED["msvd"].items()]
+    server, video = PUBLISHED["test server"], PUBLISHED["scn"]["msvd"]
+    server_rows = [[f"{name}, published", *map(number, row)] for name, row in server.items()]
+    video_rows = [[f"{_label(key, True)}, published", *map(number, row[3:])] for key, row in video.items()]
     header = ["model", *COLUMNS.values()]
-    no_server = (
-        "We have no scores: only the server has the references. `python ratt.py submit RUN` writes the zip for it."
-    )
-    no_video = (
-        "We have no scores: we had features of only 53 clips. At full size: `bash reproduce.sh video --data DIR`."
-    )
+    no_server = "We have no scores: only the server has the references. `python ratt.py submit RUN` writes its zip."
+    no_video = "We have no scores: we had only 53 clips. At full size: `bash reproduce.sh video --data DIR`."
     return [
         Table("table_test_server", "COCO's test server", [*header[:-1], "ROUGE-L", "CIDEr"], server_rows, no_server),
         Table("table_video", "Youtube2Text", ["model", *header[4:]], video_rows, no_video),
     ]
-
-
-def tagger_table(group: Group) -> Table:
-    task = group.first.tasks[0]
-
-    def row(part: str) -> list[str]:
-        return [part, *group.cells(lambda run: list(run.results["tagger"][task][part].values()))]
-
-    note = "Precision and recall are at probability 0.5, over all pairs of image and tag."
-    return Table(
-        "table_tagger", "The tagger", ["images", "precision", "recall", "mean AP"], [row("train"), row("val")], note
-    )
 
 
 def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
@@ -158,12 +117,8 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
 
 def items(groups: Sequence[Group]) -> list[Item]:
     found: list[Item] = [*claims(groups), poster_table(groups)]
-    single = {group.config.decoder: group for group in groups if group.first.results["members"] == 1}
-    if tagged := [
-        single[decoder] for decoder in PAPER_DECODERS if decoder in single and single[decoder].first.results["tagger"]
-    ]:
-        found.append(tagger_table(tagged[-1]))
-    with_captions = {decoder: group.with_captions for decoder, group in single.items() if group.with_captions}
-    if shown := [with_captions[group.config.decoder] for group in tagged if group.with_captions]:
-        found += panels(shown[-1], with_captions)
+    single = [group for group in groups if group.first.results["members"] == 1]
+    runs = {group.config.decoder: group.with_captions for group in single if group.with_captions}
+    if tagged := [runs[name] for name in PAPER_DECODERS if name in runs and runs[name].results["tag_examples"]]:
+        found += panels(tagged[-1], runs)
     return found

@@ -16,16 +16,8 @@ from base import UserError, digest, say, say_once, seed_for
 from config import METHODS, Values
 from data import SPECIALS, UNKNOWN, written_tokens
 from evaluate import AUTHORS_REFERENCES, References, Sentence, bleu_of_totals, forgetting, words
-from ratt_captioning.resolving import defaults_for
 from ratt_captioning.scoring import meteor, meteor_obstacle
-from ratt_captioning.settings import (
-    Config,
-    experiment_of,
-    settings_of,
-    shareable_settings,
-    unread_settings,
-    without_folder,
-)
+from ratt_captioning.settings import Config, defaults_for, experiment_of, settings_of, shareable, unread_settings
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.layouts import DataFile, Example, Meteor, Origin, Scored, TestImage, TestSet, config_from
 from ratt_captioning.storage.older import rules_of, score_results_again
@@ -46,19 +38,13 @@ def resampled(name: str, count: int) -> np.ndarray:
     return rng.multinomial(count, np.full(count, 1 / count), BOOTSTRAP_DRAWS).astype(float)
 
 
-@cache
-def _references(captions: tuple[tuple[str, ...], ...]) -> References:
-    return References.of(captions)
+_references = cache(References.of)
 
 
 def caption_sketch(images: Iterable[tuple[object, Sequence[str]]]) -> list[int]:
     """The smallest checksums of an image's id with one of its captions. Case, punctuation and order do not count."""
     lines = (str(image) + re.sub(r"\W", "", caption.lower()) for image, captions in images for caption in captions)
     return heapq.nsmallest(_SKETCH, {zlib.crc32(line.encode()) for line in lines})
-
-
-def sketches_agree(one: Sequence[int], other: Sequence[int]) -> bool:
-    return len(set(one) - set(other)) <= _SKETCH_MISSES
 
 
 def _bytes(value: object) -> int:
@@ -81,10 +67,8 @@ class Run:
         self.tasks: list[str] = self.results["tasks"]
         self.has_older_scores = score_results_again(self.results, lambda: self.data["tasks"], self.folder.test_captions)
         if self.has_older_scores:
-            say_once(
-                f"note: {self.path} was scored by older rules, so its test captions are scored again; "
-                "its validation scores, and those without the task label, are as stored"
-            )
+            how = "its validation scores, and those without the task label, are as stored"
+            say_once(f"note: {self.path} was scored by older rules, so its test captions are scored again; {how}")
 
     # What a folder and a record both hold.
 
@@ -103,7 +87,6 @@ class Run:
         return np.array(self.authors_cider, float) if key == "CIDEr_paper" else self.matrix(key, part)[-1]
 
     def fresh(self, key: str, part: str = "test") -> np.ndarray:
-        """Each task's score right after it was learned."""
         matrix = self.matrix(key, part)
         return matrix.diagonal() if len(matrix) > 1 else matrix[0]
 
@@ -131,10 +114,6 @@ class Run:
         return "CIDEr" if self.config.dataset == "table" else "Bleu_4"
 
     @property
-    def main_name(self) -> str:
-        return NAMES[self.main_key]
-
-    @property
     def forgetting_key(self) -> str:
         return "Bleu_4_paper" if self.config.recipe == "authors" else self.main_key
 
@@ -156,30 +135,22 @@ class Run:
     def experiment(self) -> Values:
         return {name: self.settings[name] for name in experiment_of(self.config) if name not in self.unread}
 
+    def has_captions_of(self, sketch: Sequence[int]) -> bool:
+        return len(set(self.test_set["sketch"]) - set(sketch)) <= _SKETCH_MISSES
+
     def is_twin(self, other: "Run") -> bool:
-        one, another = (
-            (run.experiment | {"order": run.tasks}, run.config.seed, run.origin["edits"]) for run in (self, other)
-        )
-        return one == another
+        ours, its = ((r.experiment | {"order": r.tasks}, r.config.seed, r.origin["edits"]) for r in (self, other))
+        return ours == its
 
     @property
     def settings(self) -> Values:
         """As a report shows them: a path by its last name alone."""
-        return shareable_settings(settings_of(self.config))
-
-    @property
-    def encoder(self) -> str:
-        return without_folder(self.data["encoder"])
+        return shareable(settings_of(self.config))
 
     @property
     def image_counts(self) -> dict[str, list[int]]:
         """By task: train, val and test."""
         return {task: list(self.data["tasks"][task]["images"].values()) for task in self.tasks}
-
-    @property
-    def differing(self) -> dict[str, list[str]]:
-        """The settings that an ensemble's members do not share, with their values."""
-        return {name: list(map(without_folder, values)) for name, values in self.results["differing"].items()}
 
     def check_outside_data(self, out: Path) -> None:
         if self.config.data and out.resolve().is_relative_to(self.config.data):
@@ -343,12 +314,8 @@ class Run:
     @cached_property
     def test_set(self) -> TestSet:
         ids = {task: [str(image["id"]) for image in self.test_images(task)] for task in self.tasks}
-        images = (image for task in self.tasks for image in self.test_images(task))
-        return TestSet(
-            checksum=digest(ids),
-            sketch=caption_sketch((image["id"], image["captions"]) for image in images),
-            ids=ids,
-        )
+        images = ((image["id"], image["captions"]) for task in self.tasks for image in self.test_images(task))
+        return TestSet(checksum=digest(ids), sketch=caption_sketch(images), ids=ids)
 
     @cached_property
     def shared_words(self) -> list[list[int]]:
@@ -411,5 +378,5 @@ def with_mean(values: np.ndarray, average: Callable[[np.ndarray], Any] | None = 
     return np.concatenate([values, np.asarray(average(values) if average else values.mean(-1))[..., None]], -1)
 
 
-def number(value: float, digits: int = 3) -> str:
-    return "–" if np.isnan(value) else f"{round(float(value), digits) + 0.0:.{digits}f}"
+def number(value: float | None, digits: int = 3) -> str:
+    return "–" if value is None or np.isnan(value) else f"{round(float(value), digits) + 0.0:.{digits}f}"

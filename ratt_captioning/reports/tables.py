@@ -1,8 +1,9 @@
-"""The tables that are in neither paper: summaries, differences, costs, what made the runs, and plain numbers."""
+"""The tables that are in neither paper: verdicts, summaries, differences, costs, provenance and plain numbers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,13 +14,10 @@ from ratt_captioning.files import csv_text
 from ratt_captioning.reports.groups import Group, gap, intervals_note, with_interval
 from ratt_captioning.reports.page import Item, Table
 from ratt_captioning.reports.scores import NAMES, Run, mean, number, with_mean
-from ratt_captioning.settings import shown, unread_settings
+from ratt_captioning.settings import shareable, shown, unread_settings
 from ratt_captioning.storage.layouts import LOOKUP, MODEL_ALONE, NEIGHBOURS_ALONE
 
-CSV_HEADERS = {  # of the files of plain numbers
-    "scores.csv": ["run", "method", "seed", "part", "after", "task", "metric", "value"],
-    "cider_by_image.csv": ["run", "method", "seed", "task", "number", "image", "CIDEr"],
-}
+Columns = Mapping[str, Callable[..., Any]]  # a measure of a run, by its column's heading
 
 
 def older_scores_note(groups: Sequence[Group]) -> str:
@@ -44,7 +42,7 @@ def overview(groups: Sequence[Group]) -> Table:
     ]
     note = (
         "Test scores right after each task was learned and after the last. Points lost are 100 × the fall in "
-        f"{groups[0].first.main_name}, on all tasks but the last, and forgetting is that fall in % of each task's "
+        f"{NAMES[groups[0].first.main_key]}, on all tasks but the last, and forgetting is that in % of each task's "
         "score. ± is the standard deviation over seeds."
     )
     if any("–" in row[2:-2] for row in rows):
@@ -73,17 +71,11 @@ def task_by_task(run: Run) -> Table:
         rows.append(["guessed right %", *(number(value, digits=1) for value in with_mean(right))])
     for rival in run.results["rivals"]:
         rows.append([f"CIDEr of {rival}", *map(number, with_mean(run.rival_draws(rival)[0]))])
-    return Table("table_scores", "Task by task, first seed", [f"test {run.main_name}", *run.tasks, "mean"], rows)
+    return Table("table_scores", "Task by task, first seed", [f"test {NAMES[run.main_key]}", *run.tasks, "mean"], rows)
 
 
 def run_summary(run: Run) -> str:
-    """What a run prints when it ends."""
-    lines = [task_by_task(run).text()]
-    for task, parts in run.results["tagger"].items():
-        lines.append(
-            f"tagger of {task}, on validation data: " + ", ".join(f"{k} {v:.3f}" for k, v in parts["val"].items())
-        )
-    return "\n".join([*lines, f"run folder: {run.path}"])
+    return f"{task_by_task(run).text()}\nrun folder: {run.path}"
 
 
 def against(groups: Sequence[Group], wanted: str) -> Table:
@@ -95,11 +87,8 @@ def against(groups: Sequence[Group], wanted: str) -> Table:
     if not (baseline := next((found[0] for found in choices if len(found) == 1), None)):
         raise UserError(f"--against {wanted}: choose from {'; '.join(group.label for group in groups)}")
     measures = {"Bleu_4": 3, "CIDEr": 3, "points lost": 1}  # with their digits
-    rows = [
-        [group.label, *(with_interval(gap(group, baseline, measure), digits) for measure, digits in measures.items())]
-        for group in groups
-        if group is not baseline
-    ]
+    others = [group for group in groups if group is not baseline]
+    rows = [[g.label, *(with_interval(gap(g, baseline, key), measures[key]) for key in measures)] for g in others]
     header = ["method", *(f"{NAMES.get(measure, measure)}, minus {baseline.label}'s" for measure in measures)]
     note = f"Means over the tasks' test data, after the last task. {intervals_note(groups)}"
     if any(group.orders != baseline.orders for group in groups):
@@ -107,33 +96,37 @@ def against(groups: Sequence[Group], wanted: str) -> Table:
     return Table("table_against", f"Differences from {baseline.label}", header, rows, note)
 
 
+def _by_method(name: str, title: str, groups: Sequence[Group], columns: Columns, note: str) -> Table:
+    """A row for each method. Columns in % get one digit, and LaTeX marks the highest of the others."""
+    rows = [[g.label, *(g.cells(of, digits=1 if "%" in key else 3)[0] for key, of in columns.items())] for g in groups]
+    best = {key: "highest" for key in columns if "%" not in key}
+    return Table(f"table_{name}", title, ["method", *columns], rows, note, best)
+
+
 def validation(groups: Sequence[Group]) -> Table:
-    rows = [[g.label, *g.cells(lambda run: [run.final(key, "val").mean() for key in NAMES])] for g in groups]
+    columns: Columns = {name: lambda run, key=key: run.final(key, "val").mean() for key, name in NAMES.items()}
     note = "Means over the tasks, after the last. Choose settings by this table, not by the test scores."
-    best = dict.fromkeys(NAMES.values(), "highest")
-    return Table(
-        "table_validation", "Validation scores", ["method", *best], rows, note + older_scores_note(groups), best
-    )
+    return _by_method("validation", "Validation scores", groups, columns, note + older_scores_note(groups))
 
 
 def transfer(groups: Sequence[Group]) -> Table:
-    def measures(run: Run) -> Iterator[object]:
+    def forward(run: Run, key: str) -> float:
         unmeasured = 0 if run.config.decoder in PAPER_DECODERS else np.nan  # by a run of an earlier version
-        for key in NAMES:
-            untrained = [run.results["untrained"].get(task, {}).get(key, unmeasured) for task in run.tasks[1:]]
-            yield run.final(key).mean()
-            yield mean((run.final(key) - run.fresh(key)) * run.followed)
-            yield np.mean(run.matrix(key).diagonal(1) - untrained) if len(run.results["after"]) > 1 else np.nan
+        untrained = [run.results["untrained"].get(task, {}).get(key, unmeasured) for task in run.tasks[1:]]
+        return np.mean(run.matrix(key).diagonal(1) - untrained) if len(run.results["after"]) > 1 else np.nan
 
-    header = ["method", *(f"{name} {measure}" for name in NAMES.values() for measure in ("ACC", "BWT", "FWT"))]
+    measures: Columns = {
+        "ACC": lambda run, key: run.final(key).mean(),
+        "BWT": lambda run, key: mean((run.final(key) - run.fresh(key)) * run.followed),
+        "FWT": forward,
+    }
+    columns = {f"{NAMES[key]} {name}": partial(measures[name], key=key) for key, name in product(NAMES, measures)}
     note = (
         "As Lopez-Paz and Ranzato (2017) define them, with R[i, j] the test score on task j after task i, and T tasks. "
         "ACC is the mean of R[T, j], BWT of R[T, j] - R[j, j] for j < T, and FWT of R[j - 1, j] minus "
         "the untrained model's score for j > 1."
     )
-    rows = [[group.label, *group.cells(lambda run: list(measures(run)))] for group in groups]
-    best = dict.fromkeys(header[1:], "highest")
-    return Table("table_transfer", "Final average, backward and forward transfer", header, rows, note, best)
+    return _by_method("transfer", "Final average, backward and forward transfer", groups, columns, note)
 
 
 def costs(groups: Sequence[Group]) -> Table:
@@ -154,23 +147,19 @@ def costs(groups: Sequence[Group]) -> Table:
 
 
 def variety(groups: Sequence[Group]) -> Table:
-    header = ["method", "% distinct", "% with <unk>"]
-    rows = [[g.label, *g.cells(lambda run: run.variety, digits=1)] for g in groups]
-    return Table("table_variety", "The final test captions", header, rows, "Means over the tasks.")
+    columns = {"% distinct": lambda run: run.variety[0], "% with <unk>": lambda run: run.variety[1]}
+    return _by_method("variety", "The final test captions", groups, columns, "Means over the tasks.")
 
 
 def without_labels(groups: Sequence[Group]) -> Table:
-    def scores(run: Run) -> list[float]:
-        return [run.results["pooled"][part]["CIDEr"] for part in ("test", "test_auto")]
-
-    def shares(run: Run) -> list[float]:
-        given, guessed = scores(run)
-        return [float(percent(guessed, given)), 100 * run.results["pooled"]["guessed_right"]]
-
-    rows = [[group.label, *group.cells(scores), *group.cells(shares, digits=1)] for group in groups]
-    header = ["method", "CIDEr, task given", "CIDEr, task guessed", "% kept", "% guessed right"]
+    columns = {
+        "CIDEr, task given": (given := lambda run: run.results["pooled"]["test"]["CIDEr"]),
+        "CIDEr, task guessed": (guessed := lambda run: run.results["pooled"]["test_auto"]["CIDEr"]),
+        "% kept": lambda run: percent(guessed(run), given(run)),
+        "% guessed right": lambda run: 100 * run.results["pooled"]["guessed_right"],
+    }
     note = "All tasks' test images are scored together." + older_scores_note(groups)
-    return Table("table_task_auto", "Without the task label", header, rows, note)
+    return _by_method("task_auto", "Without the task label", groups, columns, note)
 
 
 def parameters(groups: Sequence[Group]) -> Table:
@@ -188,11 +177,8 @@ def parameters(groups: Sequence[Group]) -> Table:
 def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
     """The score with no model, which a model should beat. It has a row for each kind of feature."""
     runs = {group.first.origin["features"]: group for group in groups if LOOKUP in group.first.results["rivals"]}
-    rows = []
-    for group in runs.values():
-        label = LOOKUP if len(runs) == 1 else f"{LOOKUP}, on the features of {group.label}"
-        rows.append([label, *map(number, with_mean(_lookup_scores(group, key)))])
-    return rows
+    labels = {f"{LOOKUP}, on the features of {g.label}" if len(runs) > 1 else LOOKUP: g for g in runs.values()}
+    return [[label, *map(number, with_mean(_lookup_scores(group, key)))] for label, group in labels.items()]
 
 
 def _lookup_scores(group: Group, key: str) -> np.ndarray:
@@ -228,21 +214,14 @@ def _beside_rivals(group: Group) -> list[str]:
         number(_lookup_scores(group, "CIDEr").mean()),
         with_interval(lead.mean(1)),
         *group.cells(lambda run: [run.rival_draws(half)[0].mean() for half in (MODEL_ALONE, NEIGHBOURS_ALONE)]),
-        *group.cells(_copied, digits=0),
+        *group.cells(lambda run: 100 * mean(np.array([t["copied"] for t in run.results["consensus"].values()])), 0),
     ]
-
-
-def _copied(run: Run) -> float:
-    return 100 * float(np.mean([task["copied"] for task in run.results["consensus"].values()] or np.nan))
 
 
 def guessed_rows(groups: Sequence[Group], key: str) -> list[list[str]]:
     """The scores as `caption` gives them by default."""
-    return [
-        [f"{group.label}, task guessed", *group.cells(lambda run: with_mean(run.final(key, "test_auto")))]
-        for group in groups
-        if len(group.first.tasks) > 1
-    ]
+    several = groups if len(groups[0].first.tasks) > 1 else []
+    return [[f"{g.label}, task guessed", *g.cells(lambda run: with_mean(run.final(key, "test_auto")))] for g in several]
 
 
 def data_tables(groups: Sequence[Group]) -> list[Item]:
@@ -272,7 +251,7 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
     facts = [
         run.results["environment"]
         | {"our version": run.origin["version"], "edited files": run.origin["edits"]}
-        | {"encoder": run.encoder, "feature width": run.data["width"]}
+        | {"encoder": shareable(run.data["encoder"]), "feature width": run.data["width"]}
         for run in runs
     ]
     settings = [{flag(name): value for name, value in run.settings.items() if name not in special} for run in runs]
@@ -294,21 +273,18 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
 
 
 def scores_csv(groups: Sequence[Group]) -> str:
-    """Every score of every run, one a row."""
-    rows: list[Sequence[object]] = [CSV_HEADERS["scores.csv"]]
-    for group in groups:
-        for run in group.runs:
-            who = [run.name, group.label, run.config.seed]
-            for part, metric in product(("val", "test", "test_auto"), run.results["test"]):
-                for (row, column), value in np.ndenumerate(run.matrix(metric, part)):
-                    if np.isfinite(value):
-                        rows.append([*who, part, run.results["after"][row], run.tasks[column], metric, float(value)])
+    rows: list[Sequence[object]] = [["run", "method", "seed", "part", "after", "task", "metric", "value"]]
+    for label, run in ((group.label, run) for group in groups for run in group.runs):
+        for part, metric in product(("val", "test", "test_auto"), run.results["test"]):
+            for (row, column), value in np.ndenumerate(run.matrix(metric, part)):
+                where = [part, run.results["after"][row], run.tasks[column], metric]
+                rows += [[run.name, label, run.config.seed, *where, float(value)]] if np.isfinite(value) else []
     return csv_text(rows)
 
 
 def cider_by_image_csv(groups: Sequence[Group]) -> str:
     """Each test image's final CIDEr. `number` counts within the task; `image` is its id, where the run has that."""
-    rows: list[Sequence[object]] = [CSV_HEADERS["cider_by_image.csv"]]
+    rows: list[Sequence[object]] = [["run", "method", "seed", "task", "number", "image", "CIDEr"]]
     for group in groups:
         for run in group.runs:
             for task, scored in zip(run.tasks, run.per_image, strict=True):
@@ -318,3 +294,47 @@ def cider_by_image_csv(groups: Sequence[Group]) -> str:
                 for place, (image, cider) in enumerate(zip(ids, scored["cider"], strict=True), 1):
                     rows.append([run.name, group.label, run.config.seed, task, place, image, cider])
     return csv_text(rows)
+
+
+# A verdict on a paper's claim, from the intervals of its comparisons.
+
+
+class Finding(NamedTuple):
+    verdict: str
+    evidence: str
+
+
+def judged(what: str, draws: np.ndarray, *, digits: int, above: float = -np.inf, below: float = np.inf) -> Finding:
+    """Whether a figure lies above or below a bound. `draws` is its value, then those that it might have had."""
+    if not np.isfinite(draws[0]) or np.isnan(draws).mean() > 0.025:
+        return Finding("cannot tell", f"{what}: undefined, as a score is 0 or missing")
+    low, high = np.nanpercentile(draws[1:], [2.5, 97.5])
+    verdict = "contradicted" if high < above or below < low else "cannot tell"
+    verdict = "held" if above < low and high < below else verdict
+    return Finding(verdict, f"{what} {with_interval(draws, digits)}")
+
+
+def betters(groups: Mapping[str, Group], measure: str, pairs: Sequence[tuple[str, str]]) -> list[Finding]:
+    """Whether the first of each pair has the higher score, or the lower forgetting. Empty if a group is lacking."""
+    if not all(name in groups and groups[name].has_learned for pair in pairs for name in pair):
+        return []
+    name = NAMES.get(measure, measure)
+    gaps = {f"{name}, {one} minus {other}": gap(groups[one], groups[other], measure) for one, other in pairs}
+    if measure == "forgetting":
+        return [judged(what, draws, digits=1, below=0) for what, draws in gaps.items()]
+    return [judged(what, draws, digits=3, above=0) for what, draws in gaps.items()]
+
+
+def together(findings: Sequence[Finding]) -> Finding:
+    """A claim is as weak as the weakest of its comparisons."""
+    if not findings:
+        return Finding("not tested", "the runs for it are not here, or have learned nothing")
+    weakest = min((finding.verdict for finding in findings), key=["contradicted", "cannot tell", "held"].index)
+    return Finding(weakest, "; ".join(finding.evidence for finding in findings))
+
+
+def claims_table(rows: list[list[str]], note: str, groups: Sequence[Group]) -> list[Item]:
+    """Each row is a claim with its `Finding`. There is no table if none was tested."""
+    note = f"{note} {intervals_note(groups)} A claim holds if all its intervals lie on its side."
+    table = Table("table_claims", "The paper's claims", ["claim", "verdict", "evidence"], rows, note)
+    return [table] if any(verdict != "not tested" for _, verdict, _ in rows) else []

@@ -20,14 +20,14 @@ from base import digest, read_json
 from config import Trait
 from ratt_captioning.settings import INPUTS
 
-RELEASE = INPUTS / "release.json"  # the version and `our_checksums` as released; tests/stamp_release.py writes it
+RELEASE = INPUTS / "release.json"  # the version and our files' checksums as released; tests/stamp_release.py writes it
 EARLIER = "earlier "  # marks an edit of the run that a run went on from
 _PACKAGE = Path(__file__).resolve().parent.parent
 _CHECKOUT = INPUTS.parent  # in a wheel, that is the package itself
 _TOP = ("base", "config", "data", "evaluate", "fast", "models", "ratt", "strategies", "train")
 _TOP_PREFIX = Trait.__module__.removesuffix("config")  # when installed, the package's name
 # These compute nothing that a run stores, or only its settings and its data, which are compared by value.
-_NOT_COMPUTING = "ratt api config resolving settings scoring wheel_hook __init__ commands datasets reports storage"
+_NOT_COMPUTING = "ratt api config settings scoring wheel_hook __init__ commands datasets reports storage"
 
 
 class Code(NamedTuple):
@@ -44,7 +44,6 @@ class Code(NamedTuple):
 
 
 def code_of(*classes: type, modules: Sequence[str] = ()) -> Code:
-    """Of a run with these classes, and with the code of some further modules."""
     bases = [base.__module__ for kind in classes for base in kind.__mro__]
     return Code(_users_checksum(classes), _our_files(*(base for base in bases if _is_ours(_file_of(base))), *modules))
 
@@ -52,14 +51,6 @@ def code_of(*classes: type, modules: Sequence[str] = ()) -> Code:
 def edits_in(*modules: str, folder: str = "") -> list[str]:
     """For the key of a cache, which must not outlive an edit to some modules or to what they import."""
     return Code(files=_our_files(*modules, folder=folder)).edits
-
-
-def our_checksums() -> dict[str, str]:
-    """By file. They are the same in a checkout and when installed."""
-    files = [*(_CHECKOUT / f"{name}.py" for name in _TOP), *_PACKAGE.rglob("[!.]*.py")]
-    return {
-        _name(file): _checksum(ast.parse(file.read_bytes()))[:8] for file in sorted(files, key=_name) if _computes(file)
-    }
 
 
 @cache  # as they were when the program began to use them
@@ -81,7 +72,7 @@ def _with_imports(modules: Sequence[str], counts: Callable[[Path], bool]) -> dic
     for module, file in waiting:
         if file not in found and file.is_file() and counts(file):
             tree = ast.parse(file.read_bytes())
-            found[file] = _checksum(tree)
+            found[file] = digest(_meaning(tree))
             for name, is_in_function in _imported(tree, module):
                 beside = _CHECKOUT / f"{name}.py"  # which need not have been imported yet
                 is_beside = (_is_ours(file) or module.startswith(_PACKAGE.name)) and beside.exists()
@@ -98,9 +89,8 @@ def _imported(tree: ast.Module, module: str) -> Iterator[tuple[str, bool]]:
         if isinstance(node, ast.Import):
             yield from ((alias.name, node.col_offset > 0) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            source = resolve_name(
-                "." * node.level + (node.module or ""), getattr(sys.modules.get(module), "__package__", "")
-            )
+            package = getattr(sys.modules.get(module), "__package__", "")
+            source = resolve_name("." * node.level + (node.module or ""), package)
             yield from ((name, node.col_offset > 0) for name in (source, *(f"{source}.{a.name}" for a in node.names)))
 
 
@@ -127,10 +117,6 @@ def _name(file: Path) -> str:
     return file.relative_to(roots[0]).as_posix()
 
 
-def _checksum(tree: ast.Module) -> str:
-    return digest(_meaning(tree))
-
-
 def _meaning(node: Any) -> Any:
     """A syntax tree as lists and text, alike in every version of Python."""
     if isinstance(node, list):
@@ -138,10 +124,8 @@ def _meaning(node: Any) -> Any:
     if isinstance(node, ast.Import | ast.ImportFrom):  # a wheel takes the same names from other places
         return _meaning(node.names)
     if isinstance(node, ast.AST):
-        return [
-            type(node).__name__,
-            {key: _meaning(part) for key, part in ast.iter_fields(node) if part not in (None, [])},
-        ]
+        parts = {key: _meaning(part) for key, part in ast.iter_fields(node) if part not in (None, [])}
+        return [type(node).__name__, parts]
     return ascii(node)
 
 

@@ -115,9 +115,8 @@ class Results(TypedDict):
     pooled: Pooled
     best_epochs: list[int | None]
     curves: list[Point]
-    units: dict[str, list[list[int]]]
+    units: dict[str, list[list[int]]]  # by kind and then by task, 1 where its mask is above a half
     parameters: dict[str, Any]
-    tagger: dict[str, dict[str, _Scores]]
     tag_examples: dict[str, list[dict[str, Any]]]
     members: int
     environment: dict[str, str]
@@ -189,7 +188,6 @@ class RecordFile(TypedDict):
 
 
 def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
-    """Refuse JSON that does not fit one of the types above."""
     outer = get_origin(kind) or (dict if is_typeddict(kind) else kind)
     allowed = tuple(get_origin(one) or one for one in get_args(kind)) if outer is UnionType else (outer,)
     if float in allowed:
@@ -208,10 +206,8 @@ def check_layout(value: Any, kind: Any, source: Path, place: str = "") -> None:
 def check_format(content: Any, source: Path, newest: int = FORMAT) -> None:
     found = content.get("format") if isinstance(content, dict) else None
     if found not in range(1, newest + 1):
-        raise UserError(
-            f"{source} has format {found} and this version reads format {newest}; "
-            "it comes from a newer version or from another program"
-        )
+        how = "it comes from a newer version or from another program"
+        raise UserError(f"{source} has format {found} and this version reads format {newest}; {how}")
 
 
 def saved_settings(config: Config) -> Values:

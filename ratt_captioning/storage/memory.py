@@ -44,10 +44,8 @@ def stored(value: Any, place: str = "memory") -> Any:
         return {_stored_key(item, place) for item in value}
     if type(value) in (list, tuple):
         return type(value)(stored(item, f"{place}[{number}]") for number, item in enumerate(value))
-    raise UserError(
-        f"the strategy's {place} is of the type {type(value).__name__}, which a checkpoint cannot hold; "
-        "keep tensors, arrays, numbers and text there, in dicts, lists, sets and tuples"
-    )
+    how = "keep tensors, arrays, numbers and text there, in dicts, lists, sets and tuples"
+    raise UserError(f"the strategy's {place} is of the type {type(value).__name__}, which no checkpoint holds; {how}")
 
 
 def _stored_key(key: Any, place: str) -> Any:

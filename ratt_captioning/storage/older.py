@@ -13,8 +13,7 @@ import data
 from base import UserError
 from config import EDITION, SETTINGS, VERSION, Trait, Values, method_of
 from evaluate import SCORER, VISIBLE, References, count_grams, length_penalty, words
-from ratt_captioning.resolving import defaults_for, download_folder
-from ratt_captioning.settings import INPUTS, Config, having, settings_of, unread_settings
+from ratt_captioning.settings import INPUTS, Config, defaults_for, download_folder, having, settings_of, unread_settings
 from ratt_captioning.storage.layouts import History, Results, TaskSummary, config_from
 
 
@@ -38,9 +37,7 @@ class Rules(data.Rules):
         self.loose_endings = edition >= 5  # and of the table's folder, also for another machine's path
         self.follows_subjects = edition >= 5  # under any spelling of their group, and under --from
         self.caption_files = edition >= 5  # a.caption is read as a.txt is
-        self.knows_looks = (
-            edition >= 6
-        )  # a photo is known by its thumbnail, and no view of a held-out one is trained on
+        self.knows_looks = edition >= 6  # a photo is known by its thumbnail; no held-out one's view is trained on
         self.strict_reading = edition >= 6  # of ragged rows, of prompts under any key, and of a folder that is missing
         self.hides_small_means = edition >= 6  # a task of few photos is not centred, since checkpoints hold that mean
 
@@ -95,14 +92,19 @@ def photo_rules_of(config: Config) -> Rules:
 
 def upgraded(name: str, content: dict[str, Any]) -> dict[str, Any]:
     """A run's file with every key that today's has. A damaged one is left for `check_layout` to name."""
-    upgrades = {
-        "run.json": _run,
-        "data.json": lambda content: {"warnings": [], "checksums": {}, "subjects": {}} | content,
-        "results.json": _results,
-        "checkpoint.pt": _checkpoint,
-    }
-    with suppress(KeyError, TypeError, AttributeError):  # also for a file that needs none
-        return upgrades[name](content)
+    with suppress(KeyError, TypeError, AttributeError):
+        if name == "run.json":
+            code = content.get("code") if "edits" in content else None  # else a checksum that we cannot compute
+            return (
+                {"version": "0.1.0", "edits": ""}
+                | content
+                | {"code": code, "config": whole_settings(content["config"])}
+            )
+        if name == "data.json":
+            return {"warnings": [], "checksums": {}, "subjects": {}} | content
+        if name == "checkpoint.pt":  # its `record` stays, since a run that goes on from it has a checksum of that
+            return content | {"model": _model(content["model"]), "others": list(map(_model, content["others"]))}
+        return _results(content) if name == "results.json" else content
     return content
 
 
@@ -117,12 +119,6 @@ def whole_settings(saved: Values) -> Values:
     return saved
 
 
-def _run(content: dict[str, Any]) -> dict[str, Any]:
-    if "edits" not in content and content.get("code"):  # a checksum that we can no longer compute
-        content = content | {"code": None}
-    return {"version": "0.1.0", "code": None, "edits": ""} | content | {"config": whole_settings(content["config"])}
-
-
 def _results(content: dict[str, Any]) -> dict[str, Any]:
     saved = whole_settings(content["config"])
     unread = [name for name, value in _UNREAD_VALUES.items() if saved[name.rstrip("_")] == value]
@@ -132,32 +128,14 @@ def _results(content: dict[str, Any]) -> dict[str, Any]:
     return lacked | content | {"config": saved, "method": method}
 
 
-def _checkpoint(content: dict[str, Any]) -> dict[str, Any]:
-    """Its `record` stays as it is, since a run that goes on from it has stored a checksum of that."""
-    return content | {"model": _model(content["model"]), "others": list(map(_model, content["others"]))}
-
-
 def _model(saved: dict[str, Any]) -> dict[str, Any]:
-    lacked = {
-        "encoder_checksum": "",
-        "captions_as": "",
-        "frozen": "",
-        "rows": 1,
-        "classifier": None,
-        "spellings": {},
-        "held_out": [None for _ in saved["heads"]],
-    }
+    lacked: dict[str, Any] = dict(encoder_checksum="", captions_as="", frozen="", rows=1, classifier=None, spellings={})
+    lacked["held_out"] = [None for _ in saved["heads"]]
     lacked_in_heads = {"mean": None, "parent": None, "max_words": saved["config"]["max_words"]}
     heads = [lacked_in_heads | head for head in saved["heads"]]
-    neighbours = {
-        task: kept if len(kept) > 2 else [*kept, EQUAL_JUDGES] for task, kept in saved.get("neighbours", {}).items()
-    }
+    neighbours = saved.get("neighbours", {})
+    neighbours |= {task: [*kept, EQUAL_JUDGES] for task, kept in neighbours.items() if len(kept) == 2}
     return lacked | saved | {"config": whole_settings(saved["config"]), "heads": heads, "neighbours": neighbours}
-
-
-def whole_decoding(decoding: Sequence[int]) -> list[int]:
-    """A row's --beam, --max-words and --unk."""
-    return [*decoding, True][:3]
 
 
 def rounded_masks(masks: Any) -> Any:
@@ -239,9 +217,7 @@ def kept_settings(stored: Config, asked: Config) -> Config:
 _Captions = Callable[[str, str, int], list[str]]  # `RunFolder.test_captions`
 
 
-def _scored_again(
-    tasks: Mapping[str, TaskSummary], afters: Sequence[str], captions: _Captions
-) -> Iterator[tuple[int, str, dict[str, float]]]:
+def _scored_again(tasks: Mapping[str, TaskSummary], afters: Sequence[str], captions: _Captions) -> Iterator[Any]:
     """For each row and each task that it has captions of, their scores by today's rules."""
     for task, summary in tasks.items():
         references = References.of([image["captions"] for image in summary["test"]])

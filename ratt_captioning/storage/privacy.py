@@ -1,12 +1,13 @@
 """What the files that people share may hold: a checkpoint has no data, and a record only public examples."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
 from base import digest
-from ratt_captioning.settings import INPUTS, shareable_settings, without_folder
+from ratt_captioning.settings import INPUTS, shareable
 from ratt_captioning.storage.layouts import Checkpoint, TestImage
 
 PUBLIC = INPUTS / "public_images.txt"  # `image_checksum` of test images of the papers' datasets
@@ -30,20 +31,16 @@ def _shareable(model: _Content) -> _Content:
     """
     tasks = {head["name"] for head in model["heads"]}
     needed = {key: value for key, value in model["memory"].items() if key not in tasks}
+    spellings = {task: tables | {"pairs": {}} for task, tables in model["spellings"].items()}
     return {
-        "config": shareable_settings(model["config"]),
-        "encoder": without_folder(model["encoder"]),
+        "config": shareable(model["config"]),
+        "encoder": shareable(model["encoder"]),
         "memory": {} if model["captions_as"] else needed,
         "neighbours": {},
-        "spellings": {task: _in_order(tables | {"pairs": {}}) for task, tables in model["spellings"].items()},
+        "spellings": json.loads(json.dumps(spellings, sort_keys=True)),  # their order would spell the first captions
         "held_out": [None for _ in tasks],
         "guesser": {},
     }
-
-
-def _in_order(tables: _Content) -> _Content:
-    """In the order of their first use, a task's words would spell its first captions."""
-    return {name: dict(sorted(t.items())) if isinstance(t, dict) else sorted(t) for name, t in tables.items()}
 
 
 def rejoined(public: _Content, private: _Content | None) -> _Content:

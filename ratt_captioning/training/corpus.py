@@ -2,18 +2,18 @@
 
 import os
 import zlib
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from base import digest, say
+from base import digest, noted, say
 from config import Trait
 from data import PARTS, UNKNOWN, Dataset, Image, Task, facts_of, read_dataset
 from evaluate import words
 from models import DECODER_CLASSES
-from ratt_captioning.errors import noting
 from ratt_captioning.files import file_checksums
 from ratt_captioning.settings import Config, having, reads_rows
 from ratt_captioning.storage.layouts import TaskSummary, TestImage
@@ -43,7 +43,9 @@ class Corpus:
     def __init__(self, config: Config, device: torch.device) -> None:
         self.key = self.key_of(config)
         self.tasks = []
-        with noting() as said:
+        said: list[str] = []
+        with ExitStack() as stack:
+            stack.callback(noted.reset, noted.set(said))
             dataset, found = read_with_features(config, device)
             features.add_likeness(found, features.paths_of(dataset.images()), config, device)
             for task in dataset.tasks:
@@ -75,10 +77,8 @@ class Corpus:
 
     def summary(self, task: TaskData) -> TaskSummary:
         """What a report needs, so that it can be made from the run folder alone."""
-        test = [
-            TestImage(id=i.id, photo=i.path if os.path.exists(i.path) else None, captions=list(i.captions))
-            for i in task.test.images
-        ]
+        photos = {image.id: image.path for image in task.test.images if os.path.exists(image.path)}
+        test = [TestImage(id=i.id, photo=photos.get(i.id), captions=list(i.captions)) for i in task.test.images]
         counts = {part: len(getattr(task, part).images) for part in PARTS}
         summary = TaskSummary(fingerprint=task.fingerprint, images=counts, vocabulary=task.vocabulary, test=test)
         if self.is_own_data:
@@ -101,9 +101,7 @@ def _checksums(task: Task, found: Features) -> tuple[object, str]:
 
 def _warn_of(task: TaskData, min_count: int) -> None:
     if (unknown := np.mean(task.train.tokens.encoded(task.vocabulary) == UNKNOWN)) > 0.1:
-        say(
-            f"warning: {unknown:.0%} of the tokens of task {task.name!r} are unknown, being seen under "
-            f"{min_count} times; lower --min-count to keep them"
-        )
+        why = f"being seen under {min_count} times; lower --min-count to keep them"
+        say(f"warning: {unknown:.0%} of the tokens of task {task.name!r} are unknown, {why}")
     if min(len(task.val.images), len(task.test.images)) == 1:
         say(f"warning: task {task.name!r} has a single val or test image, too few for a CIDEr")

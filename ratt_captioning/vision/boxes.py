@@ -35,15 +35,12 @@ def _box_rows(path: Path) -> dict[str, np.ndarray]:
             if not box.get("iscrowd"):
                 width, height = sizes[box["image_id"]]
                 if not _is_box(box["bbox"], width, height):
-                    raise UserError(
-                        f"{path}: image {box['image_id']}, of {width}×{height} pixels, has the box {box['bbox']}; "
-                        "a box is [x, y, width, height], and no size may be negative"
-                    )
+                    fault = f"has the box {box['bbox']}; a box is [x, y, width, height], and no size may be negative"
+                    raise UserError(f"{path}: image {box['image_id']}, of {width}×{height} pixels, {fault}")
                 x, y, w, h = box["bbox"]
                 size = 2 * math.sqrt(w * h / (width * height))
-                found[box["image_id"], place[box["category_id"]]].append(
-                    (size, (x + w / 2) / width, (y + h / 2) / height)
-                )
+                centre = (x + w / 2) / width, (y + h / 2) / height
+                found[box["image_id"], place[box["category_id"]]].append((size, *centre))
     rows = {str(image): np.zeros((len(place), 4), np.float16) for image in sizes}
     for (image, category), boxes in found.items():
         rows[str(image)][category] = math.log2(1 + len(boxes)), *max(boxes)
@@ -61,7 +58,5 @@ def box_features(config: Config) -> Features:
         rows = {image: row.flatten() for source in sources for image, row in _box_rows(source).items()}
         return Features({str(image): row for row, image in enumerate(rows)}, np.stack(list(rows.values())), "boxes")
 
-    def write(path: Path, found: Features) -> None:
-        save_npz(path, list(found.places), found.matrix, found.encoder)
-
-    return replace(cached(path, make, write, read_npz), module=__name__)
+    found = cached(path, make, lambda to, new: save_npz(to, list(new.places), new.matrix, new.encoder), read_npz)
+    return replace(found, module=__name__)

@@ -1,9 +1,12 @@
-"""Features as files: one .npz for all images, or a folder with a file for each."""
+"""Features in memory and as files. Of one with several rows, such as patches, only their mean stays in memory."""
 
 import math
 import os
 import re
+import tempfile
+import weakref
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,16 +15,75 @@ from typing import IO, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import data
 from base import UserError, say
 from data import NOT_NPZ, Image, check_shape, checked_features, opened_features
-from ratt_captioning.files import written_whole
+from ratt_captioning.errors import writing
+from ratt_captioning.files import cache_folder, written_whole
 from ratt_captioning.storage.layouts import FORMAT, check_format
-from ratt_captioning.vision.rows import RowFile, Rows
 
 RECIPE = 4  # raise it whenever a photo would get another feature, so that the cache starts anew
 _MAX_SIZE = 2**22  # numbers in a feature whose rows are read; 1,024 patches of 1,024 have a quarter of that
+
+
+class RowFile:
+    """Features of one shape, in a file with no name, which ends with the process.
+
+    It lies in the cache if it can, since the system's folder for such files is often in memory.
+    """
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape = shape  # (rows, width)
+        self.places: list[tuple[int, np.dtype]] = []  # where each feature begins, and its precision
+        self.checksums: list[int] = []
+        with suppress(OSError):
+            cache_folder().mkdir(parents=True, exist_ok=True)
+        self.folder = cache_folder() if os.access(cache_folder(), os.W_OK) else tempfile.gettempdir()
+        self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def add(self, feature: np.ndarray) -> None:
+        content = feature.tobytes()
+        with writing(f"the features' rows into {self.folder}"):
+            self.places.append((self.file.seek(0, os.SEEK_END), feature.dtype))
+            self.file.write(content)
+            self.file.flush()
+        self.checksums.append(zlib.crc32(content))
+
+    def read(self, number: int) -> np.ndarray:
+        start, dtype = self.places[number]
+        feature = np.empty(self.shape, dtype)
+        self.file.seek(start)
+        self.file.readinto(feature.data)
+        return feature
+
+
+class Rows:
+    """Stands in for a tensor of (images, rows, width) that lies in a `RowFile`. Only `contiguous` reads it."""
+
+    def __init__(self, file: RowFile, numbers: Tensor, means: Tensor, likeness: Tensor | None = None) -> None:
+        self.file = file
+        self.numbers = numbers  # (images,) in the file
+        self.means = means  # (images, width)
+        self.likeness = likeness  # (images, another width), by which neighbours are found
+        self.device, self.mean = means.device, means.mean
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, places: slice | Sequence[int] | Tensor) -> "Rows":
+        likeness = None if self.likeness is None else self.likeness[places]
+        return Rows(self.file, self.numbers[places], self.means[places], likeness)
+
+    def contiguous(self) -> Tensor:
+        return torch.from_numpy(np.stack([self.file.read(number) for number in self.numbers.tolist()])).to(self.device)
+
+
+def means_of(features: Tensor) -> Tensor:
+    """(images, width), for all that reads one vector of an image."""
+    return features.means if isinstance(features, Rows) else features
 
 
 @dataclass
@@ -73,10 +135,8 @@ class Gathered:
             raise UserError(f"{source}: a feature has {rows[0].size:,} numbers; the limit is {_MAX_SIZE:,}, so pool it")
         self.file = self.file or RowFile(rows.shape[1:])
         if rows.shape[1:] != self.file.shape:
-            raise UserError(
-                f"{source} has {rows.shape[1]} row(s), and the features before it {self.file.shape[0]}; "
-                "this decoder reads rows, so pad them all to one number"
-            )
+            how = f"{self.file.shape[0]}; this decoder reads rows, so pad them all to one number"
+            raise UserError(f"{source} has {rows.shape[1]} row(s), and the features before it {how}")
         for feature in rows:
             self.file.add(feature)
 
@@ -165,13 +225,9 @@ def read_npy_folder(folder: Path, images: Sequence[Image], keeps_rows: bool = Fa
         number = str(int(in_cocos_name[1]) if in_cocos_name else image.id)
         if path := next(filter(Path.is_file, nested), files.get(stem) or files.get(number)):
             if owners.setdefault(path, image.path) != image.path:
-                raise UserError(
-                    f"{path} fits both {owners[path]} and {image.path}; give each its own, as {image.id}.npy"
-                )
+                raise UserError(f"{path} fits both {owners[path]} and {image.path}; give the latter {image.id}.npy")
             if str(image.id) not in gathered.places:  # several tasks may have it
                 gathered.add([str(image.id)], _frames_in(path)[None], path)
     if not gathered.places:
-        raise UserError(
-            f"{folder} has no .npy or .npz file named after an image or clip, such as {Path(images[0].path).stem}.npy"
-        )
+        raise UserError(f"{folder} has no file named after an image or clip, such as {Path(images[0].path).stem}.npy")
     return gathered.whole(folder)

@@ -18,18 +18,16 @@ from tqdm import tqdm
 
 from base import UserError, digest, say, say_once, usable_cores, ways_out
 from data import COCO, NOT_NPZ, Image, facts_of
-from ratt_captioning.datasets.finding import Spellings
-from ratt_captioning.files import cache_folder, if_cache_allows, stamp
-from ratt_captioning.locks import locked
+from ratt_captioning.datasets.table import Spellings
+from ratt_captioning.files import cache_folder, if_cache_allows, locked, stamp
 from ratt_captioning.settings import Config, reads_rows
 from ratt_captioning.storage.code import edits_in
-from ratt_captioning.storage.layouts import FORMAT
 from ratt_captioning.storage.older import photo_rules_of
-from ratt_captioning.vision.encoders import Encoder, ResNet
+from ratt_captioning.vision.encoders import Encoder, ResNet, weight_files
 from ratt_captioning.vision.feature_files import RECIPE, Features, Gathered, read_npy_folder, read_npz, save_npz
-from ratt_captioning.vision.hub import weight_files
 from ratt_captioning.vision.photos import UNREADABLE
 
+_Photos = Mapping[str, Any]  # paths and PIL images, by id
 SHARD = 256  # photos per cache file: the most that an interrupted extraction does again
 
 
@@ -50,27 +48,18 @@ def _kind_of(name: str, config: Config) -> type[Encoder]:
         return Video
     if name == "pixels":
         return Encoder
-    if _is_resnet(name):
+    if name.startswith("timm/") or name.endswith(".safetensors"):
         return ResNet
+    with weight_files(name)[0].open("rb") as file:
+        if b'"layer1.0.conv1.weight"' in file.read(1 << 20):  # its header names the weights
+            return ResNet
     from ratt_captioning.vision import pretrained
 
     return pretrained.SmolVLMEncoder if pretrained.is_smolvlm(name) else pretrained.TransformersEncoder
 
 
-def _is_resnet(name: str) -> bool:
-    if name.startswith("timm/") or name.endswith(".safetensors"):
-        return True
-    with weight_files(name)[0].open("rb") as file:
-        header = file.read(1 << 20)  # it names the weights
-    return b'"layer1.0.conv1.weight"' in header
-
-
-def _is_known_corrupt(problem: str) -> bool:
-    return any(name in problem for name in COCO.corrupt_photos)
-
-
 def report_problems(problems: Sequence[str], total: int, skip: bool) -> None:
-    if known := list(filter(_is_known_corrupt, problems)):
+    if known := [problem for problem in problems if any(name in problem for name in COCO.corrupt_photos)]:
         say(f"note: COCO's own copy of a photo is known to be corrupt ({known[0]}); going on without it")
     if problems := [problem for problem in problems if problem not in known]:
         summary = f"{len(problems)} of {total} images are missing or unreadable (the first: {problems[0]})"
@@ -109,9 +98,8 @@ def encode_all(encoder: Encoder, paths: Sequence[str], problems: dict[str, str])
     if encoder.is_slow:
         shard = batch = 8
     futures = read_ahead(encoder, paths)
-    with tqdm(
-        total=len(paths), desc="features", unit=" files", disable=len(paths) < 50 or not encoder.shows_progress
-    ) as bar:
+    is_quiet = len(paths) < 50 or not encoder.shows_progress
+    with tqdm(total=len(paths), desc="features", unit=" files", disable=is_quiet) as bar:
         for first in range(0, len(paths), shard):
             some = paths[first : first + shard]
             done: dict[str, np.ndarray] = {}
@@ -156,12 +144,10 @@ def _passing(
             if isinstance(error, FileNotFoundError) and (meant := spellings.of(path)):
                 problems[path] += f", but there is {meant[0]}, which has a suffix or encodes an accent another way"
     if len(problems) == total:
-        how = ways_out(
-            "mend that", "name a table's folder of photos with --photos", "give ready features with --features"
-        )
+        how = ways_out("mend that", "name a table's folder of photos with --photos", "give ready ones with --features")
         raise UserError(f"none of the {total} images can be read (the first: {next(iter(problems.values()))}); {how}")
-    if not skip_missing:
-        report_problems([problem for problem in problems.values() if not _is_known_corrupt(problem)], total, skip=False)
+    if not skip_missing and any(Path(path).name not in COCO.corrupt_photos for path in problems):
+        report_problems(list(problems.values()), total, skip=False)
     return results
 
 
@@ -181,7 +167,7 @@ def gather(encoder: Encoder, paths: Sequence[str], into: Gathered, skip_missing:
     passing = partial(_passing, total=len(paths), problems=problems, skip_missing=skip_missing)
     keys = passing(lambda path: hashlib.sha256(os.fsencode(stamp(path))).hexdigest()[:32], paths)
     edits = edits_in(__name__, type(encoder).__module__, folder="vision/")
-    folder = cache_folder() / "features" / encoder.cache_name(FORMAT, RECIPE, *edits)
+    folder = cache_folder() / "features" / digest(RECIPE, edits, encoder.checksum, str(encoder.dtype))
     with ExitStack() as locks:
         if use_cache:
             with if_cache_allows():
@@ -200,10 +186,8 @@ def gather(encoder: Encoder, paths: Sequence[str], into: Gathered, skip_missing:
 
 
 @torch.no_grad()
-def of_photos(
-    encoder: Encoder, photos: Mapping[str, Any], into: Gathered, skip_missing: bool, cached_from: int = 32
-) -> Features:
-    """By id, from paths and PIL images. A few are not worth a file in the cache, which every later call opens."""
+def of_photos(encoder: Encoder, photos: _Photos, into: Gathered, skip_missing: bool, cached_from: int = 32) -> Features:
+    """A few photos are not worth a file in the cache, which every later call opens."""
     sources = {name: photo if isinstance(photo, str) else f"\0{name}" for name, photo in photos.items()}
     if files := list(dict.fromkeys(photo for photo in photos.values() if isinstance(photo, str))):
         gather(encoder, files, into, skip_missing, use_cache=len(files) >= cached_from)
@@ -215,13 +199,12 @@ def of_photos(
     return replace(into.whole(), places=places, module=type(encoder).__module__, **made_by)  # type: ignore[arg-type]
 
 
-def add_likeness(found: Features, photos: Mapping[str, Any], config: Config, device: torch.device) -> None:
-    """A mean of rows finds poor neighbours, so --neighbour-encoder finds them if all the photos, by id, are at hand."""
+def add_likeness(found: Features, photos: _Photos, config: Config, device: torch.device) -> None:
+    """A mean of rows finds poor neighbours, so --neighbour-encoder finds them if all the photos are at hand."""
     photos = {name: photo for name, photo in photos.items() if name in found.places}
     files = list(dict.fromkeys(photo for photo in photos.values() if isinstance(photo, str)))
-    if not (
-        config.neighbour_encoder and config.neighbours and found.file and photos and all(map(os.path.isfile, files))
-    ):
+    is_wanted = config.neighbour_encoder and config.neighbours and found.file and photos
+    if not (is_wanted and all(map(os.path.isfile, files))):
         return
     try:
         encoder = _neighbour_encoder(config, device)
@@ -239,7 +222,6 @@ def _neighbour_encoder(config: Config, device: torch.device) -> Encoder:
 
 
 def load(config: Config, images: Sequence[Image], device: torch.device, keeps_rows: bool = False) -> Features:
-    """The images' features, from wherever the settings say."""
     if not config.features and config.encoder != "boxes":
         check_present(images, config.skip_missing)
         encoder = make_encoder(config.encoder, config, device)

@@ -5,7 +5,8 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -40,32 +41,18 @@ def _without_pillows_limit() -> Iterator[None]:
             PIL.MAX_IMAGE_PIXELS = _limits.pop()
 
 
-@cache
-def _reads_heic() -> bool:
-    try:
-        import pillow_heif
-    except ImportError:
-        return False
-    pillow_heif.register_heif_opener()
-    return True
-
-
-def _is_heic(path: str) -> bool:
-    with open(path, "rb") as file:
-        start = file.read(12)
-    return start[4:8] == b"ftyp" and start[8:] in (b"heic", b"heix", b"heim", b"heis", b"hevc", b"mif1", b"msf1")
-
-
 @_without_pillows_limit()
 def open_photo(path: str) -> PIL.Image:
     """Reads the header only."""
     try:
         photo = PIL.open(path)
     except PIL.UnidentifiedImageError:
-        if not _is_heic(path):
-            raise
-        if not _reads_heic():
+        with open(path, "rb") as file:
+            if not re.fullmatch(rb"(?s)....ftyp(hei[cxms]|hevc|mif1|msf1)", file.read(12)):
+                raise
+        if not find_spec("pillow_heif"):
             raise ValueError("reading a HEIC photo needs pillow-heif: pip install pillow-heif") from None
+        import_module("pillow_heif").register_heif_opener()
         photo = PIL.open(path)
     if photo.width * photo.height > MAX_PIXELS:
         photo.close()

@@ -13,8 +13,7 @@ from torch import Tensor
 from base import UserError, digest, expecting, read_json
 from ratt_captioning.files import file_checksum
 from ratt_captioning.settings import Config
-from ratt_captioning.vision.encoders import Encoder, Statistics, normalised
-from ratt_captioning.vision.hub import model_files, weight_files
+from ratt_captioning.vision.encoders import Encoder, Statistics, model_files, normalised, weight_files
 from ratt_captioning.vision.photos import read_photo
 
 
@@ -25,10 +24,9 @@ def from_pretrained(loader: str, model: str, **how: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     folder = weight_files(model)[0].parent
+    load = getattr(transformers, loader).from_pretrained
     try:
-        return getattr(transformers, loader).from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True, **how
-        )
+        return load(folder, trust_remote_code=False, local_files_only=True, **how)
     except Exception as error:
         raise UserError(f"transformers cannot load {model} as a vision model ({error})") from error
 
@@ -84,13 +82,9 @@ class TransformersEncoder(Encoder):
             takes_mean = self.rules.mean_token and self._pooled(output) is None and not vision.has_class_token
             once, again = (self._feature(one, takes_mean) for one in (output, self._output(pixels)))
         except Exception as error:
-            raise UserError(
-                f"{self.name} gives no feature from a photo's pixels alone ({error}); take another"
-            ) from error
+            raise UserError(f"{self.name} gives no feature from a photo's pixels alone ({error})") from error
         if self.rules.mean_token and (once.dim() != 2 or len(once) != 1):
-            raise UserError(
-                f"{self.name} gives a photo numbers of the shape {tuple(once.shape)}, no vector; take another"
-            )
+            raise UserError(f"{self.name} gives a photo {tuple(once.shape)} numbers, and no vector; take another")
         if self.rules.mean_token and not torch.allclose(once, again, rtol=1e-3, atol=1e-5):
             raise UserError(f"{self.name} gives one photo other features each time, as masked models do; take another")
         return takes_mean
@@ -134,7 +128,6 @@ def is_smolvlm(model: str) -> bool:
 
 
 def load_smolvlm(model: str, dtype: torch.dtype) -> Any:
-    """The whole model, frozen."""
     whole, loading = from_pretrained("AutoModelForImageTextToText", model, dtype=dtype, output_loading_info=True)
     if loading["missing_keys"]:
         raise UserError(f"{model} lacks the weight {min(loading['missing_keys'])}; take another")

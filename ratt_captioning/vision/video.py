@@ -57,10 +57,8 @@ class Video(ResNet):
         try:
             network = makers[self.video_name](weights="KINETICS400_V1")
         except OSError as error:
-            raise UserError(
-                f"cannot fetch the weights of {self.video_name} ({error}); check the network, or give "
-                "--video-encoder a .safetensors file"
-            ) from error
+            how = "check the network, or give --video-encoder a .safetensors file"
+            raise UserError(f"cannot fetch the weights of {self.video_name} ({error}); {how}") from error
         network.fc = torch.nn.Identity()
         return network.eval().to(self.device)
 

@@ -15,7 +15,7 @@ import train
 from config import METHODS, PAPER_DECODERS, PAPER_METHODS
 from data import Image
 from fast import CaptureFailed
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import features
 
 stand_in.install()

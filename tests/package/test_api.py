@@ -19,7 +19,7 @@ from config import METHODS
 from ratt import EWC, RATT, LwF, Method, RATTPlus, Replay, Strategy, setting
 from ratt_captioning import api
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.storage.folder import RunFolder
 from ratt_captioning.storage.memory import revived, stored
 from strategies import STRATEGIES

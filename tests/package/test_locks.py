@@ -11,12 +11,11 @@ import pytest
 from helpers import QUICK, ROOT, as_flags
 
 import ratt
-from ratt_captioning import locks
+from ratt_captioning import files
 from ratt_captioning.errors import exit_status
-from ratt_captioning.files import write_whole
-from ratt_captioning.locks import Held, locked
-from ratt_captioning.resolving import configure
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.files import Held, locked, write_whole
+from ratt_captioning.settings import configure
+from ratt_captioning.storage.folder import run_name
 
 LEASE, HEARTBEAT = 1.5, 0.1
 HOLDER = f"""
@@ -24,10 +23,10 @@ import pathlib, signal, socket, sys
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # which nohup ignores
 if sys.argv[2]:
     socket.gethostname = lambda: sys.argv[2]
-from ratt_captioning import files, locks
-locks._LEASE, locks._HEARTBEAT = {LEASE}, {HEARTBEAT}
+from ratt_captioning import files, files
+files._LEASE, files._HEARTBEAT = {LEASE}, {HEARTBEAT}
 name = pathlib.Path(sys.argv[1])
-with locks.locked(name):
+with files.locked(name):
     print("held", flush=True)
     input()
     files.write_whole(name.with_name("result"), b"the first holder's")
@@ -36,8 +35,8 @@ with locks.locked(name):
 
 @pytest.fixture(autouse=True)
 def short_leases(monkeypatch):
-    monkeypatch.setattr(locks, "_LEASE", LEASE)
-    monkeypatch.setattr(locks, "_HEARTBEAT", HEARTBEAT)
+    monkeypatch.setattr(files, "_LEASE", LEASE)
+    monkeypatch.setattr(files, "_HEARTBEAT", HEARTBEAT)
 
 
 def holder(name, host=""):

@@ -86,8 +86,8 @@ def test_a_folder_is_captioned_whole_and_bad_requests_name_the_way_out(trained, 
 def test_tag_edits_by_hand():
     head, tags = Head("t", [], ["a", "b", "c"], {}, {}, {}), torch.tensor([[0.75, 0.25, 0.5]])
     assert edit_tags(head, tags, only=["b", "c"]).tolist() == [[0, 1, 1]]
-    assert edit_tags(head, tags, replacements=[("a", "b")]).tolist() == [[0, 0.75, 0.5]]
-    assert edit_tags(head, tags, replacements=[("a", "b"), ("b", "a")]).tolist() == [[0.25, 0.75, 0.5]]
+    assert edit_tags(head, tags, swaps=[("a", "b")]).tolist() == [[0, 0.75, 0.5]]
+    assert edit_tags(head, tags, swaps=[("a", "b"), ("b", "a")]).tolist() == [[0.25, 0.75, 0.5]]
 
 
 def test_editing_a_tag_changes_the_caption(trained, capsys):

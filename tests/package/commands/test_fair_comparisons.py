@@ -13,8 +13,8 @@ import ratt
 from base import UserError
 from ratt_captioning.commands import plan
 from ratt_captioning.reports import report
-from ratt_captioning.resolving import configure
 from ratt_captioning.scoring import score_files
+from ratt_captioning.settings import configure
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
 HEADER = ["image", "caption", "task", "split"]

@@ -19,10 +19,10 @@ from base import UserError
 from ratt_captioning.commands import grid, preflight, workers
 from ratt_captioning.commands.plan import repeated
 from ratt_captioning.commands.workers import usable_memory
-from ratt_captioning.locks import locked
+from ratt_captioning.files import locked
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.settings import configure
+from ratt_captioning.storage.folder import run_name
 from ratt_captioning.training import corpus
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
@@ -168,7 +168,7 @@ def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_
     _, *rows = rows_of(report / "table_overview.csv")
     assert [[*row[:2], row[8]] for row in rows] == [["FT", "2", ""], ["LwF", "2", "--lambda at an end of its range"]]
     assert runs[loser, 0].folder.path.name not in (report / "scores.csv").read_text("utf-8")
-    assert len(rows_of(report / "table_sweep.csv")) == 1 + 2 and (report / "fig_sweep.pdf").exists()
+    assert len(rows_of(report / "table_sweep.csv")) == 1 + 2
 
 
 def test_a_sweep_goes_to_the_runs_that_read_its_setting(capsys):

@@ -31,13 +31,12 @@ from base import UserError
 from ratt_captioning.commands.flags import make_config
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.datasets import toy
-from ratt_captioning.locks import locked
+from ratt_captioning.files import locked
 from ratt_captioning.reports.groups import group_runs
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.reports.tables import overview
-from ratt_captioning.resolving import configure
-from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.storage.naming import run_name
+from ratt_captioning.settings import configure
+from ratt_captioning.storage.folder import RunFolder, run_name
 from strategies import STRATEGIES
 
 RESUMED = [dict(strategy=name) for name in STRATEGIES] + [
@@ -115,7 +114,7 @@ def test_a_folder_in_use_or_with_other_files_is_refused(tmp_path):
     (tmp_path / "thesis.tex").touch()
     with pytest.raises(UserError, match="not a run folder"):
         train_run(configure(**QUICK), tmp_path)
-    with pytest.raises(UserError, match="inside, --data"):
+    with pytest.raises(UserError, match="inside --data"):
         train_run(configure(dataset="coco", data=tmp_path), tmp_path / "run")
 
 

@@ -21,7 +21,7 @@ from data import COCO_TASKS
 from ratt_captioning.commands import caption
 from ratt_captioning.datasets import download, toy
 from ratt_captioning.datasets.download import COCO_TEST_SERVER, DOWNLOADS, coco_downloads
-from ratt_captioning.resolving import configure, download_folder
+from ratt_captioning.settings import configure, download_folder
 
 
 def zipped(files):

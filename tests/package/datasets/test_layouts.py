@@ -10,7 +10,7 @@ import data
 import ratt
 from base import UserError
 from ratt_captioning.datasets.table import read_rows
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import features
 
 

@@ -11,7 +11,7 @@ from helpers import QUICK, noise, read, toy_rows, write_table
 import data
 import ratt
 from base import UserError
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 
 
 @pytest.fixture(autouse=True)

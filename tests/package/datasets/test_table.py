@@ -17,8 +17,7 @@ from data import Image, listed_ids, read_dataset, tokenize
 from evaluate import words
 from ratt_captioning.captioning.guesser import TaskGuesser
 from ratt_captioning.commands.run import train_run
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import differences
+from ratt_captioning.settings import configure, differences
 from ratt_captioning.storage.older import Rules
 from ratt_captioning.vision.feature_files import read_npy_folder
 

@@ -21,7 +21,7 @@ from fast import Hardware
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.storage.folder import RunFolder
 from train import TaskData
 

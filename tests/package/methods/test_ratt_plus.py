@@ -13,8 +13,7 @@ from fast import choose
 from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.methods import ratt_plus
 from ratt_captioning.methods.ratt_plus import closest
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import idle_settings
+from ratt_captioning.settings import configure, idle_settings
 
 ROUNDED = dict(strategy="ratt+", own_form="rounded", first_share=1)
 

@@ -34,10 +34,9 @@ from ratt_captioning.captioning.captioner import Captioner
 from ratt_captioning.captioning.consensus import Neighbours, sample
 from ratt_captioning.methods import vlm
 from ratt_captioning.reports import report
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import VLM
+from ratt_captioning.settings import VLM, configure
 from ratt_captioning.vision import features
-from ratt_captioning.vision.hub import weight_files
+from ratt_captioning.vision.encoders import weight_files
 
 
 @pytest.fixture(scope="module")

@@ -16,13 +16,13 @@ import evaluate
 import ratt
 from base import UserError
 from config import MASK_LAYERS, PAPER_ENCODER
-from ratt_captioning.reports import additions, figures, page, ratt_paper, report, scn_poster, scores, tables
+from ratt_captioning.reports import figures, page, ratt_paper, report, scn_poster, scores, tables
 from ratt_captioning.reports.groups import Group, group_runs
 from ratt_captioning.reports.page import Picture, Table
 from ratt_captioning.reports.records import open_runs
 from ratt_captioning.reports.scores import Run
 from ratt_captioning.reports.tables import task_by_task
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 
 pytestmark = pytest.mark.usefixtures("no_meteor")
 
@@ -238,7 +238,7 @@ def test_no_percentage_is_taken_of_a_score_that_is_0_but_for_smoothing(trained):
         ["forgetting %", "–", "75.0", "–", "75.0"],
     ]
     group = Group([run])
-    relative, _ = additions.against_fine_tuning(group, [group])
+    relative = report.against_fine_tuning(group, [group])
     assert relative.rows[0][2:5] == ["–", "25", "100"]
 
 
@@ -246,10 +246,10 @@ def test_wrapped_captions_stay_in_their_columns_and_keep_their_full_stops():
     captions = [f"{'A MAN and WOMAN ' * 3}{'a ' * more}<unk> ." for more in range(30)]
     column = [("", caption) for caption in captions]
     figure = figures.examples([figures.Example(1, None, [column, [("FT", "a dog .")], [("FT", "a cat .")]])])
-    *lines, label, _, _, _ = [text for text in figure.texts if text.get_text()]
-    assert max(line.get_window_extent().x1 for line in lines) < label.get_window_extent().x0
-    assert "." not in [line.get_text().strip() for line in lines]
-    assert " ".join(line.get_text() for line in lines).split() == " ".join(captions).split()
+    [_, text], [label, _] = figure.axes[1].texts, figure.axes[2].texts
+    assert text.get_window_extent().x1 < label.get_window_extent().x0
+    assert "." not in map(str.strip, text.get_text().splitlines())
+    assert text.get_text().split() == " ".join(captions).split()
 
 
 def test_latex_compiles_alone_and_neither_a_bound_nor_a_published_value_takes_the_bold(tmp_path):
@@ -307,7 +307,7 @@ def test_differences_from_a_baseline_are_paired(trained):
 def test_the_usual_figure_is_the_mean_over_the_tasks_seen_so_far(trained):
     run = Run(trained())
     run.results["test"]["Bleu_4"] = [[0.4, 9, 9], [0.2, 0.6, 9], [0.1, 0.2, 0.6]]
-    figure = additions.seen_so_far([Group([run], "x")]).figure
+    figure = report.seen_so_far([Group([run], "x")]).figure
     assert figure.axes[0].lines[0].get_ydata() == pytest.approx([0.4, 0.4, 0.3])
 
 

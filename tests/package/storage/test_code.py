@@ -10,13 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 from helpers import QUICK, ROOT, as_flags, change, copy_of_the_checkout, outcome, read, rows_of, toy_rows, write_table
+from stamp_release import our_checksums
 
 import ratt
 from config import DECODERS, METHODS, VERSION
 from ratt_captioning.commands.run import code_for
 from ratt_captioning.datasets import toy
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.storage import code
 from ratt_captioning.storage.code import code_of
 from ratt_captioning.storage.folder import RunFolder
@@ -115,9 +116,10 @@ def test_a_method_in_a_folder_named_like_pythons_own_has_a_checksum(tmp_path, mo
 
 @pytest.mark.whole
 def test_this_version_is_stamped_and_its_wheel_is_no_edit(installed):
-    released = {"version": VERSION, "files": code.our_checksums()}
+    released = {"version": VERSION, "files": our_checksums()}
     assert read(code.RELEASE) == released, "before a release, run python tests/stamp_release.py"
-    line = "from ratt_captioning.storage.code import *; print(our_checksums() == read_json(RELEASE)['files'])"
+    line = "from ratt_captioning.storage import code; print(code.edits_in('ratt_captioning.train') == [])"
+    line = f"import ratt_captioning.train; {line}"
     environment = os.environ | {"PYTHONPATH": str(installed)}
     assert subprocess.check_output([sys.executable, "-c", line], cwd=installed, env=environment, text=True) == "True\n"
 

@@ -10,17 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    QUICK,
-    ROOT,
-    contents,
-    copy_of_the_checkout,
-    read,
-    reproduce,
-    rows_of,
-    toy_rows,
-    write_table,
-)
+from helpers import QUICK, ROOT, contents, copy_of_the_checkout, read, reproduce, rows_of, toy_rows, write_table
 
 import evaluate
 import ratt
@@ -32,11 +22,11 @@ from ratt_captioning.commands.caption import load_model
 from ratt_captioning.commands.flags import make_config, parsed
 from ratt_captioning.commands.run import train_run
 from ratt_captioning.reports.scores import Run
-from ratt_captioning.resolving import configure
-from ratt_captioning.settings import Config
-from ratt_captioning.storage import naming, older
-from ratt_captioning.storage.folder import RunFolder
-from ratt_captioning.training import results, scorecard
+from ratt_captioning.settings import Config, configure
+from ratt_captioning.storage import folder as run_folder
+from ratt_captioning.storage import older
+from ratt_captioning.storage.folder import RunFolder, default_folder
+from ratt_captioning.training import scorecard
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +62,7 @@ def test_scores_by_an_older_scorer_are_made_again_and_never_show_as_forgetting(t
     with monkeypatch.context() as then:
         for module in (evaluate, train):
             then.setattr(module, "words", lambda caption: tuple(tokenize(caption)))
-        for module in (scorecard, results, older):
+        for module in (scorecard, older):
             then.setattr(module, "SCORER", 1)
         [[stored]] = train_run(configure(**flags, data=write_table("a.csv", rows[:150])), "a")["test"]["Bleu_4"]
     assert ratt.main(["--from", "a", "--data", str(write_table("b.csv", rows)), "--out", "b", "--device", "cpu"]) == 0
@@ -184,7 +174,7 @@ def test_masks_that_a_release_rounded_stay_rounded_under_from(released):
 
 
 def test_a_folder_is_not_taken_for_that_of_another_table_or_another_longest_caption(released, tmp_path, monkeypatch):
-    monkeypatch.setattr(naming, "INPUTS", Path.cwd() / "inputs")
+    monkeypatch.setattr(run_folder, "INPUTS", Path.cwd() / "inputs")
     folder = RunFolder(next(Path("runs").glob("table-*")))
     asked = make_config(parsed(released["commands"]["ewc"] + " --seed 1"))
     begun = folder.read("run.json")
@@ -192,7 +182,7 @@ def test_a_folder_is_not_taken_for_that_of_another_table_or_another_longest_capt
     other = shutil.copytree("own", tmp_path / "own")
     for change, is_found in (({}, True), ({"max_words": 4}, False), ({"data": str(other / "two.csv")}, False)):
         folder.write("run.json", begun | {"config": begun["config"] | change})
-        assert (naming.default_folder(asked, Path("runs")) == folder.path) == is_found
+        assert (default_folder(asked, Path("runs")) == folder.path) == is_found
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ import fast
 import ratt
 from base import UserError
 from data import Image
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import encoders, photos, video
 from ratt_captioning.vision.features import make_encoder
 
@@ -179,7 +179,7 @@ def test_each_orientation_is_turned_as_pillow_turns_it(orientation, kind, tmp_pa
 def test_heic_is_read_with_pillow_heif_and_that_is_named_without_it(tmp_path, monkeypatch):
     (tmp_path / "named.jpg").write_bytes(b"\0\0\0\x18ftypheic" + bytes(99))
     with monkeypatch.context() as patch, pytest.raises(ValueError, match="pip install pillow-heif"):
-        patch.setattr(photos, "_reads_heic", lambda: False)
+        patch.setattr(photos, "find_spec", lambda name: None)
         photos.read_photo(str(tmp_path / "named.jpg"))
     pytest.importorskip("pillow_heif").from_pillow(PIL.new("RGB", (64, 64), "red")).save(tmp_path / "x.HEIC")
     assert photos.read_photo(str(tmp_path / "x.HEIC")).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=4)

@@ -12,7 +12,7 @@ from torchvision.models import resnet18
 import ratt
 from base import UserError
 from data import Image
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import feature_files, features
 from ratt_captioning.vision.feature_files import read_npy_folder, read_npz, save_npz
 

@@ -20,7 +20,7 @@ import ratt
 from base import UserError
 from data import Image
 from ratt_captioning.datasets import toy
-from ratt_captioning.resolving import configure
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import encoders, features
 from ratt_captioning.vision.feature_files import read_npy_folder
 from ratt_captioning.vision.features import make_encoder
