@@ -96,4 +96,5 @@ def import_from_checkout(package: dict[str, Any]) -> None:
             return spec_from_file_location(name, file, loader=Loader(name, str(file)))
 
     sys.meta_path.insert(0, Loader)
-    exec(Loader(PACKAGE, str(root / PACKAGE / "__init__.py")).get_code(PACKAGE), package)
+    package["__file__"] = str(root / PACKAGE / "__init__.py")
+    exec(Loader(PACKAGE, package["__file__"]).get_code(PACKAGE), package)

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 
 import pytest
 from helpers import QUICK, ROOT, as_flags, read, reproduce, rows_of, toy_rows, write_table
-from manual import check_manual
 
 import config
 import data
@@ -54,7 +53,11 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
 def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_path):
     done = reproduce("tables", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert check_manual([ROOT / "README.md"], tmp_path / "tables") == 1 < check_manual(PAGES, tmp_path / "tables")
+    assert (
+        front.check_manual([ROOT / "README.md"], tmp_path / "tables")
+        == 1
+        < front.check_manual(PAGES, tmp_path / "tables")
+    )
     drawn = {folder for _, folders, *_ in front.REPORTS.values() for folder in folders}
     assert {path.name for path in ROOT.glob("results/*")} == drawn
     page = (tmp_path / "tables/index.html").read_text("utf-8")
@@ -79,7 +82,7 @@ def test_a_table_of_the_manual_must_be_an_excerpt_of_a_report_or_say_that_it_has
     write_table(tmp_path / "x/table.csv", [["FT", "3", "-0.120"]], ["method", "seeds", "gap"])
     (tmp_path / "page.md").write_text(f"Text.\n\n| {first} | gap |\n|---|---:|\n| {row} |\n\nMore.", "utf-8")
     with pytest.raises(UserError, match=fault) if fault else nullcontext():
-        check_manual([tmp_path / "page.md"], tmp_path)
+        front.check_manual([tmp_path / "page.md"], tmp_path)
 
 
 def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):

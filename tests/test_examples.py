@@ -33,7 +33,7 @@ def test_each_example_forgets_less_than_fine_tuning_and_is_reported_without_its_
     if name == "packnet":
         assert own.points_lost()[:2].tolist() == [0, 0]
     if name == "si":
-        assert [line.split()[0] for line in report.write(folders, tmp_path).splitlines()[1:3]] == ["FT", "SI"]
+        assert [line.split()[0] for line in report.write(folders, tmp_path).headlines.splitlines()[1:3]] == ["FT", "SI"]
         page = (tmp_path / "index.html").read_text("utf-8")
         assert not any(text in page for text in ("RATT on", "not tested", "--lambda", "SI, damping"))
         assert "--strength 1" in page and len(ratt.load(folders[1]).caption(toy.folder() / "test2014")) == 12

@@ -1,9 +1,14 @@
 """`bash reproduce.sh tables`: every report from the records in results/, and a front page with both papers."""
 
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from pathlib import Path
 
-from base import UserError, say, usable_cores
+from base import UserError, read_text, say, usable_cores
 from ratt_captioning.reports import report, scn_poster
 from ratt_captioning.reports.groups import gap, group_runs, recipe_note, with_interval
 from ratt_captioning.reports.page import Section, Table, write_page
@@ -59,7 +64,9 @@ def write_all(out: Path) -> str:
         say(f"the papers' page is ready: {out / 'index.html'}")
     reports = {name: done.result() for name, done in drawn.items()}
     headlines = [f"== {name} ==\n\n{reports[name].headlines}" for name in _COMMANDS]
-    return "\n".join([*headlines, questions.text(), "", f"Open {out / 'index.html'}"])
+    compared = check_manual([ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], out)
+    agree = f"All {compared} tables of the manual that name records agree with them."
+    return "\n".join([*headlines, questions.text(), "", agree, f"Open {out / 'index.html'}"])
 
 
 def _draw(name: str, out: Path) -> report.Report:
@@ -107,3 +114,26 @@ def _questions() -> Table:
     rows.append(["the authors' EWC minus ours: forgetting %", with_interval(gap(theirs, ours, "forgetting"), digits=1)])
     note = "On MS-COCO. “Their way” is against references whose rare words are <unk>, which a caption's <unk> matches."
     return Table("table_questions", "Is LwF ahead of FT, and do the two EWCs differ?", ["figure", "value"], rows, note)
+
+
+def check_manual(pages: Sequence[Path], out: Path) -> int:
+    """Return how many tables were compared with the reports under `out`. A table of scores must begin with the words
+    "no record", or with a link whose title names its sources there: [lite](… "lite/table_overview").
+    """
+    compared = 0
+    for page, block in ((p, b) for p in pages for b in re.findall(r"(?m)(?:^\|.*\n?)+", read_text(p))):
+        header, _, *rows = ([cell.strip(" *`") for cell in line.split("|")[1:-1]] for line in block.splitlines())
+        if not (link := re.search(r'\]\(\S+ "(.+)"\)', header[0])):
+            if re.search(r"\b\d\.\d{3}\b", block) and "no record" not in header[0]:
+                raise UserError(f"{page}: {header[0]!r} neither names its records nor says that it has no record")
+            continue
+        compared += 1
+        drawn: dict[str, dict[str, str]] = defaultdict(dict)  # by a row's first cell, and then by column
+        for source in link[1].split():
+            for row in csv.DictReader(read_text(out / f"{source}.csv").splitlines()):
+                drawn[next(iter(row.values()))] |= row
+        for (label, *cells), (place, column) in product(rows, enumerate(header[1:])):
+            right = drawn[label].get(column, "" if drawn[label] else "no such cell").removeprefix("'")
+            if cells[place].replace("−", "-") != right:
+                raise UserError(f"{page}: {label}, {column}: it has {cells[place]}, and the report has {right}")
+    return compared

@@ -114,10 +114,8 @@ def intervals_note(groups: Sequence[Group]) -> str:
     _, freedom = seed_spread(groups[0].peers or groups, "CIDEr")
     figure = f"{SEED_SPREAD:.0%} of a score, as measured on our records"
     source = "that of the rows that have several" + (f", or {figure}" if freedom < _ENOUGH else "")
-    return (
-        "A 95% interval in brackets allows for the choice of test images, which are paired, and for the spread over "
-        f"seeds. With one seed, that spread is {source if freedom else figure}."
-    )
+    covers = "A 95% interval in brackets allows for the choice of test images, which are paired, and for seeds."
+    return f"{covers} With one seed, the spread over seeds is {source if freedom else figure}."
 
 
 def gap(one: Group, other: Group, measure: str) -> np.ndarray:

@@ -105,10 +105,8 @@ def _public_examples(run: Run) -> dict[str, list[Example]]:
     """A model that went on from another run may have learned a user's captions there."""
     if run.config.from_ or not facts_of(run.config.dataset).page:
         return {}
-    return {
-        task: [example | {"photo": None, "captions": example["captions"][:1]} for example in own if is_public(example)]
-        for task, own in run.examples.items()
-    }
+    public = {task: filter(is_public, own) for task, own in run.examples.items()}
+    return {task: [e | {"photo": None, "captions": e["captions"][:1]} for e in own] for task, own in public.items()}
 
 
 def _shareable_results(run: Run) -> Results:

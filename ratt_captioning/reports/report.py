@@ -240,7 +240,7 @@ def tuning(rankings: Sequence[Ranking], groups: Sequence[Group]) -> Table:
     rows = []
     for ranking in rankings:
         [group] = [group for group in groups if ranking.winners_folder.resolve() in [run.path for run in group.runs]]
-        group.remark = "; ".join(f"{flag(name)} at an end of its range" for name in ranking.at_an_end())
+        group.remark = "; ".join(f"{flag(name)[2:]} at an end of its range" for name in ranking.at_an_end())
         for config, score in zip(ranking.sweep.candidates, ranking.scores, strict=True):
             verdict = f"chosen; {group.remark}".removesuffix("; ") if config == ranking.winner else ""
             rows.append([group.label, ranking.values_of(config), number(score), verdict])

@@ -109,10 +109,8 @@ def panels(tagged: Run, runs: dict[str, Run]) -> list[Item]:
     note = "Test images, drawn by a fixed rule."
     how = f"{note} {_label(tagged.config.decoder)} with only some tags, or with one replaced (old=new)."
     adding = "What the tags add, and what the visual feature adds"
-    return [
-        with_photos("fig_tag_editing", "Composing and editing tags", edited, how, tagged),
-        with_photos("fig_tags_and_features", adding, compared, note, tagged),
-    ]
+    editing = with_photos("fig_tag_editing", "Composing and editing tags", edited, how, tagged)
+    return [editing, with_photos("fig_tags_and_features", adding, compared, note, tagged)]
 
 
 def items(groups: Sequence[Group]) -> list[Item]:

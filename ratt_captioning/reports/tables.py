@@ -56,10 +56,8 @@ def overview(groups: Sequence[Group]) -> Table:
 
 
 def task_by_task(run: Run) -> Table:
-    rows = [
-        [f"after {after}", *map(number, with_mean(scores))]
-        for after, scores in zip(run.results["after"], run.matrix(run.main_key), strict=True)
-    ]
+    afters = zip(run.results["after"], run.matrix(run.main_key), strict=True)
+    rows = [[f"after {after}", *map(number, with_mean(scores))] for after, scores in afters]
     if len(rows) > 1:
         for label, lost in (("points lost", run.points_lost()), ("forgetting %", run.forgetting())):
             rows.append([label, *(number(value, digits=1) for value in with_mean(lost, mean))])
@@ -266,10 +264,8 @@ def provenance(groups: Sequence[Group]) -> list[Item]:
         read = [name for name in group.first.settings if name in special - group.first.unread]
         flags = " ".join(f"{flag(name)} {shown(group.first.settings[name])}" for name in read)
         listed += [[group.label, flags, run.name] for run in group.runs]
-    return [
-        Table("table_runs", "The runs", ["method", "its settings", "folder or record"], listed),
-        Table("table_settings", "Hardware, versions, data and settings", ["what", "value"], rows),
-    ]
+    made_with = Table("table_settings", "Hardware, versions, data and settings", ["what", "value"], rows)
+    return [Table("table_runs", "The runs", ["method", "its settings", "folder or record"], listed), made_with]
 
 
 def scores_csv(groups: Sequence[Group]) -> str:

@@ -13,10 +13,10 @@ import models
 import ratt
 import train
 from config import METHODS, PAPER_DECODERS, PAPER_METHODS
-from data import Image
 from fast import CaptureFailed
 from ratt_captioning.settings import configure
 from ratt_captioning.vision import features
+from ratt_captioning.vision.feature_files import Gathered
 
 stand_in.install()
 TINY = dict(embedding=8, hidden=8, factors=4, tags=4, epochs=2, batch=10, max_words=3, fisher_captions=3, memory=4)
@@ -105,7 +105,7 @@ def test_a_resnets_features_are_those_of_the_cpu(precision, tolerance):
     found = []
     for place, flags in ((torch.device(stand_in.NAME, 0), precision), (torch.device("cpu"), "fp32")):
         encoder = features.make_encoder("w.safetensors", configure(precision=flags), place)
-        found.append(features.extract(encoder, [Image(0, "x.png")], False, use_cache=False).matrix.astype(float))
+        found.append(features.of_photos(encoder, {"0": "x.png"}, Gathered(False), False).matrix.astype(float))
     assert np.linalg.norm(found[0] - found[1]) < tolerance * np.linalg.norm(found[1])
 
 

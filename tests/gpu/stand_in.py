@@ -112,6 +112,8 @@ def compute(operation, args, options):
     kernel = KERNELS.get(operation, operation)
     on_cpu = options if target is None else options | {"device": torch.device("cpu")}
     call = tree_map_only(OnDevice, lambda x: x.held, (args, on_cpu))
+    if Graph.recording and operation._schema.is_mutable:
+        Graph.recording.before += [(x.held, x.held.clone()) for x in on_device if 0 not in x.held.stride()]
     result = kernel(*call[0], **call[1])
     changed = {id(getattr(x, "held", x)): x for x in tensors} if operation._schema.is_mutable else {}
 
@@ -146,7 +148,7 @@ class Everything(TorchDispatchMode):
 
 
 class Graph:
-    """For `torch.cuda.CUDAGraph`. Recording has to compute, so it stands for the first replay too."""
+    """For `torch.cuda.CUDAGraph`. Recording has to compute here, so its end undoes all that it changed."""
 
     recording = None
     replays = 0
@@ -155,14 +157,19 @@ class Graph:
         self.calls = []
         self.own = set()  # the memory that its operations made, which a graph keeps
         self.read = []  # other memory, which it does not
-        self.is_done = False
+        self.before = []  # each tensor that was written to, with its values
 
     def capture_begin(self, pool):
         Graph.recording = self
+        self.random = torch.get_rng_state()
 
     def capture_end(self):
         Graph.recording = None
-        self.is_done = True
+        torch.set_rng_state(self.random)
+        with torch.no_grad(), _disable_current_modes():
+            while self.before:
+                tensor, values = self.before.pop()
+                tensor.data.copy_(values)
 
     def add(self, kernel, call, result, inputs, outputs):
         given = {x.memory for x in inputs}
@@ -172,9 +179,6 @@ class Graph:
             self.calls.append((kernel, call, result))
 
     def replay(self):
-        if self.is_done:
-            self.is_done = False
-            return
         if any(memory() is None for memory in self.read):
             raise Fault("a replay reads freed memory")
         Graph.replays += 1

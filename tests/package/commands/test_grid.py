@@ -166,7 +166,7 @@ def test_a_sweep_chooses_on_validation_data_and_gives_only_the_winner_seeds_and_
     assert "best --lambda lies at an end of the range" in capsys.readouterr().err
     [report] = tmp_path.glob("reports/*/")
     _, *rows = rows_of(report / "table_overview.csv")
-    assert [[*row[:2], row[8]] for row in rows] == [["FT", "2", ""], ["LwF", "2", "--lambda at an end of its range"]]
+    assert [[*row[:2], row[8]] for row in rows] == [["FT", "2", ""], ["LwF", "2", "lambda at an end of its range"]]
     assert runs[loser, 0].folder.path.name not in (report / "scores.csv").read_text("utf-8")
     assert len(rows_of(report / "table_sweep.csv")) == 1 + 2
 

@@ -193,9 +193,8 @@ def test_the_target_coco_goes_from_the_download_to_its_report(server, tmp_path, 
     [report] = tmp_path.glob("runs/reports/*/")
     assert {read(path)["encoder"] for path in tmp_path.glob("runs/*/data.json")} == {PAPER_ENCODER}
     methods = [row[0] for row in rows_of(report / "table_main_bleu_4_paper.csv")[1:]]
-    for place, name in enumerate(["FT", "EWC", "LwF", "RATT"]):
-        assert methods[3 * place : 3 * place + 3] == [name, f"{name} (authors' recipe)", f"{name}, published"]
-    assert len(rows_of(report / "table_claims.csv")) == 1 + 5 + 4
+    assert len(methods) == 4 + 6 and not list(report.glob("table_claims*")), "a rehearsal has no published row"
+    assert len(list(report.glob("records/*"))) == 16 and "in the full set" in done.stderr
     assert {path.name.split("_")[0] for path in report.glob("fig[0-9]*")} == {
         f"fig{n}" for n in (2, 3, 4, 6, 7, 10, 12)
     }
