@@ -220,7 +220,7 @@ PRESETS: dict[str, Values] = {  # where each departs from `Config`
     # Ours. lite's batch gives a quarter of COCO the paper's number of steps.
     "lite": dict(batch=29),
     "small": dict(
-        embedding=128, hidden=256, factors=256, tags=300, lr=2e-3, batch=128, epochs=5, first_epochs=5,
+        embedding=128, hidden=256, factors=256, tags=300, lr=4e-3, batch=128, epochs=5, first_epochs=5,
         centre="task", unk=False,
     ),
     "few": dict(
@@ -250,8 +250,8 @@ LAMBDAS: dict[tuple[str, str], dict[str, float]] = {
     ("paper", "flickr30k"): {"lwf": 2, "ratt": 5},
     ("lite", "flickr30k"):  {"lwf": 2, "ratt": 5},
     # Ours.
-    ("small", "coco"):      {"ewc": 10, "lwf": 1, "ratt": 10},
-    ("small", "flickr30k"): {"ewc": 10, "lwf": 0.1, "ratt": 10},
+    ("small", "coco"):      {"ewc": 30, "lwf": 0.3, "ratt": 3},
+    ("small", "flickr30k"): {"ratt": 10},
     ("toy", ANY):           {"ewc": 100, "lwf": 0.3, "ratt": 0.5},
 }  # fmt: skip
 

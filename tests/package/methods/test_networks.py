@@ -198,7 +198,7 @@ def test_the_check_is_silent_when_a_run_goes_on_in_another_precision(tmp_path, m
 )
 def test_the_manuals_gru_learns_every_task_and_forgets_nothing(flags, tmp_path):
     exec(
-        re.search(r"```python\n(.*?)```", (ROOT / "docs/decoders.md").read_text("utf-8"), re.S)[1], {"__name__": "gru"}
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.S)[1], {"__name__": "gru"}
     )
     ratt.fit(tmp_path, **QUICK | flags | dict(decoder="gru", hidden=64, epochs=3, batch=48))
     run = Run(tmp_path)
