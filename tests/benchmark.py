@@ -14,8 +14,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from ratt_captioning.settings import configure
-
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
@@ -33,6 +31,7 @@ from data import SPECIALS, Image, Task
 from fast import Replayed, choose
 from models import search
 from ratt_captioning.captioning.captioner import Captioner
+from ratt_captioning.settings import configure
 from ratt_captioning.vision import encoders, features
 from ratt_captioning.vision.feature_files import Features
 from train import TaskData

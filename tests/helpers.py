@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -227,3 +228,8 @@ def save_tiny_vlm(folder, seed=0, kind="idefics3"):
 
 def extract(encoder, images, skip_missing):
     return features.of_photos(encoder, features.paths_of(images), Gathered(False), skip_missing, cached_from=0)
+
+
+def blocks(page, language):
+    """The code in a page of the manual."""
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / f"docs/{page}.md").read_text("utf-8"), re.S)

@@ -9,11 +9,10 @@ import sys
 import textwrap
 from pathlib import Path
 
-from ratt_captioning.settings import configure
-
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import data
+from ratt_captioning.settings import configure
 from ratt_captioning.storage.privacy import PUBLIC, image_checksum
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import shutil
 from contextlib import nullcontext
 
 import pytest
-from helpers import QUICK, ROOT, as_flags, read, reproduce, rows_of, toy_rows, write_table
+from helpers import QUICK, ROOT, as_flags, blocks, read, reproduce, rows_of, toy_rows, write_table
 
 import config
 import data
@@ -20,21 +20,16 @@ PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
 pytestmark = pytest.mark.usefixtures("no_meteor")
 
 
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.S)
-
-
 @pytest.mark.whole
 def test_own_photos_to_captions_as_the_manual_says(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    header = blocks("csv")[0].splitlines()[0].split(",")
+    header = blocks("photos", "csv")[0].splitlines()[0].split(",")
     names = {"blocks": "animals", "curves": "vehicles"}
     write_table("captions.csv", [(i, c, names[task]) for i, c, task in toy_rows(names, 10)], header)
     write_table("more.csv", toy_rows(["signs"], 10), header)
     shutil.copytree(toy.folder() / "test2014", "new_photos")
-    for line in (
-        "".join(blocks("sh")).replace("--out runs/two", "--out runs/two --encoder pixels --epochs 2").splitlines()
-    ):
+    commands = "".join(blocks("photos", "sh"))
+    for line in commands.replace("--out runs/two", "--out runs/two --encoder pixels --epochs 2").splitlines():
         assert ratt.main(shlex.split(line)[1:]) == 0, line
     assert read("runs/three/results.json")["tasks"] == ["animals", "vehicles", "signs"]
     assert capsys.readouterr().out.count("[animals]") == 12
@@ -53,11 +48,8 @@ def test_a_dataset_added_as_the_manual_says_is_reported_without_its_reader(tmp_p
 def test_tables_draws_every_report_from_the_records_and_the_manual_agrees(tmp_path):
     done = reproduce("tables", "--out", tmp_path)
     assert done.returncode == 0, done.stderr
-    assert (
-        front.check_manual([ROOT / "README.md"], tmp_path / "tables")
-        == 1
-        < front.check_manual(PAGES, tmp_path / "tables")
-    )
+    assert front.check_manual([ROOT / "README.md"], tmp_path / "tables") == 1
+    assert front.check_manual(PAGES, tmp_path / "tables") > 3
     drawn = {folder for _, folders, *_ in front.REPORTS.values() for folder in folders}
     assert {path.name for path in ROOT.glob("results/*")} == drawn
     page = (tmp_path / "tables/index.html").read_text("utf-8")
@@ -85,29 +77,23 @@ def test_a_table_of_the_manual_must_be_an_excerpt_of_a_report_or_say_that_it_has
         front.check_manual([tmp_path / "page.md"], tmp_path)
 
 
-def test_a_new_method_is_compared_with_our_records_as_the_manual_says(tmp_path):
-    """A record of ours stands in for the reader's run, which takes minutes and needs COCO's captions."""
-    _, command = blocks("bash")[1].replace("\\\n", "").splitlines()
-    ours = shutil.copytree(ROOT / "results/small", tmp_path / "ours", ignore=shutil.ignore_patterns("*-lwf-*"))
-    mine = min(ROOT.glob("results/small/*-lwf-*"))
-    places = {"runs/anchor": mine, "results/small": ours, "report": tmp_path / "report", "anchor": "lwf"}
-    _, _, name, *words = shlex.split(command)
-    assert ratt.main([name, *(str(places.get(word, word)) for word in words)]) == 0
-    _, first, *others = rows_of(tmp_path / "report/table_against.csv")
-    assert first[0] == "FT" and "[" in first[1] and len(others) == 5
-
-
 @pytest.mark.whole
-def test_the_manuals_new_strategy_is_tuned_and_reported_as_it_says(registries, tmp_path, monkeypatch, capsys):
+def test_the_manuals_new_strategy_is_tuned_and_set_against_records(registries, tmp_path, monkeypatch, capsys):
+    """The toy data and its records stand in for COCO's."""
     monkeypatch.chdir(tmp_path)
-    exec(blocks("python")[0], {"__name__": "anchor"})
-    words = shlex.split(blocks("bash")[0].replace("\\\n", ""))[2:]
-    assert (
-        ratt.main([*words, "--seeds", "2", "--only", "anchor,replay", "--part", *as_flags(QUICK | dict(epochs=1))]) == 0
-    )
+    exec(blocks("extending", "python")[0], {"__name__": "anchor"})
+    quick = as_flags(QUICK | dict(epochs=1))
+    assert ratt.main([*quick, "--strategy", "ft", "--out", "ft"]) == 0
+    assert ratt.main(["record", "ft", "--out", "results/small"]) == 0
+    [command] = blocks("extending", "bash")
+    words = shlex.split(command.partition("\\\n")[0])[2:]
+    assert ratt.main([*words, "--seeds", "2", *quick]) == 0
     assert "is best on validation data" in capsys.readouterr().err
+    [out] = tmp_path.glob("runs/reports/*")
+    _, first = rows_of(out / "table_against.csv")
+    assert first[0] == "FT" and "[" in first[1]
     named = re.findall(r"`(\w+\.(?:tex|pdf))`", (ROOT / "docs/extending.md").read_text("utf-8"))
-    assert named and set(named) <= {path.name for path in tmp_path.glob("runs/reports/*/*")}
+    assert named and set(named) <= {path.name for path in out.iterdir()}
 
 
 def test_the_map_of_the_code_names_every_folder():

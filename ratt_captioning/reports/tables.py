@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from base import UserError
+from base import UserError, digest
 from config import PAPER_DECODERS, flag
 from evaluate import percent
 from ratt_captioning.files import csv_text
@@ -173,8 +173,8 @@ def parameters(groups: Sequence[Group]) -> Table:
 
 
 def lookup_row(groups: Sequence[Group], key: str) -> list[list[str]]:
-    """The score with no model, which a model should beat. It has a row for each kind of feature."""
-    runs = {group.first.origin["features"]: group for group in groups if LOOKUP in group.first.results["rivals"]}
+    """The score with no model, which a model should beat. Runs that find the same neighbours share a row."""
+    runs = {digest(lookup): group for group in groups if (lookup := group.first.results["rivals"].get(LOOKUP))}
     labels = {f"{LOOKUP}, on the features of {g.label}" if len(runs) > 1 else LOOKUP: g for g in runs.values()}
     return [[label, *map(number, with_mean(_lookup_scores(group, key)))] for label, group in labels.items()]
 

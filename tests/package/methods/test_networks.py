@@ -1,6 +1,5 @@
 """A user's own decoder, through examples/transformer.py, and the check that old tasks stay as they were."""
 
-import re
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from helpers import (
     QUICK,
     ROOT,
     as_flags,
+    blocks,
     logits_after_each_task,
     outcome,
     read,
@@ -197,9 +197,7 @@ def test_the_check_is_silent_when_a_run_goes_on_in_another_precision(tmp_path, m
     "flags", [dict(strategy="ratt"), dict(strategy="ratt+"), dict(strategy="ratt+", own_form="rounded")]
 )
 def test_the_manuals_gru_learns_every_task_and_forgets_nothing(flags, tmp_path):
-    exec(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text("utf-8"), re.S)[1], {"__name__": "gru"}
-    )
+    exec(blocks("extending", "python")[1], {"__name__": "gru"})
     ratt.fit(tmp_path, **QUICK | flags | dict(decoder="gru", hidden=64, epochs=3, batch=48))
     run = Run(tmp_path)
     assert run.fresh("Bleu_1").min() > 0.4 and run.final("CIDEr").tolist() == run.fresh("CIDEr").tolist()
