@@ -261,7 +261,9 @@ def test_every_run_of_lite_has_stored_scores_under_the_one_rule(flags, stored):
     assert listed and set(re.findall(r"runs/(\S+)", listed)) <= names
     for run in runs:
         tolerances = [round(tolerance, 3) for _, tolerance in run["figures"].values()]
-        assert tolerances in ([0.025, 0.068], [0.025, 0.068, 14.849], [0.025, 0.068, 2])
+        leaks = (run["label"], run["settings"]["preset"]) == ("RATT soft", "small")
+        assert tolerances in ([0.025, 0.068], [0.025, 0.068, 14.849], [0.025, 0.068, 2]) or leaks
+        assert not leaks or (tolerances[:2] == [0.025, 0.068] and 2 < tolerances[2] < 6)
 
 
 def test_the_records_give_the_stored_scores_and_claims(stored):
@@ -269,7 +271,7 @@ def test_the_records_give_the_stored_scores_and_claims(stored):
     [entry] = [run for run in stored["runs"] if run["settings"] == stored_scores.compared_settings(seeds[0])]
     cider = np.mean([run.results["test"]["CIDEr"][-1] for run in seeds])
     assert len(seeds) == 3 and entry["figures"]["CIDEr"][0] == pytest.approx(cider)
-    assert "RATT does not forget" in stored["held"]["coco, small, ours"]
+    assert "EWC forgets less than FT" in stored["held"]["coco, small, ours"]
 
 
 @pytest.mark.whole

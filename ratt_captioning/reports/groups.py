@@ -16,7 +16,7 @@ from ratt_captioning.reports.scores import BOOTSTRAP_DRAWS, NAMES, Run, mean, nu
 from ratt_captioning.settings import Config, idle_settings, shareable, shown, unread_settings, varied_settings
 
 SPREAD = "± is the standard deviation over seeds."
-SEED_SPREAD = 0.04  # of what is at stake, between seeds. Measured on results/small; a test holds it to that
+SEED_SPREAD = 0.04  # of what is at stake, between seeds. That of results/small, rounded up
 _ENOUGH = 4  # degrees of freedom, from which on the runs at hand can do without that figure
 
 

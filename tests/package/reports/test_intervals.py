@@ -24,7 +24,7 @@ def leaves_out_0(one, other, measure):
 
 def test_the_spread_that_one_seed_is_given_is_the_widest_that_small_has():
     measured = max(seed_spread(groups_of("small"), measure)[0] for measure in MEASURES)
-    assert pytest.approx(measured, abs=0.006) == SEED_SPREAD
+    assert measured <= SEED_SPREAD < measured + 0.01
 
 
 def test_by_placebo_two_seeds_of_a_method_differ_at_most_one_time_in_ten():
