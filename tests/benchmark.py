@@ -63,12 +63,8 @@ def second_task(hardware, captions, **flags):
     texts = made_up_captions(rng, captions, own)
     images = [Image(i, "", texts[i * 4 : i * 4 + 4]) for i in range(captions // 4)]
     found = Features({str(i.id): i.id for i in images}, rng.random((len(images), WIDTH)).astype("f2"))
-    task = TaskData(
-        Task("new", {"train": images, "val": images[:9], "test": images[:9]}),
-        found,
-        configure(min_count=1),
-        hardware.device,
-    )
+    parts = {"train": images, "val": images[:9], "test": images[:9]}
+    task = TaskData(Task("new", parts), lambda some: found.seen(some, hardware.device), min_count=1)
     task.vocabulary = [*SPECIALS, *own]
     model = Captioner(configure(dataset="coco", **flags), hardware, WIDTH)
     model.add_head("old", [*SPECIALS, *own[:SHARED_WORDS], *words[len(own) :]], [])

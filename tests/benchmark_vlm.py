@@ -1,5 +1,7 @@
 """The part `vlm` of benchmark.py: a step of --decoder vlm against a plain transformers loop. It downloads the model."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -31,7 +33,7 @@ def our_steps(hardware, captions, rows):
     gathered = Gathered(keeps_rows=True)
     gathered.add([str(image.id) for image in images], rows, "made up")
     parts = dict.fromkeys(["train", "val", "test"], images)
-    task = TaskData(Task("new", parts), gathered.whole(), CONFIG, hardware.device)
+    task = TaskData(Task("new", parts), partial(gathered.whole().seen, device=hardware.device), min_count=1)
     model = Captioner(CONFIG, hardware, rows.shape[2], rows=rows.shape[1])
     trainer = train.Trainer(model, train.prepare(model, [task]))
     return lambda: trainer.epoch(0, trainer.step)
@@ -60,7 +62,7 @@ def plain_steps(hardware, captions, rows):
             listed = [torch.tensor(described.ids(text)) for text in texts]
             padded = torch.nn.utils.rnn.pad_sequence(listed, batch_first=True, padding_value=-100).to(hardware.device)
             ids = padded.clamp(min=0)
-            padded[:, : described.prompt_length] = -100
+            padded[:, : len(described.ids(prompt))] = -100
             inputs = whole.get_input_embeddings()(ids)
             seen = torch.from_numpy(rows[photos.repeat(CAPTIONS_EACH)]).to(inputs)
             inputs[ids == whole.config.image_token_id] = seen.flatten(0, 1)

@@ -246,3 +246,15 @@ def test_threads_spin_briefly_unless_the_user_has_said_how_they_wait(settings, s
     monkeypatch.setattr(ratt, "train_command", lambda words: None)
     ratt.main([])
     assert os.environ.get("GOMP_SPINCOUNT") == spins
+
+
+def test_the_benchmarks_two_loops_still_train(monkeypatch):
+    import benchmark
+
+    monkeypatch.setattr("models.TAGGER_EPOCHS", 1)  # which it sets too
+    trainer = benchmark.second_task(benchmark.choose("cpu", "fp32"), captions=16, strategy="ft", hidden=16)
+    network = benchmark.plain.PlainLSTM(benchmark.WIDTH, 8, 16, benchmark.ALL_WORDS)
+    weights = [trainer.lesson.weights["recurrent"], next(network.parameters())]
+    before = [weight.detach().clone() for weight in weights]
+    benchmark.race({"ours": benchmark.fast_epoch(trainer), "plain": benchmark.plain_epoch(network, trainer)}, rounds=1)
+    assert not any(map(torch.equal, weights, before))

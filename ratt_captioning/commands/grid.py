@@ -87,7 +87,8 @@ class _Grid:
             if not isinstance(error, UserError | OSError | MemoryError | torch.OutOfMemoryError):
                 traceback.print_exc()
                 error = UserError(repr(error))
-            say("another worker has it" if isinstance(error, Held) else f"failed: {explained(error)}")
+            if not isinstance(error, Held):  # by another worker, which the grid waits for
+                say(f"failed: {explained(error)}")
             return error.with_traceback(None)  # which would hold the run's tensors
         finally:
             speaker.reset(token)

@@ -64,9 +64,9 @@ def costs(configs: Sequence[Config], root: Path, jobs: int) -> list[str]:
     torch.set_num_threads(threads_of_worker(jobs) if jobs > 1 else threads)
     paces: dict[tuple[str, ...], tuple[float, ...]] = {}
     seconds = [_seconds(config, tasks, hardware, paces) for config in configs if config.decoder in PAPER_DECODERS]
+    where = "{device} in {precision}".format_map(hardware.describe())
     torch.set_num_threads(threads)
     total = max(sum(seconds) / jobs, *seconds) + _REPORTING * len(configs)
-    where = "{device} in {precision}".format_map(hardware.describe())
     lines.append(f"time: about {_duration(total)} for {len(configs)} run(s), {jobs} at a time, on {where}")
     if first.patience:
         lines[-1] += "; less where they stop early"
@@ -185,7 +185,7 @@ def _check_device(configs: Sequence[Config], hardware: Hardware) -> None:
         return
     if why := unused_gpu():
         raise UserError(f"these runs need a GPU, and {why}")
-    say("warning: these runs need a GPU, and there is none; at full size they take days on a CPU")
+    say("warning: these runs need a GPU, and there is none; at full size they may take days on a CPU")
 
 
 def load_encoder(config: Config, device: torch.device | None = None) -> None:

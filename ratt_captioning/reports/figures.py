@@ -64,6 +64,7 @@ def looks(configs: Mapping[str, Config]) -> Looks:
 def _legend(figure: Figure, looks: Looks) -> None:
     """In as many columns as fit; an inch holds about 13 letters."""
     columns = max(1, int(13 * figure.get_figwidth()) // (max(map(len, looks)) + 7))
+    figure.set_figheight(figure.get_figheight() + 0.2 * math.ceil(len(looks) / columns))  # the panels keep their room
     lines = [Line2D([], [], **look) for look in looks.values()]
     figure.legend(lines, list(looks), loc="outside lower center", ncols=min(columns, len(looks)))
 
@@ -112,7 +113,7 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], look
     lengths = [max(len(stages[i]) for stages in lines.values()) for i in range(len(tasks))]
     starts = np.cumsum([0, *lengths])
     recipes = list(dict.fromkeys(look["ls"] for look in looks.values()))
-    figure = Figure(figsize=(6 + 2.5 * len(recipes), 1.35 * len(tasks) + 1.1), layout="constrained")
+    figure = Figure(figsize=(6 + 2.5 * len(recipes), 1.35 * len(tasks) + 0.8), layout="constrained")
     axes = figure.subplots(len(tasks), len(recipes), sharex=True, sharey="row", squeeze=False)
     for (scored, column), ax in np.ndenumerate(axes):
         ax.axvspan(starts[scored] + 0.5, starts[scored + 1] + 0.5, color="#ededed", lw=0)
@@ -136,7 +137,7 @@ def curves(lines: Mapping[str, Sequence[np.ndarray]], tasks: Sequence[str], look
 
 def bands(panels: Mapping[str, Mapping[str, Any]], looks: Looks) -> Figure:
     """A panel for each score. Each line is [run, tasks seen], drawn as its mean ± a standard deviation."""
-    figure = Figure(figsize=(5.5, 2.9), layout="constrained")  # a page's width
+    figure = Figure(figsize=(5.5, 2.6), layout="constrained")  # a page's width
     for ax, (name, lines) in zip(figure.subplots(1, len(panels)), panels.items(), strict=True):
         for label, values in lines.items():
             middle, spread = np.mean(values, 0), np.std(values, 0, ddof=min(1, len(values) - 1))

@@ -119,7 +119,8 @@ class Run:
 
     def forgetting(self) -> np.ndarray:
         """In percent, per task. Undefined for the last task, for joint training, and for a score of 0."""
-        return forgetting(self.fresh(self.forgetting_key), self.final(self.forgetting_key)) * self.followed
+        scored = self.fresh(self.main_key).round(3) > 0  # captions of <unk> alone score well the authors' way
+        return forgetting(self.fresh(self.forgetting_key) * scored, self.final(self.forgetting_key)) * self.followed
 
     def points_lost(self) -> np.ndarray:
         """Per task, 100 × the main score lost since it was learned. Unlike in `forgetting`, no weak task dominates."""

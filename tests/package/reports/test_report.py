@@ -397,6 +397,21 @@ def test_a_rehearsal_gets_no_verdict_and_stands_beside_no_published_figure(tmp_p
     assert "table_claims" not in said() and "published" not in said()
 
 
+def test_a_task_that_scored_only_the_authors_way_has_no_forgetting():
+    [run] = open_runs([min(ROOT.glob("results/coco-third/*-ft-authors-*"))])
+    run.results["test"]["Bleu_4"][0][0] = 0
+    assert np.isnan(run.forgetting()).tolist() == [True, False, False, False, True]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_long_legend_leaves_the_panels_their_room():
+    labels = [f"RATT soft, mask-layers lstm+classifier, number {number}" for number in range(16)]
+    lines, looks = dict.fromkeys(labels, [[0.5, 0.4]]), dict.fromkeys(labels, {"color": "k", "marker": ""})
+    figure = figures.bands({"BLEU-4": lines, "CIDEr": lines}, looks)
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_position().height * figure.get_figheight() > 1.5
+
+
 def test_figures_are_drawn_under_a_notebooks_backend(trained, tmp_path):
     notebook = os.environ | {"MPLBACKEND": "module://matplotlib_inline.backend_inline"}
     assert command("report", trained(), "--out", tmp_path, env=notebook).returncode == 0
