@@ -154,7 +154,9 @@ def test_their_bleu_on_five_references_picks_the_epoch_and_gives_forgetting(tmp_
     results = train_run(configure(**QUICK, recipe="authors", strategy="ft"), tmp_path)
     theirs = np.array(results["test"]["Bleu_4_paper"])
     assert results["best_epochs"] == [1, 1, 1]
-    assert Run(tmp_path).forgetting()[0] == pytest.approx(100 * (1 - theirs[2, 0] / theirs[0, 0]))
+    run = Run(tmp_path)
+    run.results["test"]["Bleu_4"][0][0] = 0.5  # a task that was not learned at all has no forgetting
+    assert run.forgetting()[0] == pytest.approx(100 * (1 - theirs[2, 0] / theirs[0, 0]))
 
 
 def test_ewcs_running_gradient_comes_from_the_last_step_and_not_from_the_best_epoch(tmp_path, monkeypatch):
