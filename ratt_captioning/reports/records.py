@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from base import UserError, digest
-from config import MASK_LAYERS, METHODS
+from config import DECODERS, MASK_LAYERS, METHODS
 from data import facts_of
 from ratt_captioning.files import write_whole
 from ratt_captioning.reports.scores import Run
@@ -62,7 +62,8 @@ def _papers_order(run: Run) -> tuple[object, ...]:
     config = run.config
     place = [*(name for name in METHODS if name != "joint"), "joint", config.strategy].index(config.strategy)
     variant = config.masks != "soft", -MASK_LAYERS.index(config.mask_layers), config.s_max
-    return config.recipe != "ours", place, variant, config.seed
+    decoder = [*DECODERS, config.decoder].index(config.decoder), run.results["members"]
+    return config.recipe != "ours", place, variant, decoder, config.seed
 
 
 # Writing.

@@ -82,8 +82,8 @@ def not_run() -> list[Item]:
     server_rows = [[f"{name}, published", *map(number, row)] for name, row in server.items()]
     video_rows = [[f"{_label(key, True)}, published", *map(number, row[3:])] for key, row in video.items()]
     header = ["model", *COLUMNS.values()]
-    no_server = "We have no scores: only the server has the references. `python ratt.py submit RUN` writes its zip."
-    no_video = "We have no scores: we had only 53 clips. At full size: `bash reproduce.sh video --data DIR`."
+    no_server = "We have no scores: only the server has the references. Its zip comes from: python ratt.py submit RUN"
+    no_video = "We have no scores: we had only 53 clips. At full size: bash reproduce.sh video --data DIR"
     return [
         Table("table_test_server", "COCO's test server", [*header[:-1], "ROUGE-L", "CIDEr"], server_rows, no_server),
         Table("table_video", "Youtube2Text", ["model", *header[4:]], video_rows, no_video),
