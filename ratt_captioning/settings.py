@@ -278,10 +278,8 @@ def _data_defaults(config: Config) -> Values:
     if dataset in ("table", "msvd") and not config.data:
         raise UserError(f"--dataset {dataset} needs --data; docs/data.md shows what it holds")
     found: Values = {}
-    if config.split in (
-        "disjoint",
-        "incremental",
-    ):  # later editions do not concern these, and equal runs get equal settings
+    # Later editions do not concern these splits, and equal runs get equal settings.
+    if config.split in ("disjoint", "incremental"):
         found |= {name: min(4, getattr(config, name)) for name in having(Trait.EDITION)}
     if dataset != "toy" and not config.data:
         found["data"] = str(download_folder(dataset))

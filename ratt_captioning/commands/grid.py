@@ -158,7 +158,7 @@ def set_aside(plan: Plan, root: Path) -> None:
     for config, path in folders.items():
         RunFolder(path).set_aside(config)
     for config in plan.ensembles:
-        RunFolder(f"{folders[config]}-ensemble").set_aside(config)
+        RunFolder(_ensembles_folder(folders[config])).set_aside(config)
 
 
 def _train(grid: _Grid, options: Options) -> bool:
@@ -227,7 +227,11 @@ def _report(grid: _Grid, options: Options, rankings: Sequence[Ranking]) -> None:
     with locked(out):
         for members in ([grid.folders[one] for one in repeated(start, ENSEMBLE)] for start in grid.plan.ensembles):
             config = grid.runs[members[0]]
-            folders.append(Path(f"{members[0]}-ensemble"))
+            folders.append(_ensembles_folder(members[0]))
             ensemble(members, folders[-1], config, grid.corpus(config))
         written = report.write(options.records, out, kind, rankings=rankings, trained=folders, **options.report)
         print(written.headlines, flush=True)
+
+
+def _ensembles_folder(first_member: Path) -> Path:
+    return first_member.with_name(f"{first_member.name}-ensemble")

@@ -260,13 +260,8 @@ def from_csv(path: Path, lines: list[str], named: str, rules: Rules) -> Sheet:
             if any(map(str.strip, cells)) and not repeats_header:
                 rows[line] = cells
     needed = max(place for places in columns.values() for place in places)
-    _check_widths(
-        path,
-        header,
-        rows,
-        separator,
-        needed + 1 if needed in columns["image"] or not rules.strict_reading else len(header),
-    )
+    may_be_ragged = needed in columns["image"] or not rules.strict_reading
+    _check_widths(path, header, rows, separator, least=needed + 1 if may_be_ragged else len(header))
     filler = ["" for _ in header]
     return Sheet(header, {f"{path}, line {line}": cells + filler for line, cells in rows.items()}, columns)
 
