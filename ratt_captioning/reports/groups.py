@@ -16,8 +16,7 @@ from ratt_captioning.reports.scores import BOOTSTRAP_DRAWS, NAMES, Run, mean, nu
 from ratt_captioning.settings import Config, idle_settings, shareable, shown, unread_settings, varied_settings
 
 SPREAD = "± is the standard deviation over seeds."
-SEED_SPREAD = 0.04  # of what is at stake, between seeds. That of results/small, rounded up
-_ENOUGH = 4  # degrees of freedom, from which on the runs at hand can do without that figure
+_ENOUGH = 4  # degrees of freedom, from which on the runs at hand can do without `Group.usual_spread`
 
 
 @dataclass(eq=False)
@@ -59,6 +58,11 @@ class Group:
     def orders(self) -> list[tuple[str, ...]]:
         return list(dict.fromkeys(tuple(run.tasks) for run in self.runs))
 
+    @property
+    def usual_spread(self) -> float:
+        """Between seeds, as a share of what is at stake: that of results/coco-third or results/small, rounded up."""
+        return 0.10 if self.config.preset == "paper" else 0.04
+
     def on(self, orders: Container[tuple[str, ...]]) -> "Group":
         return replace(self, runs=[run for run in self.runs if tuple(run.tasks) in orders])
 
@@ -81,7 +85,7 @@ class Group:
         """
         own, _ = seed_spread([self], measure)
         pooled, freedom = seed_spread(self.peers or [self], measure)
-        return max(own, pooled, SEED_SPREAD if freedom < _ENOUGH else 0), max(freedom, _ENOUGH)
+        return max(own, pooled, self.usual_spread if freedom < _ENOUGH else 0), max(freedom, _ENOUGH)
 
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
@@ -112,7 +116,7 @@ def seed_spread(groups: Sequence[Group], measure: str) -> tuple[float, int]:
 
 def intervals_note(groups: Sequence[Group]) -> str:
     _, freedom = seed_spread(groups[0].peers or groups, "CIDEr")
-    figure = f"{SEED_SPREAD:.0%} of a score, as measured on our records"
+    figure = f"{groups[0].usual_spread:.0%} of a score, as measured on our records"
     source = "that of the rows that have several" + (f", or {figure}" if freedom < _ENOUGH else "")
     covers = "A 95% interval in brackets allows for the choice of test images, which are paired, and for seeds."
     return f"{covers} With one seed, the spread over seeds is {source if freedom else figure}."

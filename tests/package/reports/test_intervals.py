@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from ratt_captioning.reports.groups import SEED_SPREAD, Group, gap, group_runs, seed_spread
+from ratt_captioning.reports.groups import Group, gap, group_runs, seed_spread
 from ratt_captioning.reports.records import open_runs
 
 MEASURES = ("Bleu_4", "CIDEr", "points lost")
@@ -22,9 +22,11 @@ def leaves_out_0(one, other, measure):
     return low > 0 or high < 0
 
 
-def test_the_spread_that_one_seed_is_given_is_the_widest_that_small_has():
-    measured = max(seed_spread(groups_of("small"), measure)[0] for measure in MEASURES)
-    assert measured <= SEED_SPREAD < measured + 0.01
+@pytest.mark.parametrize("folder", ["small", "coco-third"])
+def test_the_spread_that_one_seed_is_given_is_the_widest_that_its_presets_records_have(folder):
+    groups = groups_of(folder)
+    measured = max(seed_spread(groups, measure)[0] for measure in MEASURES)
+    assert measured <= groups[0].usual_spread < measured + 0.01
 
 
 def test_by_placebo_two_seeds_of_a_method_differ_at_most_one_time_in_ten():
