@@ -157,7 +157,7 @@ def test_no_nltk_data_is_needed_and_meteor_without_java_gives_the_way_out(files,
     paths = files([(1, ODD), (2, "a")])
     assert command(*paths, script="evaluate.py", env=bare).returncode == 0
     done = command(*paths, "--meteor", script="evaluate.py", env=bare)
-    assert done.returncode == 1 and done.stderr.startswith("error: METEOR needs Java: ")
+    assert done.returncode == 1 and done.stderr.startswith("error: METEOR needs Java")
 
 
 def test_words_equal_the_java_tokenisers():

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
+from importlib.metadata import Distribution
 from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,7 +106,15 @@ def _is_ours(file: Path) -> bool:
 
 def _is_users(file: Path) -> bool:
     is_library = file.is_relative_to(sysconfig.get_path("stdlib")) or {"site-packages", "dist-packages"} & {*file.parts}
-    return file.suffix == ".py" and not _is_ours(file) and not is_library
+    if file.suffix != ".py" or is_library or _is_ours(file):
+        return False
+    return not any(file in _installed_in(folder) for folder in file.parents)
+
+
+@cache
+def _installed_in(folder: Path) -> set[Path]:
+    """`pip install --target` puts libraries into any folder, also beside a user's files."""
+    return {folder / file for found in folder.glob("*.dist-info") for file in Distribution.at(found).files or ()}
 
 
 def _computes(file: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 import unicodedata
 from pathlib import Path
 
@@ -283,7 +284,8 @@ def test_a_caption_may_have_1000_words_and_a_longer_one_can_be_left_out(capsys):
 @pytest.mark.parametrize("depth", [600, 5000])
 def test_deeply_nested_json_gives_one_line(depth, folder):
     (folder / "t.json").write_text('[{"image": "a.png", "caption": ' + "[" * depth + '"a"' + "]" * depth + "}]")
-    with pytest.raises(UserError, match="nested too deeply"):
+    is_read = depth == 600 and sys.version_info >= (3, 12)  # whose comprehensions take no frame of the stack
+    with pytest.raises(UserError, match="has 1 image" if is_read else "nested too deeply"):
         parts_of("t.json")
 
 

@@ -107,6 +107,16 @@ def test_our_own_methods_have_no_checksum_and_a_grid_starts_afresh_too(no_report
     assert [read(path)["code"] for path in tmp_path.glob("*/run.json")] == ["", ""]
 
 
+def test_a_library_that_pip_put_beside_a_users_file_is_not_their_code(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "targeted-1.dist-info").mkdir()
+    (tmp_path / "targeted-1.dist-info/RECORD").write_text("targeted.py,,\n")
+    (tmp_path / "targeted.py").write_text("SIZE = 1")
+    (tmp_path / "beside_it.py").write_text("import targeted")
+    [edit] = code.edits_in(__import__("beside_it").__name__)
+    assert "beside_it.py" in edit
+
+
 def test_a_method_in_a_folder_named_like_pythons_own_has_a_checksum(tmp_path, monkeypatch):
     (tmp_path / "my-packages").mkdir()
     (tmp_path / "my-packages/packaged.py").write_text(SCRIPT.format(factor=1, sign="+", comment=""))
