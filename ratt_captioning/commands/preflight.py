@@ -30,8 +30,7 @@ from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision import encoders
 from ratt_captioning.vision.features import make_encoder
 
-_TRIAL_STEPS = 2  # an epoch
-_TRIAL_IMAGES = 64
+_TRIAL = {"cpu": (2, 64, 16), "cuda": (30, 512, 512)}  # an epoch's steps, images to caption, captions for EWC
 _STORING = 1.5  # seconds a task, at the papers' sizes: its checkpoint, its scores and the task guesser
 _REPORTING = 3.0  # seconds a run
 
@@ -66,7 +65,8 @@ def costs(configs: Sequence[Config], root: Path, jobs: int) -> list[str]:
     seconds = [_seconds(config, tasks, hardware, paces) for config in configs if config.decoder in PAPER_DECODERS]
     where = "{device} in {precision}".format_map(hardware.describe())
     torch.set_num_threads(threads)
-    total = max(sum(seconds) / jobs, *seconds) + _REPORTING * len(configs)
+    at_once = min(jobs, torch.cuda.device_count()) if hardware.device.type == "cuda" else jobs  # one run fills a GPU
+    total = max(sum(seconds) / at_once, *seconds) + _REPORTING * len(configs)
     lines.append(f"time: about {_duration(total)} for {len(configs)} run(s), {jobs} at a time, on {where}")
     if first.patience:
         lines[-1] += "; less where they stop early"
@@ -123,24 +123,25 @@ def _trial(config: Config, sizes: Sequence[Size], hardware: Hardware) -> tuple[f
     Returns the seconds of a first task's step, of a later one's, of decoding an image, and of all else for a caption.
     """
     size = Size(*(round(np.mean(column)) for column in zip(*sizes, strict=True)))
-    count = _TRIAL_STEPS * batch_size(config, size.captions)
+    steps, shown, few = _TRIAL[hardware.device.type]
+    count = steps * batch_size(config, size.captions)
     rng = np.random.default_rng(0)
     tasks = []
     for name in ("a", "b")[: len(sizes)]:
         words = [name + "".join(chr(97 + int(digit)) for digit in str(number)) for number in range(size.words)]
-        images = [Image(n, "", [" ".join(rng.choice(words, size.length))]) for n in range(max(count, _TRIAL_IMAGES))]
-        task = Task(name, {"train": images[:count], "val": images[:_TRIAL_IMAGES], "test": images[:1]})
+        images = [Image(n, "", [" ".join(rng.choice(words, size.length))]) for n in range(max(count, shown))]
+        task = Task(name, {"train": images[:count], "val": images[:shown], "test": images[:1]})
         tasks.append(train.TaskData(task, lambda some: torch.rand(len(some), 2048).to(hardware.device), min_count=1))
         tasks[-1].vocabulary = [*SPECIALS, *words]
-    short = replace(config, epochs=2, first_epochs=2, patience=0, beam=1, max_words=size.length, fisher_captions=16)
+    short = replace(config, epochs=2, first_epochs=2, patience=0, beam=1, max_words=size.length, fisher_captions=few)
     scores = train.Scores(tasks)
     scores.add_row = lambda *_, **__: None  # type: ignore[method-assign]
     with redirect_stderr(io.StringIO()):
         train.learn_tasks(train.Model(short, hardware, width=2048), scores)
     first, last = scores.curves[1]["seconds"], scores.curves[-1]["seconds"]
-    per_caption = last["other"] / 16 if "fisher_captions" not in idle_settings(config) else 0
-    per_image = last["validate"] / len(tasks) / _TRIAL_IMAGES
-    return first["train"] / _TRIAL_STEPS, last["train"] / _TRIAL_STEPS, per_image, per_caption
+    per_caption = last["other"] / few if "fisher_captions" not in idle_settings(config) else 0
+    per_image = last["validate"] / len(tasks) / shown
+    return first["train"] / steps, last["train"] / steps, per_image, per_caption
 
 
 @torch.no_grad()
