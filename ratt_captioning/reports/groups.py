@@ -67,25 +67,21 @@ class Group:
         return replace(self, runs=[run for run in self.runs if tuple(run.tasks) in orders])
 
     def draws(self, measure: str) -> np.ndarray:
-        """`Run.draws`, averaged over the runs, and in each draw moved as other seeds might have moved that average."""
-        spread, freedom = self._seed_spread(measure)
+        """`Run.draws`, averaged over the runs, and in each draw moved as other seeds might have moved that average.
+
+        A few seeds may agree by chance, so their spread counts as at least that of all the report's rows together.
+        """
+        own, _ = seed_spread([self], measure)
+        pooled, freedom = seed_spread(self.peers or [self], measure)
+        spread = max(own, pooled, self.usual_spread if freedom < _ENOUGH else 0)
         who = self.first.experiment, _origin(self.first), sorted(run.config.seed for run in self.runs)
-        luck = np.random.default_rng(seed_for("seeds", who)).standard_t(freedom, 1 + BOOTSTRAP_DRAWS)
+        luck = np.random.default_rng(seed_for("seeds", who)).standard_t(max(freedom, _ENOUGH), 1 + BOOTSTRAP_DRAWS)
         luck[0] = 0  # the value as measured
         each = []
         for rows in (self.on([order]) for order in self.orders):
             error = spread * np.nan_to_num(rows.average(lambda run: run.at_stake(measure))) / len(self.runs) ** 0.5
             each.append(rows.average(lambda run: run.draws(measure)) + luck[:, None] * error)
         return np.mean(each, 0)
-
-    def _seed_spread(self, measure: str) -> tuple[float, int]:
-        """The standard deviation over seeds, as a share of what is at stake, and its degrees of freedom.
-
-        A few seeds may agree by chance, so it is at least that of all the report's rows together.
-        """
-        own, _ = seed_spread([self], measure)
-        pooled, freedom = seed_spread(self.peers or [self], measure)
-        return max(own, pooled, self.usual_spread if freedom < _ENOUGH else 0), max(freedom, _ENOUGH)
 
     def cells(self, measure: Callable[[Run], Any], digits: int = 3) -> list[str]:
         """Mean ± standard deviation over the seeds, of each number that `measure` gives."""
@@ -102,7 +98,7 @@ class Group:
 
 
 def seed_spread(groups: Sequence[Group], measure: str) -> tuple[float, int]:
-    """As `Group._seed_spread`, from the groups that have several seeds in one order; 0 if none has."""
+    """The standard deviation over seeds in one order, as a share of what is at stake, and its degrees of freedom."""
     squares = stakes = 0.0
     freedom = 0
     for seeds in (group.on([order]).runs for group in groups for order in group.orders):
@@ -116,7 +112,8 @@ def seed_spread(groups: Sequence[Group], measure: str) -> tuple[float, int]:
 
 def intervals_note(groups: Sequence[Group]) -> str:
     _, freedom = seed_spread(groups[0].peers or groups, "CIDEr")
-    figure = f"{groups[0].usual_spread:.0%} of a score, as measured on our records"
+    shares = " or ".join(f"{share:.0%}" for share in sorted({group.usual_spread for group in groups}))
+    figure = f"{shares} of a score, as measured on our records"
     source = "that of the rows that have several" + (f", or {figure}" if freedom < _ENOUGH else "")
     covers = "A 95% interval in brackets allows for the choice of test images, which are paired, and for seeds."
     return f"{covers} With one seed, the spread over seeds is {source if freedom else figure}."

@@ -25,7 +25,6 @@ PUBLISHED = read_json(INPUTS / "published.json")  # of both papers
 
 def _published_ratt(groups: Sequence[Group]) -> Group | None:
     """Of the groups with soft masks, the nearest to the paper's settings."""
-
     soft = [group for group in groups if (group.config.strategy, group.config.masks) == ("ratt", "soft")]
     whole = [group for group in soft if group.config.mask_layers == "all"] or soft
     return max(whole, key=lambda g: (len(g.runs), g.config.s_max == g.first.defaults()["s_max"]), default=None)
@@ -70,9 +69,8 @@ class Study:
         dataset = self.run.config.dataset
         split = self.run.config.split
         self.like_flickr = dataset == "flickr30k" or (dataset != "coco" and split == "incremental")
-        self.published = PUBLISHED["ratt"].get(dataset, {}) if self.tasks == list(facts_of(dataset).tasks) else {}
-        if not any(group.has_learned for group in groups):
-            self.published = {}
+        is_comparable = self.tasks == list(facts_of(dataset).tasks) and any(group.has_learned for group in groups)
+        self.published = PUBLISHED["ratt"].get(dataset, {}) if is_comparable else {}
         self.groups = groups
         self.top = max(np.nan_to_num(group.validation).max() for group in groups)  # of the heatmaps' scale
 

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -251,3 +252,13 @@ def test_a_target_that_needs_a_gpu_says_so_before_any_download(tmp_path, monkeyp
     monkeypatch.setattr(shutil, "which", lambda name: name)
     assert re.search("error: these runs need a GPU.*built for the CPU alone", last_lines())
     assert "error: downloading" in last_lines("--device", "cpu")
+
+
+@pytest.mark.parametrize("device, gpus, minutes", [("cpu", 0, 21), ("cuda", 1, 81), ("cuda", 2, 41), ("cuda", 8, 21)])
+def test_workers_share_the_cores_but_take_turns_on_a_gpu(device, gpus, minutes, tmp_path, monkeypatch):
+    hardware = SimpleNamespace(device=torch.device(device), describe=lambda: dict(device=device, precision="fp32"))
+    monkeypatch.setattr(preflight, "choose", lambda *_: hardware)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(preflight, "_seconds", lambda *_: 600)
+    lines = preflight.costs(repeated(configure(), 8), tmp_path, jobs=4)
+    assert lines[-1].startswith(f"time: about {minutes} min for 8 run(s), 4 at a time")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROOT
 
-from ratt_captioning.reports.groups import Group, gap, group_runs, seed_spread
+from ratt_captioning.reports.groups import Group, gap, group_runs, intervals_note, seed_spread
 from ratt_captioning.reports.records import open_runs
 
 MEASURES = ("Bleu_4", "CIDEr", "points lost")
@@ -41,3 +41,9 @@ def test_by_placebo_two_seeds_of_a_method_differ_at_most_one_time_in_ten():
 def test_ratt_still_differs_from_fine_tuning_with_one_seed_each(folder):
     first = {group.label: group.first for group in groups_of(folder)}
     assert all(leaves_out_0(first["RATT soft"], first["FT"], measure) for measure in MEASURES)
+
+
+def test_the_note_names_the_spread_of_each_preset_in_a_report():
+    short, long = (Group([groups_of(folder)[0].first]) for folder in ("small", "coco-third"))
+    assert "is 4% of a score" in intervals_note([short])
+    assert "is 4% or 10% of a score" in intervals_note([long, short])
