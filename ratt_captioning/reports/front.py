@@ -23,7 +23,6 @@ REPORTS = {  # each one's text in the list of links, its folders under results/,
     COCO: ("all tables and settings of RATT on COCO's photos", [COCO], "paper", "FT"),
     FLICKR: ("the same on Flickr30k's", [FLICKR], "paper", "FT"),
     SCN: ("the same of SCN", [SCN], "scn", ""),
-    "flickr30k-long": ("EWC and LwF on Flickr30k at the paper's schedule", ["flickr30k-long"], "scores", ""),
     "lite": ("the paper's schedule on features made from COCO's boxes", ["lite"], "paper", "FT"),
     "small": ("a short schedule on those, with tuned baselines", ["small", "small-masks"], "paper", "FT"),
     "hundred": ("one's own photos, 100 a task", ["hundred", "hundred-vlm"], "scores", "the default"),
@@ -35,9 +34,9 @@ _LABELS = {"hundred": "the default", "hundred-vlm": "SmolVLM"}  # by folder
 _COMMANDS = {COCO: "coco", FLICKR: "flickr30k", SCN: "scn"}
 _DATA = (
     "These are our runs on ResNet-50's features of samples of real photos: a third of COCO, most with one caption and "
-    "917 of them testing the five tasks, and a third of Flickr30k, with 292 test photos; those on COCO have their "
-    "papers' schedules, and those on Flickr30k a short one. Neither sample is a random draw, their vocabularies are "
-    "small and RATT's models overfit early, so a score near the published one is no reproduction of it."
+    "917 of them testing the five tasks, and a third of Flickr30k, with 292 test photos. They have the papers' "
+    "schedules, but neither sample is a random draw, their vocabularies are small and RATT's models overfit early, "
+    "so a score near the published one is no reproduction of it."
 )
 _SUPPLEMENT = [
     (COCO, "table1_word_overlap"), (FLICKR, "fig1_cooccurrence"), (COCO, "fig2_masks_heatmaps"),
