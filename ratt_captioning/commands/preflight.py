@@ -30,7 +30,7 @@ from ratt_captioning.training.corpus import Corpus
 from ratt_captioning.vision import encoders
 from ratt_captioning.vision.features import make_encoder
 
-_TRIAL = {"cpu": (2, 64, 16), "cuda": (30, 512, 512)}  # an epoch's steps, images to caption, captions for EWC
+_TRIAL = {"cpu": (2, 64, 16), "gpu": (30, 512, 512)}  # an epoch's steps, images to caption, captions for EWC
 _STORING = 1.5  # seconds a task, at the papers' sizes: its checkpoint, its scores and the task guesser
 _REPORTING = 3.0  # seconds a run
 
@@ -123,7 +123,7 @@ def _trial(config: Config, sizes: Sequence[Size], hardware: Hardware) -> tuple[f
     Returns the seconds of a first task's step, of a later one's, of decoding an image, and of all else for a caption.
     """
     size = Size(*(round(np.mean(column)) for column in zip(*sizes, strict=True)))
-    steps, shown, few = _TRIAL[hardware.device.type]
+    steps, shown, few = _TRIAL["cpu" if hardware.device.type == "cpu" else "gpu"]
     count = steps * batch_size(config, size.captions)
     rng = np.random.default_rng(0)
     tasks = []
